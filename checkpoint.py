@@ -1,0 +1,88 @@
+"""Resumable state: one safetensors file a checkpoint, keyed by parameter name and never by rank."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from errors import InputError, RunError, say
+
+FORMAT_VERSION = 1
+PATTERN = "step_*.safetensors"
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """Yields a name to write to. `path` is either left as it was or replaced whole."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, SafetensorError) as error:
+        raise RunError(
+            f"cannot write {path} ({error}); free some space and run the same command"
+        ) from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    with atomically(path) as partial:
+        partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def _checksum(tensors: Mapping[str, Tensor], progress: str) -> str:
+    checksum = zlib.crc32(progress.encode())
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].numpy().data, zlib.crc32(name.encode(), checksum))
+    return f"{checksum:08x}"
+
+
+def checkpoints(folder: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(folder.glob(PATTERN), key=lambda path: (len(path.name), path.name))
+
+
+def save(folder: Path, tensors: dict[str, Tensor], progress: Mapping[str, Any], keep: int) -> Path:
+    folder.mkdir(exist_ok=True)
+    path, text = folder / f"step_{progress['step']:06}.safetensors", json.dumps(progress)
+    metadata = {
+        "format_version": str(FORMAT_VERSION),
+        "progress": text,
+        "crc32": _checksum(tensors, text),
+    }
+    with atomically(path) as partial:
+        save_file(tensors, partial, metadata)
+    saved = checkpoints(folder)
+    for old in saved[: saved.index(path) + 1][:-keep]:  # a damaged later one must not count as kept
+        old.unlink()
+    return path
+
+
+def load_newest(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+    """The tensors and progress of the newest checkpoint that is whole."""
+    paths = checkpoints(folder)
+    for path in reversed(paths):
+        try:
+            with safe_open(path, "pt") as file:
+                metadata = file.metadata() or {}
+                if int(metadata["format_version"]) > FORMAT_VERSION:
+                    raise InputError(f"{path} was written by a newer lmsprint; update to resume it")
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if metadata["crc32"] == _checksum(tensors, metadata["progress"]):
+                return tensors, json.loads(metadata["progress"])
+        except (SafetensorError, KeyError, ValueError):
+            pass
+        say(f"warning: {path} is damaged; trying the checkpoint before it")
+    if paths:
+        raise InputError(f"every checkpoint in {folder} is damaged; delete them to start again")
+    return None

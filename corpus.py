@@ -1,0 +1,274 @@
+"""From the data flags to a tokenizer, a training stream and a validation stream.
+
+Every rank calls `load_corpus`. File locks let one process of a node download or tokenize while
+the others wait, outside any collective that could time out.
+"""
+
+import hashlib
+import os
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+from filelock import FileLock
+
+import hub
+from docstrings import write_docstrings
+from errors import InputError, say
+from prepare import SHARD_PATTERN, sample_texts, write_shards
+from readers import ReadFlags, find_files, suffix
+from shards import Shard, TokenStream, open_shard
+from tokenizer import Tokenizer, load_tokenizer, train_bpe
+
+CACHE_VERSION = 1  # raise it when the same files would give other tokens
+HELD_OUT_SHARE = 0.02
+DEFAULT_BPE_SIZE = 8192
+
+
+class HubShards(NamedTuple):
+    """Published shards of 100M tokens each."""
+
+    repo: str
+    train: str
+    indices: range
+    valid: str
+    tokenizer: str
+
+
+HUB_CORPORA = {
+    "fineweb-edu": HubShards(
+        "kjj0/finewebedu10B-gpt2",
+        "finewebedu_train_{:06}.bin",
+        range(1, 100),
+        "finewebedu_val_000000.bin",
+        "gpt2",
+    ),
+    # Training shard 0 is left out: KBERT's packer starts it with the validation documents.
+    "kbert": HubShards(
+        "lapp0/packed_fineweb_edu",
+        "fwedu_train_{:06}.bin",
+        range(1, 443),
+        "fwedu_valid_000000.bin",
+        "answerdotai/ModernBERT-base",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class DataFlags(ReadFlags):
+    train_data: tuple[
+        str, ...
+    ] = ()  # shards or raw files: paths, folders, globs, hf://datasets/...
+    valid_data: tuple[str, ...] = ()  # the same; by default the last documents are held out
+    default_data: Literal["docstrings", "fineweb-edu", "kbert"] = (
+        "docstrings"  # without --train_data
+    )
+    tokenizer: str | None = (
+        None  # a tiktoken name, Hub id, tokenizer.json or folder; see docs/data.md
+    )
+    train_bpe: int | None = None  # instead, train a byte-level BPE of this size on the raw files
+    token_dtype: Literal["uint16", "uint32"] | None = None  # of .bin files that have no header
+    valid_tokens: int = 10_485_760  # validate on at most the first this many tokens
+    cache_dir: str | None = (
+        None  # for tokenized files; by default $LMSPRINT_CACHE or ~/.cache/lmsprint
+    )
+
+    @property
+    def cache(self) -> Path:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lmsprint")
+        return Path(self.cache_dir or os.environ.get("LMSPRINT_CACHE") or home).expanduser()
+
+
+@dataclass(frozen=True)
+class Corpus:
+    tokenizer: Tokenizer
+    train: TokenStream
+    valid: TokenStream
+    description: str
+    digests: dict[str, str]
+
+
+def load_corpus(
+    flags: DataFlags, tokens_needed: int | None, tokenizer: Tokenizer | None = None
+) -> Corpus:
+    """`tokens_needed` limits a default corpus's download. `tokenizer` is a base model's."""
+    if flags.tokenizer:
+        chosen = load_tokenizer(flags.tokenizer)
+        if tokenizer and tokenizer.fingerprint != chosen.fingerprint:
+            raise InputError(
+                f"--tokenizer {flags.tokenizer} is not the base model's; drop the flag"
+            )
+        tokenizer = tokenizer or chosen
+    valid_files = find_files(flags.valid_data)
+    if flags.train_data:
+        train_files, origin = (
+            _without(find_files(flags.train_data), valid_files),
+            " ".join(flags.train_data),
+        )
+    elif flags.default_data == "docstrings":
+        key = f"{sys.version} {version('torch')}"
+        folder = _cached(
+            flags.cache, "docstrings", key, lambda to: write_docstrings(to / "text.jsonl")
+        )
+        train_files, origin = (
+            [folder / "text.jsonl"],
+            "the documentation strings of Python and torch",
+        )
+    else:
+        source = HUB_CORPORA[flags.default_data]
+        train_files, valid_files = _download(source, tokens_needed, valid_files)
+        origin, theirs = (
+            f"{len(train_files)} shard(s) of {source.repo}",
+            load_tokenizer(source.tokenizer),
+        )
+        if flags.train_bpe is not None or (
+            tokenizer and tokenizer.fingerprint != theirs.fingerprint
+        ):
+            raise InputError(
+                f"{source.repo} is tokenized by {source.tokenizer}; another tokenizer needs --train_data"
+            )
+        tokenizer = tokenizer or theirs
+    tokenizer = tokenizer or _default_tokenizer(train_files, flags)
+
+    train = _stream(train_files, tokenizer, flags)
+    if valid_files:
+        valid = _stream(valid_files, tokenizer, flags)
+        held_out = " ".join(flags.valid_data) or valid_files[0].name
+    else:
+        train, valid, held_out = _hold_out(train, tokenizer.opener, flags.valid_tokens)
+    digests = {
+        "training data": train.scan(),
+        "validation data": valid.scan(),
+        "tokenizer": tokenizer.fingerprint,
+    }
+    description = (
+        f"training on {origin} ({len(train):,} tokens); validating on {held_out} "
+        f"({min(len(valid), flags.valid_tokens):,} tokens); tokenizer: {tokenizer.name}"
+    )
+    return Corpus(tokenizer, train, valid, description, digests)
+
+
+def _without(train_files: list[Path], valid_files: list[Path]) -> list[Path]:
+    valid = {path.resolve() for path in valid_files}
+    rest = [path for path in train_files if path.resolve() not in valid]
+    if not rest:
+        say("warning: --valid_data names the training files, so its loss says nothing of new text")
+    elif len(rest) < len(train_files):
+        say(f"leaving {len(train_files) - len(rest)} validation file(s) out of the training data")
+    return rest or train_files
+
+
+def _download(
+    source: HubShards, tokens_needed: int | None, valid_files: list[Path]
+) -> tuple[list[Path], list[Path]]:
+    cure = "To train on your own files, give --train_data (and --tokenizer)"
+    say(f"fetching shards of {source.repo}, unless they are cached")
+    valid_files = valid_files or [hub.download(source.repo, source.valid, cure, "dataset")]
+    files, tokens = [], 0
+    for index in source.indices:
+        files.append(hub.download(source.repo, source.train.format(index), cure, "dataset"))
+        tokens += open_shard(files[-1]).length
+        if tokens_needed is not None and tokens >= tokens_needed:
+            break
+    return files, valid_files
+
+
+def _default_tokenizer(files: list[Path], flags: DataFlags) -> Tokenizer:
+    """For shards, the one saved beside them. Small presets train a BPE on raw text."""
+    shards = [path for path in files if suffix(path) == ".bin"]
+    if shards and flags.train_bpe is not None:
+        raise InputError(f"--train_bpe needs raw text, but {shards[0]} is already tokenized")
+    if shards and (beside := shards[0].with_name("tokenizer.json")).exists():
+        return load_tokenizer(str(beside))
+    if flags.train_bpe is None and (shards or flags.default_data != "docstrings"):
+        for path in shards:  # a bad shard should not be reported as a failed download
+            open_shard(path, flags.token_dtype)
+        return load_tokenizer(
+            HUB_CORPORA["kbert"].tokenizer if flags.default_data == "kbert" else "gpt2"
+        )
+    size = DEFAULT_BPE_SIZE if flags.train_bpe is None else flags.train_bpe
+    key = f"{size} {_files_key(files, flags)}"
+    folder = _cached(
+        flags.cache, "bpe", key, lambda to: train_bpe(sample_texts(files, flags), size).save(to)
+    )
+    tokenizer = load_tokenizer(str(folder))
+    tokenizer.name = f"a BPE of {tokenizer.size:,} entries, trained on this text"
+    return tokenizer
+
+
+def _stream(files: list[Path], tokenizer: Tokenizer, flags: DataFlags) -> TokenStream:
+    paths = [path for path in files if suffix(path) == ".bin"]
+    if raw := [path for path in files if suffix(path) != ".bin"]:
+        key = f"{_files_key(raw, flags)} {tokenizer.inner.to_str()}"
+        folder = _cached(
+            flags.cache, "shards", key, lambda to: write_shards(raw, to, tokenizer, flags)
+        )
+        paths += sorted(folder.glob(SHARD_PATTERN))
+    shards = [open_shard(path, flags.token_dtype) for path in paths]
+    for shard in shards:
+        _check_tokenizer(shard, tokenizer)
+    return TokenStream(shards, tokenizer.size)
+
+
+def _check_tokenizer(shard: Shard, tokenizer: Tokenizer) -> None:
+    if shard.fingerprint not in (None, tokenizer.fingerprint):
+        raise InputError(
+            f"{shard.path} was made with another tokenizer ({shard.tokenizer_name}) than "
+            f"{tokenizer.name}; give that one with --tokenizer, or prepare the text again"
+        )
+    # Other tools' shards record nothing, but the wrong tokenizer shows in its document marks.
+    if shard.fingerprint is None and tokenizer.opener not in shard.map()[: 2**20]:
+        say(
+            f"warning: no {tokenizer.special['cls']} (id {tokenizer.opener}) starts a document "
+            f"early in {shard.path}. Is {tokenizer.name} the --tokenizer that made it?"
+        )
+
+
+def _files_key(files: Sequence[Path], flags: ReadFlags) -> str:
+    """Any write moves a file's change time, even one that restores its modification time."""
+    stats = [(str(path.resolve()), path.stat()) for path in files]
+    versions = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
+    return repr([versions, flags.text_field, flags.split_on, flags.encoding])
+
+
+def _cached(cache: Path, kind: str, key: str, fill: Callable[[Path], object]) -> Path:
+    """A folder that `fill` wrote once. It appears whole or not at all."""
+    folder = cache / f"{kind}-{hashlib.sha256(f'{CACHE_VERSION} {key}'.encode()).hexdigest()[:20]}"
+    cache.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            partial = folder.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)  # left by a killed process
+            partial.mkdir()
+            try:
+                fill(partial)
+                partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+    return folder
+
+
+def _hold_out(stream: TokenStream, opener: int, most: int) -> tuple[TokenStream, TokenStream, str]:
+    """Split at the document start nearest to 98% of the stream, within its second half."""
+    if len(stream) < 4:
+        raise InputError(
+            f"{stream.shards[0].path} holds too few tokens to validate on some; add text"
+        )
+    aim = len(stream) - min(
+        most, max(2, int(HELD_OUT_SHARE * len(stream)), min(len(stream) // 5, 2048))
+    )
+    block, middle = 2**20, len(stream) // 2
+    for start in [
+        *range(aim + 1 - block, middle - block, -block),
+        *range(aim + 1, len(stream), block),
+    ]:
+        low = max(start, middle)
+        found = low + np.flatnonzero(stream.read(low, start + block - low) == opener)
+        if len(found):
+            return *stream.split(int(found[-1] if start <= aim else found[0])), "its last documents"
+    return *stream.split(aim), "the end of its last document, which is too long to hold out whole"

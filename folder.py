@@ -1,0 +1,200 @@
+"""A run's output folder: whose it is, whether it resumes, and its logs."""
+
+import fcntl
+import hashlib
+import json
+import platform
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import checkpoint
+from errors import InputError, say, unlogged
+from hf import EXPORT_FILES
+
+FORMAT_VERSION = 1  # of run.json, metrics.jsonl and result.json
+LOCK = ".lock"
+OWN_FILES = [
+    f"checkpoints/{checkpoint.PATTERN}",
+    *(f"model/{name}" for name in EXPORT_FILES),
+    "metrics.jsonl",
+    "result.json",
+    "run.log",
+]
+LOGGED_PACKAGES = ["torch", "triton", "numpy", "tiktoken", "tokenizers", "safetensors"]
+
+
+def source_files() -> dict[str, str]:
+    """The text of this project's files that the process has imported, and of its script."""
+    home = Path(__file__).resolve().parent
+    files = {
+        name: vars(module).get("__file__")
+        for name, module in list(sys.modules.items())
+        if hasattr(module, "__dict__")
+    }
+    paths = {name: Path(file).resolve() for name, file in files.items() if isinstance(file, str)}
+    ours = {path for name, path in paths.items() if name == "__main__" or path.parent == home}
+    return {
+        path.name: path.read_text(encoding="utf-8")
+        for path in sorted(ours)
+        if path.suffix == ".py" and path.is_file()
+    }
+
+
+def refuse_foreign(path: Path | None, overwrite: bool, base_model: str | None = None) -> None:
+    """Cheap, so it also runs before any data is prepared."""
+    if path is None:
+        return
+    if base_model and Path(base_model).expanduser().resolve() in (
+        path.resolve(),
+        (path / "model").resolve(),
+    ):
+        raise InputError(
+            f"this run would replace its own --base_model in {path}; choose another --output_dir"
+        )
+    if path.exists() and not path.is_dir():
+        raise InputError(f"--output_dir {path} is a file; name a folder")
+    others = [
+        entry.name for entry in path.glob("*") if entry.name not in (LOCK, ".run.json.partial")
+    ]
+    if others and "run.json" not in others and not overwrite:
+        raise InputError(
+            f"{path} holds files that are not a run's, such as {others[0]}. Choose another "
+            "--output_dir, or add --overwrite_output_dir, which replaces only the run's own files"
+        )
+
+
+class RunFolder:
+    """Only the first rank opens one. `identity` holds all that decides the run's result."""
+
+    def __init__(self, path: Path | None, identity: Mapping[str, Any], overwrite: bool):
+        if path is None:
+            Path("runs").mkdir(exist_ok=True)
+            path = Path(
+                "runs",
+                Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="runs")).name,
+            )
+            path.chmod(Path("runs").stat().st_mode)
+        refuse_foreign(path, overwrite)
+        path.mkdir(parents=True, exist_ok=True)
+        self.path, self.source = path, source_files()
+        self._lock = (path / LOCK).open("w")
+        try:
+            self._take_lock()
+            self.manifest = self._claim(json.loads(json.dumps(identity)), overwrite)
+        except BaseException:
+            self.close()
+            raise
+
+    def _take_lock(self) -> None:
+        """The system frees this kind of lock when its process dies, so none goes stale."""
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(
+                f"another run is using {self.path}; wait, or choose another --output_dir"
+            ) from None
+        except OSError as error:
+            say(f"warning: cannot lock {self.path} ({error.strerror}); start no second run in it")
+
+    def _claim(self, identity: dict[str, Any], overwrite: bool) -> dict[str, Any]:
+        digests = {
+            name: hashlib.sha256(text.encode()).hexdigest() for name, text in self.source.items()
+        }
+        fresh = {
+            "format_version": FORMAT_VERSION,
+            "identity": identity,
+            "source": digests,
+            "overwrite": overwrite,
+            "finished": False,
+        }
+        manifest_path = self.path / "run.json"
+        if manifest_path.exists():
+            old, objection = self._compare(manifest_path, identity)
+            # A requeued job repeats --overwrite_output_dir, and must not lose its progress to it.
+            if not objection and not (overwrite and (old["finished"] or not old["overwrite"])):
+                if changed := [
+                    name
+                    for name in digests
+                    if old["source"].get(name, digests[name]) != digests[name]
+                ]:
+                    say(f"warning: changed since this run began: {', '.join(changed)}")
+                return old
+            if not overwrite:
+                raise InputError(
+                    f"{self.path} {objection}. Choose another --output_dir, or add --overwrite_output_dir"
+                )
+            manifest_path.unlink()  # first, so that a kill leaves nothing that looks resumable
+        for pattern in OWN_FILES:
+            for file in self.path.glob(pattern):
+                file.unlink()
+        checkpoint.write_json(manifest_path, fresh)
+        return fresh
+
+    @staticmethod
+    def _compare(path: Path, identity: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
+        """The folder's manifest, and why this run cannot continue it."""
+        try:
+            old = json.loads(path.read_bytes())
+            if old["format_version"] > FORMAT_VERSION:
+                return old, "was written by a newer lmsprint"
+            differences = [
+                f"{name} is not the same"
+                if not name.startswith("--")
+                else f"{name} was {was}, and is now {identity[name]}"
+                for name, was in old["identity"].items()
+                if identity.get(name, was) != was
+            ]
+        except (ValueError, KeyError, TypeError):
+            return {}, "holds a run.json that is damaged or another program's"
+        return old, f"holds another run: {'; '.join(differences)}" if differences else None
+
+    def begin_log(self, settings: Mapping[str, Any], step: int) -> None:
+        """Record what is about to run, and forget metrics from after the step that it resumes at."""
+        installed = {
+            dist.name.lower(): dist.version
+            for name in LOGGED_PACKAGES
+            for dist in metadata.distributions(name=name)
+        }
+        versions = {"python": platform.python_version(), "system": platform.platform(), **installed}
+        sections = {
+            **self.source,
+            "settings": json.dumps({**settings, "versions": versions}, indent=2),
+            "log": "",
+        }
+        self.log(*(f"{'=' * 20} {name} {'=' * 20}\n{text}" for name, text in sections.items()))
+        metrics = self.path / "metrics.jsonl"
+        lines = metrics.read_text().splitlines(keepends=True) if step and metrics.exists() else []
+        with checkpoint.atomically(metrics) as partial:
+            partial.write_text(
+                "".join(
+                    line
+                    for line in lines
+                    if line.endswith("}\n") and json.loads(line)["step"] <= step
+                )
+            )
+
+    def log(self, *lines: str) -> None:
+        """Append to run.log these lines, then whatever was said since the last time."""
+        said = [unlogged.popleft() for _ in range(len(unlogged))]
+        with (self.path / "run.log").open("a", encoding="utf-8", errors="replace") as log:
+            log.writelines(line + "\n" for line in [*lines, *said])
+
+    def add_metrics(self, metrics: Mapping[str, Any]) -> None:
+        with (self.path / "metrics.jsonl").open("a") as file:
+            file.write(json.dumps(metrics) + "\n")
+
+    def write_result(self, result: Mapping[str, Any]) -> None:
+        checkpoint.write_json(
+            self.path / "result.json", {**result, "format_version": FORMAT_VERSION}
+        )
+
+    def mark_finished(self) -> None:
+        checkpoint.write_json(self.path / "run.json", self.manifest | {"finished": True})
+
+    def close(self) -> None:
+        self._lock.close()

@@ -1,0 +1,65 @@
+"""Files from the Hugging Face Hub. Its client resumes downloads, and locks each across processes."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from pathlib import Path
+
+from errors import InputError, RunError
+
+DATASET_PREFIX = "hf://datasets/"
+
+
+def looks_like_repo(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not name.endswith(".json")
+
+
+@contextmanager
+def _explained(action: str, cure: str, failure: type[Exception] = InputError) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the client raises its HTTP library's errors, which change with it
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise failure(f"cannot {action} ({reason}). {cure}") from None
+
+
+def download(repo: str, name: str, cure: str, repo_type: str = "model") -> Path:
+    from huggingface_hub import hf_hub_download
+
+    with _explained(f"fetch {name} of {repo} from the Hugging Face Hub", cure):
+        return Path(hf_hub_download(repo, name, repo_type=repo_type))
+
+
+def dataset_files(address: str) -> tuple[str, list[str]]:
+    """The repository and the files that `hf://datasets/owner/name[/folder or glob]` names."""
+    from huggingface_hub import HfApi
+
+    owner, name, pattern = [*address.removeprefix(DATASET_PREFIX).split("/", 2), "", ""][:3]
+    repo, pattern = f"{owner}/{name}", pattern.rstrip("/")
+    if pattern and not set(pattern) & set("*?[") and Path(pattern).suffix:
+        return repo, [pattern]  # no listing, so that a cached file works offline
+    with _explained(f"list {address}", "Check the name, or give local files"):
+        names = sorted(HfApi().list_repo_files(repo, repo_type="dataset"))
+    return repo, [
+        n for n in names if not pattern or fnmatch(n, pattern) or n.startswith(pattern + "/")
+    ]
+
+
+def create_repo(repo: str) -> None:
+    """Called before training, so that a bad name or token costs no run. New repos are private."""
+    from huggingface_hub import HfApi
+
+    with _explained(f"create {repo} on the Hub", "Run `hf auth login`, or drop --hf_model_name"):
+        HfApi().create_repo(repo, private=True, exist_ok=True)
+
+
+def upload(repo: str, folder: Path, names: list[str]) -> None:
+    from huggingface_hub import CommitOperationAdd, HfApi
+
+    cure = f"The model is safe in {folder}; the same command tries again"
+    with _explained(f"upload to {repo}", cure, RunError):
+        api = HfApi()
+        repo = api.create_repo(repo, private=True, exist_ok=True).repo_id  # adds a missing owner
+        files = [CommitOperationAdd(name, folder / name) for name in names]
+        api.create_commit(repo, files, commit_message="Upload a model trained with lmsprint")

@@ -1,0 +1,422 @@
+"""Attention with its masks, and the Triton kernels, each beside its plain PyTorch twin.
+
+Exports carry this file, so it imports nothing but torch and, where installed, Triton.
+Shapes: T tokens, H heads, D channels a head, N targets, V vocabulary entries.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+try:
+    import triton
+    import triton.language as tl
+
+    HAS_TRITON = True
+except ImportError:
+    HAS_TRITON = False
+
+# An export's copy of this file may be loaded beside the original: each needs its own operators.
+NAMESPACE = "lmsprint_" + re.sub(r"\W", "_", __name__)
+
+# ---------------------------------------------------------------------------- attention
+
+FLEX_BLOCK = 128
+BAND_BLOCK = 16
+MAX_BANDED_WINDOW = 129  # past this, a band wastes too much work on keys of other documents
+QUERY_CHUNK = 256
+
+
+class Layout(NamedTuple):
+    """Query i sees the keys first[i] <= j < stop[i]. Neither bound ever decreases along i."""
+
+    first: Tensor  # (T,)
+    stop: Tensor  # (T,)
+    block_mask: BlockMask | None = None  # for flex attention
+    band_mask: Tensor | None = None  # for banded SDPA: (blocks, 1, queries, keys)
+
+
+def make_layout(
+    doc_start: Tensor,
+    doc_stop: Tensor,
+    window: int | None,
+    *,
+    max_window: int | None = None,
+    causal: bool = False,
+    flex: bool = False,
+) -> Layout:
+    """Let each token see those of its own document that lie fewer than `window` places away.
+
+    `doc_start` and `doc_stop` give each token the offsets of its document. Shapes depend on
+    `max_window` alone, so a window that grows up to it causes no recompilation.
+    """
+    index = torch.arange(len(doc_start), device=doc_start.device, dtype=doc_start.dtype)
+    first, stop = doc_start, index + 1 if causal else doc_stop
+    if window is not None:
+        first, stop = torch.maximum(first, index - window + 1), torch.minimum(stop, index + window)
+    if flex:
+        return Layout(first, stop, block_mask=_block_mask(first, stop))
+    widest = max_window or window
+    if widest is not None and widest <= MAX_BANDED_WINDOW:
+        return Layout(first, stop, band_mask=_band_mask(first, stop, reach=widest - 1))
+    return Layout(first, stop)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
+    """Softmax attention over packed documents. Takes and returns (T, H, D)."""
+    if len(q) != len(layout.first):
+        raise ValueError(f"the layout was made for {len(layout.first)} tokens, not {len(q)}")
+    if layout.block_mask is not None:
+        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+        out: Any = flex_attention(q, k, v, block_mask=layout.block_mask)
+        return out[0].transpose(0, 1)
+    # Blocked SDPA is written out in products and a softmax: on a CPU in bf16, torch's fused
+    # kernel is several times slower than that.
+    q = q * q.shape[-1] ** -0.5
+    if layout.band_mask is not None:
+        return _attend_banded(q, k, v, layout.band_mask)
+    q, k, v = (x.transpose(0, 1) for x in (q, k, v))
+    return _attend_chunks(q, k, v, layout.first, layout.stop).transpose(0, 1)
+
+
+def _in_blocks(bound: Tensor, block: int) -> Tensor:
+    """(T,) to (blocks, block). Queries that fill a ragged last block copy the last real one."""
+    return torch.cat([bound, bound[-1:].expand(-len(bound) % block)]).view(-1, block)
+
+
+def _block_mask(first: Tensor, stop: Tensor) -> BlockMask:
+    """Flex attention's block lists, in O(T + blocks^2) and with no host synchronisation."""
+    length = len(first)
+    first, stop = _in_blocks(first, FLEX_BLOCK), _in_blocks(stop, FLEX_BLOCK)
+    key_start = torch.arange(len(first), device=first.device) * FLEX_BLOCK
+    key_stop = key_start + FLEX_BLOCK
+    touched = (key_stop > first[:, :1]) & (key_start < stop[:, -1:])  # (q blocks, key blocks)
+    full = (key_start >= first[:, -1:]) & (key_stop <= stop[:, :1])
+    first, stop = first.flatten(), stop.flatten()
+
+    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key >= first[query]) & (key < stop[query])
+
+    def lists(chosen: Tensor) -> tuple[Tensor, Tensor]:
+        chosen_first = chosen.int().argsort(dim=1, descending=True, stable=True)
+        return chosen.sum(1).int()[None, None], chosen_first.int().contiguous()[None, None]
+
+    return BlockMask.from_kv_blocks(
+        *lists(touched & ~full),
+        *lists(full),
+        BLOCK_SIZE=FLEX_BLOCK,
+        mask_mod=visible,
+        seq_lengths=(length, length),
+    )
+
+
+def _additive_mask(key: Tensor, first: Tensor, stop: Tensor, dtype: torch.dtype) -> Tensor:
+    """Finite, so that a query that only fills a block and sees no key gives no NaN."""
+    return ((key < first) | (key >= stop)).to(dtype) * -3e4
+
+
+def _band_mask(first: Tensor, stop: Tensor, reach: int) -> Tensor:
+    reach += -reach % (BAND_BLOCK // 2)  # so that a row of scores fills whole vector registers
+    block = max(BAND_BLOCK, reach)
+    first, stop = _in_blocks(first, block), _in_blocks(stop, block)
+    block_start = torch.arange(len(first), device=first.device)[:, None, None] * block
+    key = block_start + torch.arange(-reach, block + reach, device=first.device)
+    return _additive_mask(key, first[..., None], stop[..., None], torch.float32)[:, None]
+
+
+def _attend_banded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """Narrow windows in one call: a block of queries meets its own keys and `reach` on each side."""
+    length, (blocks, _, block, keys) = len(q), mask.shape
+    reach = (keys - block) // 2
+
+    def split(x: Tensor) -> Tensor:  # (blocks, block, H, D)
+        return F.pad(x, (0, 0, 0, 0, 0, blocks * block - length)).unflatten(0, (blocks, block))
+
+    def widen(x: Tensor) -> Tensor:  # what wraps around the two ends is masked
+        before, after = x[:, block - reach :].roll(1, 0), x[:, :reach].roll(-1, 0)
+        return torch.cat([before, x, after], dim=1)
+
+    q, k, v = (x.transpose(1, 2) for x in (split(q), widen(split(k)), widen(split(v))))
+    out = (q @ k.mT + mask).softmax(dim=-1).to(v.dtype) @ v
+    return out.transpose(1, 2).flatten(0, 1)[:length]
+
+
+def _chunks(q: Tensor, k: Tensor, first: Tensor, stop: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Runs of queries, the keys that they span, and their attention weights (H, queries, keys)."""
+    firsts, stops = first.tolist(), stop.tolist()
+    begin = 0
+    while begin < len(firsts):
+        end = min(begin + QUERY_CHUNK, len(firsts))
+        # Ending where a document ends usually saves the mask; short documents share a chunk.
+        earliest = begin + QUERY_CHUNK // 4
+        end = next((i for i in range(earliest, end) if firsts[i] >= stops[i - 1]), end)
+        rows, keys = slice(begin, end), slice(firsts[begin], stops[end - 1])
+        scores = q[:, rows] @ k[:, keys].mT
+        if firsts[end - 1] > keys.start or stops[begin] < keys.stop:
+            key = torch.arange(keys.start, keys.stop, device=first.device, dtype=first.dtype)
+            scores += _additive_mask(key, first[rows, None], stop[rows, None], scores.dtype)
+        yield rows, keys, scores.softmax(dim=-1)
+        begin = end
+
+
+@torch.library.custom_op(f"{NAMESPACE}::attend_chunks", mutates_args=())
+def _attend_chunks(q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor) -> Tensor:
+    """Wide windows, on (H, T, D). The loop depends on the documents, so it is one operator, which
+    compiles with no graph break. It keeps no weights: the backward pass makes them again."""
+    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    return torch.cat([weights @ v[:, keys] for _, keys, weights in _chunks(q, k, first, stop)], dim=1)
+
+
+@torch.library.custom_op(f"{NAMESPACE}::attend_chunks_backward", mutates_args=())
+def _attend_chunks_backward(grad: Tensor, saved: list[Tensor]) -> list[Tensor]:
+    grad, q, k, v, first, stop = (x.contiguous() for x in (grad, *saved))
+    wide = torch.promote_types(q.dtype, torch.float32)
+    dq, dk, dv = torch.empty_like(q), torch.zeros_like(k, dtype=wide), torch.zeros_like(v, dtype=wide)
+    for rows, keys, weights in _chunks(q, k, first, stop):
+        d_scores = torch._softmax_backward_data(grad[:, rows] @ v[:, keys].mT, weights, -1, q.dtype)
+        dq[:, rows] = d_scores @ k[:, keys]
+        dk[:, keys] += d_scores.mT @ q[:, rows]
+        dv[:, keys] += weights.mT @ grad[:, rows]
+    return [dq, dk.to(q.dtype), dv.to(q.dtype)]
+
+
+_attend_chunks.register_fake(lambda q, *_: q.new_empty(q.shape))
+_attend_chunks_backward.register_fake(lambda _, saved: [x.new_empty(x.shape) for x in saved[:3]])
+_attend_chunks.register_autograd(
+    lambda ctx, grad: (*_attend_chunks_backward(grad, list(ctx.saved_tensors)), None, None),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+# ---------------------------------------------------------------------------- the loss
+
+LOGITS_AT_ONCE = 2**28  # 512 MiB in bf16
+LOGITS_AT_ONCE_CPU = 2**23
+SOFTMAX_LAUNCH = {"BLOCK": 4096, "num_warps": 8}
+
+SoftmaxLoss = Callable[[Tensor, Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
+
+
+def softcap(logits: Tensor, cap: float) -> Tensor:
+    """Squash into (-cap, cap). A cap of 0 leaves the logits as they are."""
+    return cap * torch.tanh(logits / cap) if cap else logits
+
+
+def softmax_loss_plain(
+    logits: Tensor, bias: Tensor, labels: Tensor, weights: Tensor, cap: float
+) -> tuple[Tensor, Tensor]:
+    """The weighted loss of each row (N,), and its gradient with respect to the logits (N, V)."""
+    capped = softcap(logits.to(bias.dtype) + bias, cap)
+    top = capped.amax(dim=1, keepdim=True)
+    odds = (capped - top).exp()
+    total = odds.sum(dim=1, keepdim=True)
+    losses = (top + total.log() - capped.gather(1, labels[:, None]))[:, 0] * weights
+    is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
+    grad = odds * (weights[:, None] / total) - is_label * weights[:, None]
+    if cap:
+        grad = grad * (1 - (capped / cap).square())
+    return losses, grad.to(logits.dtype)
+
+
+def softmax_loss_triton(
+    logits: Tensor, bias: Tensor, labels: Tensor, weights: Tensor, cap: float
+) -> tuple[Tensor, Tensor]:
+    """As its twin, but the gradient overwrites the logits and nothing is widened in memory."""
+    rows, vocab = logits.shape
+    losses = torch.empty(rows, device=logits.device, dtype=torch.float32)
+    softmax_loss_kernel[(rows,)](
+        logits, bias, labels, weights, losses, VOCAB=vocab, CAP=cap, **SOFTMAX_LAUNCH
+    )
+    return losses, logits
+
+
+if HAS_TRITON:
+
+    @triton.jit
+    def load_logits(
+        row: tl.tensor, bias: tl.tensor, column: tl.tensor, VOCAB: tl.constexpr, CAP: tl.constexpr
+    ):
+        inside = column < VOCAB
+        z = tl.load(row + column, inside, 0.0).to(tl.float32) + tl.load(bias + column, inside, 0.0)
+        if CAP > 0:
+            z = 2 * CAP * tl.sigmoid(z * (2 / CAP)) - CAP  # CAP * tanh(z / CAP)
+        return z
+
+    @triton.jit
+    def softmax_loss_kernel(
+        logits: tl.tensor,
+        bias: tl.tensor,
+        labels: tl.tensor,
+        weights: tl.tensor,
+        losses: tl.tensor,
+        VOCAB: tl.constexpr,
+        CAP: tl.constexpr,
+        BLOCK: tl.constexpr,
+    ):
+        """One program a row: a pass for the running log-sum-exp, then one for the gradient."""
+        index = tl.program_id(0).to(tl.int64)  # rows times vocabulary can pass 2^31
+        row, label, weight = (
+            logits + index * VOCAB,
+            tl.load(labels + index),
+            tl.load(weights + index),
+        )
+        chosen = load_logits(row, bias, label, VOCAB, CAP)
+        top, total = chosen, 0.0
+        for start in range(0, VOCAB, BLOCK):
+            column = start + tl.arange(0, BLOCK)
+            z = tl.where(column < VOCAB, load_logits(row, bias, column, VOCAB, CAP), -float("inf"))
+            new_top = tl.maximum(top, tl.max(z, 0))
+            total = total * tl.exp(top - new_top) + tl.sum(tl.exp(z - new_top), 0)
+            top = new_top
+        log_sum = top + tl.log(total)
+        tl.store(losses + index, weight * (log_sum - chosen))
+        tl.debug_barrier()  # every thread has read the label's logit before one overwrites it
+        for start in range(0, VOCAB, BLOCK):
+            column = start + tl.arange(0, BLOCK)
+            z = load_logits(row, bias, column, VOCAB, CAP)
+            grad = weight * (tl.exp(z - log_sum) - tl.where(column == label, 1.0, 0.0))
+            if CAP > 0:
+                grad *= 1 - z * z * (1 / (CAP * CAP))
+            tl.store(row + column, grad, column < VOCAB)
+
+
+def _loss_and_grads(
+    softmax_loss: SoftmaxLoss, inputs: list[Tensor], cap: float, need_grads: bool
+) -> list[Tensor]:
+    """The loss is a plain sum, so each chunk of logits gives its gradients at once and is freed."""
+    hidden, head, bias, labels, weights = inputs
+    at_once = LOGITS_AT_ONCE_CPU if hidden.device.type == "cpu" else LOGITS_AT_ONCE
+    size = max(256, at_once // len(head) // 256 * 256)
+    matrix, loss = head.to(hidden.dtype), bias.new_zeros(())
+    d_hidden, d_head, d_bias = (
+        torch.empty_like(hidden),
+        torch.zeros_like(head),
+        torch.zeros_like(bias),
+    )
+    for start in range(0, len(hidden), size):
+        rows = slice(start, start + size)
+        losses, grad = softmax_loss(hidden[rows] @ matrix.T, bias, labels[rows], weights[rows], cap)
+        loss += losses.sum()
+        if need_grads:
+            d_hidden[rows] = grad @ matrix
+            d_head += grad.T @ hidden[rows]
+            d_bias += grad.sum(dim=0, dtype=bias.dtype)
+    return [loss, d_hidden, d_head, d_bias]
+
+
+@torch.library.custom_op(f"{NAMESPACE}::loss_and_grads", mutates_args=())
+def _loss_and_grads_triton(inputs: list[Tensor], cap: float, need_grads: bool) -> list[Tensor]:
+    return _loss_and_grads(softmax_loss_triton, [x.contiguous() for x in inputs], cap, need_grads)
+
+
+@_loss_and_grads_triton.register_fake
+def _(inputs: list[Tensor], cap: float, need_grads: bool) -> list[Tensor]:
+    return [inputs[2].new_empty(()), *(x.new_empty(x.shape) for x in inputs[:3])]
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        head: Tensor,
+        bias: Tensor,
+        labels: Tensor,
+        weights: Tensor,
+        cap: float,
+        kernels: bool,
+        need_grads: bool,
+    ) -> Tensor:
+        inputs = [hidden, head, bias, labels, weights]
+        if kernels:
+            loss, *grads = _loss_and_grads_triton(inputs, cap, need_grads)
+        else:
+            loss, *grads = _loss_and_grads(softmax_loss_plain, inputs, cap, need_grads)
+        ctx.save_for_backward(*grads)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return *(grad * upstream for grad in ctx.saved_tensors), None, None, None, None, None
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    head: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    weights: Tensor,
+    cap: float = 0.0,
+    kernels: bool = False,
+) -> Tensor:
+    """Sum of weights * cross_entropy(softcap(hidden @ head.T + bias), labels), a chunk at a time.
+
+    hidden (N, width) sets the precision of the products; head (V, width) and bias (V,) are fp32.
+    """
+    if bias is None:
+        bias = head.new_zeros(len(head))
+    return _LinearCrossEntropy.apply(
+        hidden, head, bias, labels, weights, float(cap), kernels, torch.is_grad_enabled()
+    )
+
+
+# ---------------------------------------------------------------------------- Muon's products
+
+# Tiles of 128 x 64 in three stages fit the 99 KiB of shared memory of sm_86 and sm_89.
+GRAM_LAUNCH = {"TILE": 128, "DEPTH": 64, "num_warps": 8, "num_stages": 3}
+
+
+def gram_plain(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    """alpha * x @ x.T + beta * x, for x of (matrices, rows, columns). With beta, x is symmetric."""
+    return torch.baddbmm(x if beta else x.new_empty(()), x, x.mT, alpha=alpha, beta=beta)
+
+
+def gram_triton(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    """As its twin in about half the work: the result is symmetric, so one triangle is mirrored."""
+    matrices, rows, columns = x.shape
+    out, tiles = x.new_empty(matrices, rows, rows), triton.cdiv(rows, GRAM_LAUNCH["TILE"])
+    gram_kernel[(tiles, tiles, matrices)](
+        x.contiguous(), out, alpha, beta, ROWS=rows, COLUMNS=columns, ADD=bool(beta), **GRAM_LAUNCH
+    )
+    return out
+
+
+if HAS_TRITON:
+
+    @triton.jit
+    def gram_kernel(
+        x: tl.tensor,
+        out: tl.tensor,
+        alpha: tl.tensor,
+        beta: tl.tensor,
+        ROWS: tl.constexpr,
+        COLUMNS: tl.constexpr,
+        ADD: tl.constexpr,
+        TILE: tl.constexpr,
+        DEPTH: tl.constexpr,
+    ):
+        tile_i, tile_j, matrix = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
+        if tile_j > tile_i:
+            return
+        x += matrix * ROWS * COLUMNS
+        out += matrix * ROWS * ROWS
+        i = tile_i * TILE + tl.arange(0, TILE)[:, None]
+        j = tile_j * TILE + tl.arange(0, TILE)[None, :]
+        total = tl.zeros((TILE, TILE), tl.float32)
+        for start in range(0, COLUMNS, DEPTH):
+            k = start + tl.arange(0, DEPTH)
+            left = tl.load(x + i * COLUMNS + k[None, :], (i < ROWS) & (k[None, :] < COLUMNS), 0.0)
+            right = tl.load(x + j * COLUMNS + k[:, None], (j < ROWS) & (k[:, None] < COLUMNS), 0.0)
+            total = tl.dot(left, right, total)
+        inside = (i < ROWS) & (j < ROWS)
+        total *= alpha
+        if ADD:
+            total += beta * tl.load(x + i * COLUMNS + j, inside, 0.0).to(tl.float32)
+        result = total.to(out.dtype.element_ty)
+        tl.store(out + i * ROWS + j, result, inside)
+        if tile_j < tile_i:
+            tl.store(out + j * ROWS + i, result, inside)

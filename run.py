@@ -1,0 +1,364 @@
+"""The bookkeeping around a recipe's training loop: the clock, metrics, saving and stopping."""
+
+import dataclasses
+import json
+import math
+import signal
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+import checkpoint
+import hf
+import hub
+from corpus import DataFlags
+from errors import InputError, RunError, say
+from flags import require_positive
+from folder import RunFolder
+from model import Transformer
+from optim import Optimizer
+from runtime import World, device_name, peak_flops, process_seconds
+from tokenizer import Tokenizer
+
+Preset = Literal["smoke", "cpu", "gpu", "base"]
+
+
+@dataclass(frozen=True)
+class RunFlags:
+    """But for the seed, these may all change when a run resumes."""
+
+    preset: Preset = "cpu"  # smoke: seconds; cpu: minutes; gpu: the speedrun; base: the original
+    output_dir: str | None = None  # by default a fresh folder under runs/
+    overwrite_output_dir: bool = False  # replace another run's files in it
+    seed: int = 0  # of the initial weights, the order of the data and the noise
+    base_model: str | None = None  # start from a run's folder, an export or a Hub id
+    valid_loss_every: int = 0  # steps between validations; with 0, only after the last
+    target_loss: float | None = None  # report when validation first reaches this
+    save_every: int | None = None  # steps between checkpoints
+    save_minutes: float | None = 20.0  # also save after this long without one
+    keep_checkpoints: int = 2  # how many of the newest stay
+    exit_steps: int | None = None  # save and stop after this step, with the schedule unchanged
+    precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is bf16 where the hardware has it
+    compile: bool = True  # use torch.compile
+    kernels: bool = True  # on a GPU, use the Triton kernels and not their plain twins
+    hf_model_name: str | None = None  # upload the export to this Hub repository
+
+    def __post_init__(self) -> None:
+        require_positive(self, "keep_checkpoints", "exit_steps")
+
+    @property
+    def output_path(self) -> Path | None:
+        return Path(self.output_dir).expanduser() if self.output_dir else None
+
+
+def run_identity(settings: Mapping[str, Any], digests: Mapping[str, str]) -> dict[str, Any]:
+    """What must stay the same on resuming. Data counts by its digest, wherever it lies."""
+    free = {field.name for cls in (RunFlags, DataFlags) for field in dataclasses.fields(cls)}
+    free = (free | {"grad_accum_per_device"}) - {"seed", "valid_tokens"}
+    fixed = {f"--{name}": value for name, value in settings.items() if name not in free}
+    return fixed | {f"the {name}": digest for name, digest in digests.items()}
+
+
+@dataclass
+class Progress:
+    """What a checkpoint holds besides tensors."""
+
+    step: int = 0
+    tokens: int = 0
+    train_seconds: float = 0.0
+    wall_seconds: float = 0.0
+    val_loss: float | None = None
+    seconds_to_target: float | None = None
+
+
+class Run:
+    """A recipe calls this from its loop. It never calls the recipe."""
+
+    def __init__(
+        self,
+        flags: RunFlags,
+        settings: Mapping[str, Any],
+        digests: Mapping[str, str],
+        model: Transformer,
+        optimizer: Optimizer,
+        world: World,
+    ):
+        self.flags, self.model, self.optimizer, self.world = flags, model, optimizer, world
+        self.num_steps = optimizer.num_steps
+        self.parameters = sum(p.numel() for p in model.parameters())
+        self.progress, self.resumed_from = Progress(), None
+        self._settings = {
+            "command": sys.argv,
+            **settings,
+            "digests": digests,
+            "hardware": self.hardware,
+        }
+        self._pending: deque[tuple[int, int, Tensor, Any]] = deque()
+        # A GPU's results are read one step late, when they are ready, so that it never runs dry.
+        self._lag = 1 if world.device.type == "cuda" else 0
+        self._own_signal = self._agreed_signal = 0
+        self._saved_at, self._saved_step, self._save_overdue = time.monotonic(), 0, False
+        self._clock_started = self._earlier_wall_seconds = 0.0
+        self._bar: Any = None
+
+        self.folder: RunFolder | None = None
+        verdict: tuple[Path, bool] | InputError | None = None
+        if world.rank == 0:
+            try:
+                if flags.hf_model_name:
+                    hub.create_repo(flags.hf_model_name)
+                self.folder = RunFolder(
+                    flags.output_path, run_identity(settings, digests), flags.overwrite_output_dir
+                )
+                verdict = self.folder.path, self.folder.manifest["finished"]
+            except InputError as error:
+                verdict = error
+        verdict = world.gather(verdict)[0]
+        if isinstance(verdict, InputError):
+            raise verdict
+        assert verdict is not None
+        self.path, self.finished = verdict
+
+    @property
+    def hardware(self) -> str:
+        return f"{self.world.size} x {device_name(self.world.device)}"
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self.folder:
+            try:
+                if not self.finished:
+                    self.folder.log(*([f"stopped: {error!r}"] if error else []))
+            finally:
+                self.folder.close()
+
+    def resume(self) -> None:
+        """Load the newest checkpoint, if there is one, and begin the logs."""
+        found = checkpoint.load_newest(self.path / "checkpoints")
+        if len(set(self.world.gather(found and found[1]["step"]))) > 1:
+            raise InputError(
+                f"the ranks see different checkpoints in {self.path}; put it on a shared file system"
+            )
+        if found:
+            tensors, self.progress = found[0], Progress(**found[1])
+            self.model.load_state_dict({name: tensors[name] for name in self.model.state_dict()})
+            self.optimizer.load_state_dict(tensors)
+            self.resumed_from = self._saved_step = self.progress.step
+            self._earlier_wall_seconds = self.progress.wall_seconds
+            say(f"resuming {self.path} from step {self.progress.step}")
+        if self.folder:
+            self.folder.begin_log(self._settings, self.progress.step)
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Inside, the clock runs, a signal waits for the step's end, and compiling is an error."""
+        with ExitStack() as stack:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
+            if self.flags.compile:
+                stack.enter_context(torch.compiler.set_stance("fail_on_recompile"))
+            self._bar = stack.enter_context(
+                tqdm(
+                    initial=self.progress.step,
+                    total=self.num_steps,
+                    bar_format="{percentage:3.0f}%|{bar:20}| step {n}/{total}{postfix}, {remaining} left",
+                    mininterval=0.2 if sys.stderr.isatty() else 30,
+                    maxinterval=60,
+                    disable=self.world.rank > 0,
+                )
+            )
+            self._start_clock()
+            yield
+            self._stop_clock()
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if self._own_signal == number == signal.SIGINT:
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait
+        self._own_signal = number
+
+    def _start_clock(self) -> None:
+        self.world.synchronize()
+        self._clock_started = time.perf_counter()
+
+    def _stop_clock(self) -> None:
+        self.world.synchronize()
+        self._read_steps(leave=0)
+        self.progress.train_seconds += time.perf_counter() - self._clock_started
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._stop_clock()
+        yield
+        self._start_clock()
+
+    def sum_step(self, loss_and_weight: Tensor, tokens: int) -> Tensor:
+        """Count a step, given this rank's sums, and return its weight over all ranks.
+
+        The wishes to stop and to save travel in the same collective, so all ranks act together.
+        """
+        minutes = self.flags.save_minutes
+        overdue = bool(minutes and time.monotonic() - self._saved_at > 60 * minutes)
+        wishes = self._own_signal == signal.SIGINT, self._own_signal == signal.SIGTERM, overdue
+        totals = torch.cat(
+            [loss_and_weight, *(loss_and_weight.new_full((1,), wish) for wish in wishes)]
+        )
+        self.world.sum(totals)
+        on_host, copied = totals.to("cpu", non_blocking=True), None
+        if totals.is_cuda:
+            copied = torch.cuda.current_stream().record_event()
+        self.progress.step += 1
+        self.progress.tokens += tokens
+        self._pending.append((self.progress.step, self.progress.tokens, on_host, copied))
+        self._read_steps(leave=self._lag)
+        return totals[1]
+
+    def _read_steps(self, leave: int) -> None:
+        while len(self._pending) > leave:
+            step, tokens, totals, copied = self._pending.popleft()
+            if copied is not None:
+                copied.synchronize()
+            loss, weight, interrupted, terminated, overdue = totals.tolist()
+            self._require_finite(math.isfinite(loss), "training loss", step)
+            if interrupted or terminated:
+                self._agreed_signal = signal.SIGTERM if terminated else signal.SIGINT
+            self._save_overdue |= overdue > 0
+            seconds = self.progress.train_seconds + time.perf_counter() - self._clock_started
+            if weight > 0:
+                self._add_metrics(step, tokens, seconds, train_loss=loss / weight)
+                self._bar.set_postfix_str(
+                    f"loss {loss / weight:.3f}, {tokens / seconds:,.0f} tokens/s", refresh=False
+                )
+            else:
+                say(f"step {step} had nothing to predict")
+            self._bar.update()
+
+    def _add_metrics(self, step: int, tokens: int, seconds: float, **metrics: float) -> None:
+        if self.folder:
+            self.folder.add_metrics(
+                {"step": step, "tokens": tokens, "train_seconds": round(seconds, 4), **metrics}
+            )
+
+    def _require_finite(self, finite: bool, what: str, step: int) -> None:
+        if not finite:
+            kept = (
+                f"The checkpoint of step {self._saved_step} is untouched. "
+                if self._saved_step
+                else ""
+            )
+            raise RunError(
+                f"non-finite {what} at step {step}. {kept}Lower the learning rates, or try --precision fp32"
+            )
+
+    @property
+    def validation_due(self) -> bool:
+        step, every = self.progress.step, self.flags.valid_loss_every
+        return step == self.num_steps or (every > 0 and step % every == 0)
+
+    def log_validation(self, loss: float) -> None:
+        progress, target = self.progress, self.flags.target_loss
+        self._require_finite(math.isfinite(loss), "validation loss", progress.step)
+        progress.val_loss = loss
+        self._add_metrics(progress.step, progress.tokens, progress.train_seconds, val_loss=loss)
+        say(
+            f"step {progress.step}: validation loss {loss:.4f} after {progress.train_seconds:.1f} s of training"
+        )
+        if target is not None and loss <= target and progress.seconds_to_target is None:
+            progress.seconds_to_target = progress.train_seconds
+            say(f"reached the target loss of {target}")
+        if self.folder:
+            self.folder.log()
+
+    @property
+    def stopping(self) -> bool:
+        step = self.progress.step
+        return step < self.num_steps and (
+            bool(self._agreed_signal) or step == self.flags.exit_steps
+        )
+
+    def save_if_due(self) -> None:
+        step, every = self.progress.step, self.flags.save_every
+        if not (
+            self.stopping
+            or self._save_overdue
+            or step == self.num_steps
+            or (every and step % every == 0)
+        ):
+            return
+        with self.paused():
+            finite = all(bool(bucket.weights.isfinite().all()) for bucket in self.optimizer.buckets)
+            self._require_finite(finite, "weights", step)
+            tensors = self.optimizer.state_dict()
+            if self.folder:
+                tensors |= {
+                    name: p.to("cpu", copy=True) for name, p in self.model.state_dict().items()
+                }
+                progress = dataclasses.replace(self.progress, wall_seconds=self._wall_seconds())
+                checkpoint.save(
+                    self.path / "checkpoints", tensors, vars(progress), self.flags.keep_checkpoints
+                )
+        self._saved_at, self._saved_step, self._save_overdue = time.monotonic(), step, False
+
+    def _wall_seconds(self) -> float:
+        return self._earlier_wall_seconds + process_seconds()
+
+    def report_stop(self) -> int:
+        """Returns the exit status: the shell's for a signal, and 0 for --exit_steps."""
+        say(
+            f"saved step {self.progress.step}; the same command with --output_dir {self.path} resumes"
+        )
+        return 128 + self._agreed_signal if self._agreed_signal else 0
+
+    def write_result(self, flops_per_token: float, **more: Any) -> dict[str, Any]:
+        progress, peak = self.progress, peak_flops(self.world.device)
+        speed = progress.tokens / progress.train_seconds if progress.tokens else 0.0
+        result = {
+            "val_loss": progress.val_loss,
+            "steps": progress.step,
+            "tokens": progress.tokens,
+            "train_seconds": progress.train_seconds,
+            "wall_seconds": self._wall_seconds(),
+            "tokens_per_second": speed,
+            "parameters": self.parameters,
+            "mfu": peak and speed * flops_per_token / (peak * self.world.size),
+            "seconds_to_target": progress.seconds_to_target,
+            "resumed_from": self.resumed_from,
+            "hardware": self.hardware,
+            **more,
+        }
+        result = {name: value for name, value in result.items() if value is not None}
+        if self.flags.target_loss is not None and progress.seconds_to_target is None:
+            say(f"did not reach the target loss of {self.flags.target_loss}")
+        assert self.folder is not None
+        self.folder.write_result(result)
+        self.folder.log(json.dumps(result))
+        return result
+
+    def export(self, tokenizer: Tokenizer, result: Mapping[str, Any]) -> None:
+        assert self.folder is not None
+        hf.export(self.path / "model", self.model, tokenizer, result, self.folder.source)
+        hf.check_export(self.path / "model", self.model, tokenizer)
+        self.folder.mark_finished()
+        self._upload()
+
+    def report_finished(self) -> None:
+        """The run had finished already. Only an upload, which may have failed, is done again."""
+        if self.folder:
+            say(f"{self.path} is finished; --overwrite_output_dir would run it again")
+            self._upload()
+            print(json.dumps(json.loads((self.path / "result.json").read_bytes())))
+
+    def _upload(self) -> None:
+        if self.flags.hf_model_name:
+            hub.upload(self.flags.hf_model_name, self.path / "model", hf.EXPORT_FILES)
+            say(f"uploaded to {self.flags.hf_model_name}")

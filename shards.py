@@ -1,0 +1,185 @@
+"""Token shards on disk, and a memory-mapped stream over many of them. See docs/formats.md."""
+
+import hashlib
+import os
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from errors import InputError
+
+MAGIC = 20240520
+HEADER_BYTES = 1024
+DTYPES = {(MAGIC, 1): "<u2", (MAGIC, 2): "<u4", (20240801, 7): "<u4"}  # the last is llm.c's uint32
+SIGNATURE, RECORD_VERSION = b"lmsp", 1
+# Magic, version and token count; then our record, in what other readers ignore: signature, its
+# version, the tokenizer's fingerprint, the tokens' SHA-256 and the tokenizer's name.
+HEADER = struct.Struct("<iii4si32s32s128s")
+SCANNED_BYTES = 2**28  # of a corpus, before training; the loader checks the rest as it reads
+MAPPED_BYTES = 2**26  # the most that stays mapped, so that memory does not grow with the corpus
+MAX_OPEN_SHARDS = 128
+PAGES_PER_FAULT = 2**16  # bytes that the kernel maps around each touched page
+
+
+@dataclass(frozen=True)
+class Shard:
+    path: Path
+    dtype: np.dtype
+    offset: int  # bytes before the first token
+    length: int
+    fingerprint: str | None = None  # only shards that we wrote record their tokenizer
+    tokenizer_name: str = ""
+    sha256: bytes = b""
+
+    def map(self) -> np.ndarray:
+        return np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, (self.length,)))
+
+
+def open_shard(path: Path, headerless_dtype: str | None = None) -> Shard:
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            head = file.read(HEADER.size).ljust(HEADER.size, b"\0")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    magic, version, length, signature, record_version, fingerprint, sha256, name = HEADER.unpack(
+        head
+    )
+    has_header = magic in {known for known, _ in DTYPES}
+    if size == 0 or (has_header and length == 0):
+        raise InputError(f"{path} holds no tokens; remove it or prepare it again")
+    if not has_header:
+        if headerless_dtype is None:
+            raise InputError(
+                f"{path} is not a token shard: its header is missing. If it holds bare ids, as "
+                "nanoGPT's files do, add --token_dtype uint16 or uint32"
+            )
+        dtype = np.dtype(headerless_dtype).newbyteorder("<")
+        if size % dtype.itemsize:
+            raise InputError(f"{path} is cut short or not {headerless_dtype}: it has {size} bytes")
+        return Shard(path, dtype, 0, size // dtype.itemsize)
+    ours = signature == SIGNATURE
+    if (magic, version) not in DTYPES or (ours and record_version != RECORD_VERSION):
+        raise InputError(
+            f"{path} is a shard of an unknown version; update lmsprint or prepare it again"
+        )
+    dtype = np.dtype(DTYPES[magic, version])
+    if size != HEADER_BYTES + length * dtype.itemsize:
+        raise InputError(
+            f"{path} is truncated or damaged: its header promises {length:,} tokens, but it holds "
+            f"{max(0, size - HEADER_BYTES) // dtype.itemsize:,}. Download or prepare it again"
+        )
+    if not ours:
+        return Shard(path, dtype, HEADER_BYTES, length)
+    name = name.rstrip(b"\0").decode(errors="replace")
+    return Shard(path, dtype, HEADER_BYTES, length, fingerprint.hex(), name, sha256)
+
+
+class ShardWriter:
+    """Appends tokens to one shard, whose header is written last."""
+
+    def __init__(self, path: Path, vocab_size: int, fingerprint: str, tokenizer_name: str):
+        self.version = 1 if vocab_size <= 2**16 else 2
+        self.fingerprint, self.name = bytes.fromhex(fingerprint), tokenizer_name.encode()[-128:]
+        self.length, self.sha256 = 0, hashlib.sha256()
+        self.file = path.open("wb")
+        self.file.write(bytes(HEADER_BYTES))
+
+    def write(self, tokens: np.ndarray) -> bytes:
+        """Returns the bytes as they are stored."""
+        data = tokens.astype(DTYPES[MAGIC, self.version]).tobytes()
+        self.file.write(data)
+        self.sha256.update(data)
+        self.length += len(tokens)
+        return data
+
+    def close(self) -> None:
+        record = SIGNATURE, RECORD_VERSION, self.fingerprint, self.sha256.digest(), self.name
+        with self.file:
+            self.file.seek(0)
+            self.file.write(HEADER.pack(MAGIC, self.version, self.length, *record))
+            self.file.flush()
+            os.fsync(self.file.fileno())
+
+
+class TokenStream:
+    """The tokens `start` to `stop` of shards laid end to end. Every id read is checked."""
+
+    def __init__(
+        self, shards: Sequence[Shard], vocab_size: int, start: int = 0, stop: int | None = None
+    ):
+        self.shards, self.vocab_size = list(shards), vocab_size
+        self.bounds = np.cumsum([0, *(shard.length for shard in shards)])
+        self.start, self.stop = start, int(self.bounds[-1]) if stop is None else stop
+        self._maps: dict[int, np.ndarray] = {}
+        self._mapped_bytes = 0
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def split(self, at: int) -> tuple["TokenStream", "TokenStream"]:
+        shards, vocab, middle = self.shards, self.vocab_size, self.start + at
+        return TokenStream(shards, vocab, self.start, middle), TokenStream(
+            shards, vocab, middle, self.stop
+        )
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        """Up to `count` tokens; fewer at the end of the stream."""
+        at, stop = self.start + start, min(self.start + start + count, self.stop)
+        parts = [np.zeros(0, np.int64)]
+        while at < stop:
+            index = int(np.searchsorted(self.bounds, at, "right")) - 1
+            wanted = min(stop, int(self.bounds[index + 1])) - at
+            tokens = self._map(index, 4 * wanted + PAGES_PER_FAULT)
+            parts.append(self._checked(tokens[at - self.bounds[index] :][:wanted], index))
+            at += wanted
+        return np.concatenate(parts)
+
+    def read_rows(self, starts: np.ndarray, length: int) -> np.ndarray:
+        """(rows, length). A row that passes the end of the stream goes on from its start."""
+        rows, at = np.empty((len(starts), length), np.int64), starts + self.start
+        shard = np.searchsorted(self.bounds, at, "right") - 1
+        whole = at + length <= np.minimum(self.bounds[shard + 1], self.stop)
+        for index in np.unique(shard[whole]).tolist():
+            chosen = whole & (shard == index)
+            tokens = self._map(index, int(chosen.sum()) * (4 * length + PAGES_PER_FAULT))
+            windows = np.lib.stride_tricks.sliding_window_view(tokens, length)
+            rows[chosen] = self._checked(windows[at[chosen] - self.bounds[index]], index)
+        for row in np.flatnonzero(~whole):
+            tail = self.read(int(starts[row]), length)
+            rest = length - len(tail)
+            rows[row] = np.concatenate([tail, np.resize(self.read(0, rest), rest)])
+        return rows
+
+    def scan(self) -> str:
+        """Check ids early, and return a digest. Large shards are sampled at even spaces."""
+        digest = hashlib.sha256(f"{self.start} {self.stop}".encode())
+        for index, shard in enumerate(self.shards):
+            block = 2**17
+            blocks = max(2, SCANNED_BYTES // len(self.shards) // (block * shard.dtype.itemsize))
+            stride = max(block, -(-(shard.length - block) // (blocks - 1)))
+            digest.update(f"{shard.length}".encode() + shard.sha256)
+            for start in range(0, shard.length, stride):
+                tokens = self._map(index, 4 * block)[start : start + block]
+                digest.update(self._checked(tokens, index).tobytes())
+        return digest.hexdigest()
+
+    def _map(self, index: int, touched_bytes: int) -> np.ndarray:
+        self._mapped_bytes += touched_bytes
+        too_much = self._mapped_bytes > MAPPED_BYTES and 2 * self.bounds[-1] > MAPPED_BYTES
+        if too_much or len(self._maps) >= MAX_OPEN_SHARDS:
+            self._maps, self._mapped_bytes = {}, touched_bytes
+        if index not in self._maps:
+            self._maps[index] = self.shards[index].map()
+        return self._maps[index]
+
+    def _checked(self, tokens: np.ndarray, index: int) -> np.ndarray:
+        if (largest := int(tokens.max())) >= self.vocab_size:
+            raise InputError(
+                f"{self.shards[index].path} holds the id {largest:,}, beyond the tokenizer's "
+                f"{self.vocab_size:,} entries; give the --tokenizer (and --token_dtype) that made it"
+            )
+        return tokens
