@@ -65,18 +65,12 @@ class DataFlags(ReadFlags):
         str, ...
     ] = ()  # shards or raw files: paths, folders, globs, hf://datasets/...
     valid_data: tuple[str, ...] = ()  # the same; by default the last documents are held out
-    default_data: Literal["docstrings", "fineweb-edu", "kbert"] = (
-        "docstrings"  # without --train_data
-    )
-    tokenizer: str | None = (
-        None  # a tiktoken name, Hub id, tokenizer.json or folder; see docs/data.md
-    )
+    default_data: Literal["docstrings", "fineweb-edu", "kbert"] = "docstrings"  # if none is given
+    tokenizer: str | None = None  # a tiktoken name, a Hub id, a tokenizer.json or its folder
     train_bpe: int | None = None  # instead, train a byte-level BPE of this size on the raw files
     token_dtype: Literal["uint16", "uint32"] | None = None  # of .bin files that have no header
     valid_tokens: int = 10_485_760  # validate on at most the first this many tokens
-    cache_dir: str | None = (
-        None  # for tokenized files; by default $LMSPRINT_CACHE or ~/.cache/lmsprint
-    )
+    cache_dir: str | None = None  # of tokenized files; else $LMSPRINT_CACHE or ~/.cache/lmsprint
 
     @property
     def cache(self) -> Path:
@@ -130,7 +124,8 @@ def load_corpus(
             tokenizer and tokenizer.fingerprint != theirs.fingerprint
         ):
             raise InputError(
-                f"{source.repo} is tokenized by {source.tokenizer}; another tokenizer needs --train_data"
+                f"{source.repo} is tokenized by {source.tokenizer}; another tokenizer needs "
+                "--train_data"
             )
         tokenizer = tokenizer or theirs
     tokenizer = tokenizer or _default_tokenizer(train_files, flags)

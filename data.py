@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -17,13 +18,13 @@ import torch
 
 from errors import InputError
 from flags import require_positive
-from model import Batch
+from model import Batch, Shortlist
 from runtime import World
 from shards import TokenStream
 from tokenizer import Tokenizer
 
 Item = TypeVar("Item")
-SHUFFLE, NOISE = 0, 1  # independent uses of one seed
+SHUFFLE, NOISE, SHORTLIST = 0, 1, 2  # independent uses of one seed
 MAX_CAPACITIES = 3
 PREFETCHED_STEPS = 2
 
@@ -47,9 +48,7 @@ class StepFlags:
     max_epochs: float | None = None  # shorten the run and its schedules to this many passes at most
     row_length: int = 1024  # tokens in a row; longer documents are split
     batch_size: int = 2**19  # tokens a step, over all ranks; a multiple of --row_length
-    batch_size_start: int | None = (
-        None  # grow to --batch_size in multiples of this, in equal stages
-    )
+    batch_size_start: int | None = None  # grow to --batch_size in equal stages of this size
     grad_accum_per_device: int | None = None  # micro-batches a rank; by default as few as fit
 
     def __post_init__(self) -> None:
@@ -62,7 +61,8 @@ class StepFlags:
         if self.batch_size % self.row_length or start % self.row_length or self.batch_size % start:
             through = f"--batch_size_start {start}, and that of " if self.batch_size_start else ""
             raise InputError(
-                f"--batch_size {self.batch_size} must be a multiple of {through}--row_length {self.row_length}"
+                f"--batch_size {self.batch_size} must be a multiple of {through}--row_length "
+                f"{self.row_length}"
             )
 
 
@@ -79,8 +79,8 @@ def plan_steps(flags: StepFlags, rows_per_epoch: int) -> list[range]:
     limit = math.ceil(
         min(flags.epochs or math.inf, flags.max_epochs or math.inf, 2**32) * rows_per_epoch
     )
-    bounds = None if flags.epochs else ends(flags.num_steps)
-    if bounds is None or bounds[-1] > limit:
+    bounds = ends(flags.num_steps)
+    if flags.epochs or bounds[-1] > limit:
         enough = math.ceil(limit / (unit * (stages + 1) / 2))
         while (bounds := ends(enough))[-1] < limit:
             enough += 1
@@ -117,6 +117,13 @@ def share(rows: range, world: World) -> range:
     ]
 
 
+def _capped_at_one(weights: np.ndarray, total: int) -> np.ndarray:
+    """Chances in proportion to `weights` as far as they can be, which add up to `total`."""
+    descending = np.sort(weights)[::-1]
+    scales = (total - np.arange(total)) / descending[::-1].cumsum()[::-1][:total]  # if i are capped
+    return np.minimum(1, weights * scales.max())
+
+
 class RowReader:
     """The stream as rows, in a new order each epoch. Each row is framed like a document, so that
     the model sees in training what it will see in use."""
@@ -131,6 +138,7 @@ class RowReader:
         self.text_length = row_length - len(tokenizer.frame(np.zeros(0)))
         self.rows_per_epoch = -(-len(stream) // self.text_length)
         self._order, self._ordered = np.zeros(0, np.int64), range(0)
+        self._chances: dict[int, np.ndarray] = {}
 
     def read(self, rows: range) -> np.ndarray:
         """(len(rows), row_length). Rows are numbered through the whole run."""
@@ -149,6 +157,23 @@ class RowReader:
         tokens[:, 1 : 1 + self.text_length] = self.stream.read_rows(starts, self.text_length)
         return tokens
 
+    @cached_property
+    def token_counts(self) -> np.ndarray:
+        """Of ordinary tokens in the first million that the run reads, plus a half for every id."""
+        tokens = self.read(range(min(self.rows_per_epoch, math.ceil(2**20 / self.row_length))))
+        is_ordinary = self.tokenizer.is_ordinary
+        return np.bincount(tokens.ravel(), minlength=len(is_ordinary)) * is_ordinary + 0.5
+
+    def shortlist(self, size: int, step: int) -> Shortlist:
+        """A step's sample of the vocabulary. The chances lie end to end on a line of length
+        `size`, and a comb at a random offset picks from it, so no token is picked twice."""
+        if size not in self._chances:
+            self._chances[size] = _capped_at_one(self.token_counts**0.75, size)
+        chances = self._chances[size]
+        offset = np.random.PCG64([self.seed, SHORTLIST, step]).random_raw() / 2**64
+        ids = np.searchsorted(chances.cumsum()[:-1], offset + np.arange(size), "right")
+        return Shortlist(torch.from_numpy(ids), torch.from_numpy(np.log(chances[ids])).float())
+
     def document_length(self) -> float:
         """The length of the document that a token lies in, on average over the first rows."""
         opens = self.read(range(256)) == self.tokenizer.opener
@@ -157,8 +182,8 @@ class RowReader:
 
 
 def pack(lengths: Sequence[int], row_length: int) -> tuple[np.ndarray, np.ndarray]:
-    """Place whole examples of these lengths in rows, in order. Returns the flat place of each of their tokens, and
-    `opens` (rows, row_length), in which each row's unused tail is a document of its own."""
+    """Place whole examples of these lengths in rows, in order. Returns the flat place of each of
+    their tokens, and `opens` (rows, row_length), in which a row's unused tail is a document too."""
     starts, at = [], 0
     for length in lengths:
         if at % row_length + length > row_length:
@@ -214,9 +239,7 @@ class BatchShape:
         targets = np.flatnonzero(rows.weights != 0)
         assert len(targets) <= self.slots[-1], "the objective made more targets than it declared"
         slots = next(slots for slots in self.slots if slots >= len(targets))
-        index = (
-            np.arange(slots) % size
-        )  # spare slots point apart, so their gradients do not collide
+        index = np.arange(slots) % size  # spare slots point apart, so that no writes collide
         value, weight = np.zeros(slots, np.int64), np.zeros(slots, np.float32)
         index[: len(targets)] = targets
         value[: len(targets)] = rows.labels.ravel()[targets]

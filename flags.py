@@ -1,4 +1,4 @@
-"""The command line. A flag is a dataclass field, and its help is the comment on the field's line."""
+"""The command line. A flag is a dataclass field, and its help is the comment beside it."""
 
 import dataclasses
 import difflib
@@ -163,7 +163,8 @@ def _read_config(path: str) -> list[tuple[str, list[str]]]:
         config = json.loads(Path(path).read_bytes())  # as bytes, a BOM and UTF-16 are recognised
     except OSError as error:
         raise InputError(
-            f"cannot read the config file {path!r}: {error.strerror}. Flags are written --name value"
+            f"cannot read the config file {path!r}: {error.strerror}. Flags are written --name "
+            "value"
         ) from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}") from None

@@ -9,6 +9,8 @@ import tempfile
 import time
 from collections.abc import Mapping
 from importlib import metadata
+from inspect import ismodule
+from os.path import dirname
 from pathlib import Path
 from typing import Any
 
@@ -30,19 +32,14 @@ LOGGED_PACKAGES = ["torch", "triton", "numpy", "tiktoken", "tokenizers", "safete
 
 def source_files() -> dict[str, str]:
     """The text of this project's files that the process has imported, and of its script."""
-    home = Path(__file__).resolve().parent
-    files = {
-        name: vars(module).get("__file__")
-        for name, module in list(sys.modules.items())
-        if hasattr(module, "__dict__")
+    modules = [vars(module) for module in list(sys.modules.values()) if ismodule(module)]
+    paths = {
+        Path(module["__file__"])
+        for module in modules
+        if str(module.get("__file__")).endswith(".py")
+        and (module["__name__"] == "__main__" or dirname(module["__file__"]) == dirname(__file__))
     }
-    paths = {name: Path(file).resolve() for name, file in files.items() if isinstance(file, str)}
-    ours = {path for name, path in paths.items() if name == "__main__" or path.parent == home}
-    return {
-        path.name: path.read_text(encoding="utf-8")
-        for path in sorted(ours)
-        if path.suffix == ".py" and path.is_file()
-    }
+    return {path.name: path.read_text(encoding="utf-8") for path in sorted(paths)}
 
 
 def refuse_foreign(path: Path | None, overwrite: bool, base_model: str | None = None) -> None:
@@ -126,7 +123,8 @@ class RunFolder:
                 return old
             if not overwrite:
                 raise InputError(
-                    f"{self.path} {objection}. Choose another --output_dir, or add --overwrite_output_dir"
+                    f"{self.path} {objection}. Choose another --output_dir, or add "
+                    "--overwrite_output_dir"
                 )
             manifest_path.unlink()  # first, so that a kill leaves nothing that looks resumable
         for pattern in OWN_FILES:
@@ -154,7 +152,7 @@ class RunFolder:
         return old, f"holds another run: {'; '.join(differences)}" if differences else None
 
     def begin_log(self, settings: Mapping[str, Any], step: int) -> None:
-        """Record what is about to run, and forget metrics from after the step that it resumes at."""
+        """Record what is about to run, and forget metrics from after the step of a resume."""
         installed = {
             dist.name.lower(): dist.version
             for name in LOGGED_PACKAGES

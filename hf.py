@@ -146,7 +146,8 @@ def _read_config(path: Path) -> ModelConfig:
         stored = json.loads(path.read_bytes())
         if stored.get("model_type") != "lmsprint":
             raise InputError(
-                f"{path} describes a {stored.get('model_type')} model; give one that lmsprint exported"
+                f"{path} describes a {stored.get('model_type')} model; give one that lmsprint "
+                "exported"
             )
         if stored["format_version"] > FORMAT_VERSION:
             raise InputError(f"{path} was written by a newer lmsprint; update to read it")

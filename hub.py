@@ -1,4 +1,4 @@
-"""Files from the Hugging Face Hub. Its client resumes downloads, and locks each across processes."""
+"""Files from the Hugging Face Hub. Its client locks each download across processes."""
 
 import re
 from collections.abc import Iterator

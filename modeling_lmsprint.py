@@ -47,7 +47,7 @@ class LmsprintModel(PreTrainedModel):
         return hidden
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any) -> Any:
-        return BaseModelOutput({"last_hidden_state": self.hidden_states(input_ids, attention_mask)})
+        return BaseModelOutput(last_hidden_state=self.hidden_states(input_ids, attention_mask))
 
 
 class LmsprintForMaskedLM(LmsprintModel):

@@ -130,7 +130,7 @@ def _band_mask(first: Tensor, stop: Tensor, reach: int) -> Tensor:
 
 
 def _attend_banded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-    """Narrow windows in one call: a block of queries meets its own keys and `reach` on each side."""
+    """Narrow windows: a block of queries meets its own keys and `reach` on each side."""
     length, (blocks, _, block, keys) = len(q), mask.shape
     reach = (keys - block) // 2
 
@@ -146,7 +146,9 @@ def _attend_banded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
     return out.transpose(1, 2).flatten(0, 1)[:length]
 
 
-def _chunks(q: Tensor, k: Tensor, first: Tensor, stop: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+def _chunks(
+    q: Tensor, k: Tensor, first: Tensor, stop: Tensor
+) -> Iterator[tuple[slice, slice, Tensor]]:
     """Runs of queries, the keys that they span, and their attention weights (H, queries, keys)."""
     firsts, stops = first.tolist(), stop.tolist()
     begin = 0
@@ -169,14 +171,20 @@ def _attend_chunks(q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor)
     """Wide windows, on (H, T, D). The loop depends on the documents, so it is one operator, which
     compiles with no graph break. It keeps no weights: the backward pass makes them again."""
     q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-    return torch.cat([weights @ v[:, keys] for _, keys, weights in _chunks(q, k, first, stop)], dim=1)
+    return torch.cat(
+        [weights @ v[:, keys] for _, keys, weights in _chunks(q, k, first, stop)], dim=1
+    )
 
 
 @torch.library.custom_op(f"{NAMESPACE}::attend_chunks_backward", mutates_args=())
 def _attend_chunks_backward(grad: Tensor, saved: list[Tensor]) -> list[Tensor]:
     grad, q, k, v, first, stop = (x.contiguous() for x in (grad, *saved))
     wide = torch.promote_types(q.dtype, torch.float32)
-    dq, dk, dv = torch.empty_like(q), torch.zeros_like(k, dtype=wide), torch.zeros_like(v, dtype=wide)
+    dq, dk, dv = (
+        torch.empty_like(q),
+        torch.zeros_like(k, dtype=wide),
+        torch.zeros_like(v, dtype=wide),
+    )
     for rows, keys, weights in _chunks(q, k, first, stop):
         d_scores = torch._softmax_backward_data(grad[:, rows] @ v[:, keys].mT, weights, -1, q.dtype)
         dq[:, rows] = d_scores @ k[:, keys]
@@ -239,7 +247,7 @@ if HAS_TRITON:
     @triton.jit
     def load_logits(
         row: tl.tensor, bias: tl.tensor, column: tl.tensor, VOCAB: tl.constexpr, CAP: tl.constexpr
-    ):
+    ) -> tl.tensor:
         inside = column < VOCAB
         z = tl.load(row + column, inside, 0.0).to(tl.float32) + tl.load(bias + column, inside, 0.0)
         if CAP > 0:
@@ -256,7 +264,7 @@ if HAS_TRITON:
         VOCAB: tl.constexpr,
         CAP: tl.constexpr,
         BLOCK: tl.constexpr,
-    ):
+    ) -> None:
         """One program a row: a pass for the running log-sum-exp, then one for the gradient."""
         index = tl.program_id(0).to(tl.int64)  # rows times vocabulary can pass 2^31
         row, label, weight = (
@@ -364,6 +372,34 @@ def linear_cross_entropy(
     )
 
 
+def sampled_cross_entropy(
+    hidden: Tensor,
+    head: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    weights: Tensor,
+    cap: float,
+    ids: Tensor,
+    log_chances: Tensor,
+) -> Tensor:
+    """An estimate of `linear_cross_entropy` from each label and a shared sample of the vocabulary.
+
+    A token that had the chance p of being in `ids` stands for 1/p tokens in the softmax's sum.
+    """
+    sizes, wanted = [len(ids), len(labels)], torch.cat([ids, labels])
+    sample_rows, label_rows = F.embedding(wanted, head).to(hidden.dtype).split(sizes)
+    others, own = (
+        (hidden @ sample_rows.T).to(head.dtype),
+        (hidden * label_rows).sum(1, dtype=head.dtype),
+    )
+    if bias is not None:
+        sample_bias, label_bias = F.embedding(wanted, bias[:, None])[:, 0].split(sizes)
+        others, own = others + sample_bias, own + label_bias
+    others, own = softcap(others, cap) - log_chances, softcap(own, cap)
+    log_sum = others.masked_fill(ids == labels[:, None], -3e4).logsumexp(dim=1)
+    return (F.softplus(log_sum - own) * weights).sum()
+
+
 # ---------------------------------------------------------------------------- Muon's products
 
 # Tiles of 128 x 64 in three stages fit the 99 KiB of shared memory of sm_86 and sm_89.
@@ -398,7 +434,7 @@ if HAS_TRITON:
         ADD: tl.constexpr,
         TILE: tl.constexpr,
         DEPTH: tl.constexpr,
-    ):
+    ) -> None:
         tile_i, tile_j, matrix = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
         if tile_j > tile_i:
             return

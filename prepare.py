@@ -133,7 +133,8 @@ def write_shards(
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     workers = workers or cores or 1
     say(
-        f"tokenizing {len(files)} file(s) with {'tiktoken' if tokenizer.fast else 'tokenizers'} on {workers} thread(s)"
+        f"tokenizing {len(files)} file(s) with {'tiktoken' if tokenizer.fast else 'tokenizers'} on "
+        f"{workers} thread(s)"
     )
     counts: dict[str, Any] = {"documents": 0, "tokens": 0, "skipped": 0}
     sha256, text_bytes, unknown, writer = hashlib.sha256(), 0, 0, None
@@ -143,7 +144,7 @@ def write_shards(
         ):
             text_bytes, unknown = (
                 text_bytes + size,
-                unknown + np.count_nonzero(tokens == tokenizer.unknown),
+                unknown + int((tokens == tokenizer.unknown).sum()),
             )
             progress.update(len(tokens))
             while len(tokens):
@@ -167,7 +168,8 @@ def write_shards(
     if text_bytes < MIN_BYTES_PER_TOKEN * text_tokens or unknown > MAX_UNKNOWN_SHARE * text_tokens:
         say(
             f"warning: the tokenizer fits this text poorly: {text_bytes / text_tokens:.1f} bytes a "
-            f"token (about 4 is usual), {unknown / text_tokens:.1%} unknown. --train_bpe 32768 trains one on it"
+            f"token (about 4 is usual), {unknown / text_tokens:.1%} unknown. --train_bpe 32768 "
+            "trains one on it"
         )
     return counts | {"sha256": sha256.hexdigest()}
 

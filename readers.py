@@ -6,6 +6,7 @@ import gzip
 import io
 import itertools
 import json
+import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -61,15 +62,24 @@ def find_files(patterns: Sequence[str]) -> list[Path]:
                 hub.download(repo, name, cure, "dataset") for name in _data_only(names, pattern)
             ]
         else:
-            path = Path(pattern).expanduser()  # a name that exists is never read as a glob
-            matches = (
-                [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
-            )
-            files = [file for match in matches for file in _files_under(match)]
+            files = [
+                file
+                for match in _matches(Path(pattern).expanduser())
+                for file in _files_under(match)
+            ]
         if not files:
             raise InputError(f"no data files at {pattern}; check the path")
         found += files
     return list({file.resolve(): file for file in found}.values())
+
+
+def _matches(path: Path) -> list[Path]:
+    """Whatever part of the path exists is taken as it is spelled, brackets and all."""
+    known = next(part for part in (path, *path.parents) if os.path.exists(part))
+    if known == path:
+        return [path]
+    names = glob.glob(str(path.relative_to(known)), root_dir=known, recursive=True)
+    return [known / name for name in sorted(names)]
 
 
 def _files_under(path: Path) -> list[Path]:
@@ -106,7 +116,7 @@ def read_documents(path: Path, flags: ReadFlags) -> Iterator[Document]:
         with _open_text(path, flags) as stream:
             for blank, lines in itertools.groupby(stream, str.isspace):
                 if not blank:
-                    texts = lines if flags.split_on == "line" else ["".join(lines)]
+                    texts = lines if flags.split_on == "line" else ["".join(lines)]  # noqa: B031
                     yield from ([text.removesuffix("\n")] for text in texts)
 
 
@@ -160,17 +170,21 @@ def _guess_encoding(head: bytes, path: Path) -> str:
 
 
 def _json_values(stream: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
-    """Values with their line numbers: one after another, or the items of top-level arrays."""
+    """Values with their line numbers: one after another, or the items of one array."""
     decode, gap = json.JSONDecoder(strict=False).raw_decode, re.compile(r"[\s,\ufeff]*")
-    text, at, counted, line, in_array, ended = "", 0, 0, 1, False, False
+    text, at, counted, line, brackets, ended = "", 0, 0, 1, 0, False
     while True:
         at = gap.match(text, at).end()  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, at), at
-        if text.startswith("]" if in_array else "[", at):
-            in_array, at = not in_array, at + 1
+        if text.startswith("]" if brackets == 1 else "[", at):
+            if brackets == 2:
+                raise InputError(
+                    f"{path}, line {line}: found a second array; give one text or object a line"
+                )
+            brackets, at = brackets + 1, at + 1
             continue
         if ended and at == len(text):
-            if in_array:
+            if brackets == 1:
                 raise InputError(
                     f"{path}, line {line}: the array never closes; the file is cut short"
                 )
@@ -241,7 +255,8 @@ def _choose_field(names: list[str], wanted: str | None, where: str) -> str:
         if candidate in spelled:
             if not wanted and candidate != "text":
                 say(
-                    f"{where}: taking the text from {spelled[candidate]!r} (--text_field names another)"
+                    f"{where}: taking the text from {spelled[candidate]!r} (--text_field names "
+                    "another)"
                 )
             return spelled[candidate]
     raise InputError(

@@ -30,6 +30,9 @@ from runtime import World, device_name, peak_flops, process_seconds
 from tokenizer import Tokenizer
 
 Preset = Literal["smoke", "cpu", "gpu", "base"]
+# A GPU's results are read one step late, when they are ready, so that its queue never runs dry.
+STEPS_UNREAD = {"cuda": 1, "cpu": 0}
+BAR_FORMAT = "{percentage:3.0f}%|{bar:20}| step {n}/{total}{postfix}, {remaining} left"
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,8 @@ class Run:
         self.flags, self.model, self.optimizer, self.world = flags, model, optimizer, world
         self.num_steps = optimizer.num_steps
         self.parameters = sum(p.numel() for p in model.parameters())
-        self.progress, self.resumed_from = Progress(), None
+        self.progress = Progress()
+        self.resumed_from: int | None = None
         self._settings = {
             "command": sys.argv,
             **settings,
@@ -103,8 +107,6 @@ class Run:
             "hardware": self.hardware,
         }
         self._pending: deque[tuple[int, int, Tensor, Any]] = deque()
-        # A GPU's results are read one step late, when they are ready, so that it never runs dry.
-        self._lag = 1 if world.device.type == "cuda" else 0
         self._own_signal = self._agreed_signal = 0
         self._saved_at, self._saved_step, self._save_overdue = time.monotonic(), 0, False
         self._clock_started = self._earlier_wall_seconds = 0.0
@@ -148,7 +150,8 @@ class Run:
         found = checkpoint.load_newest(self.path / "checkpoints")
         if len(set(self.world.gather(found and found[1]["step"]))) > 1:
             raise InputError(
-                f"the ranks see different checkpoints in {self.path}; put it on a shared file system"
+                f"the ranks see different checkpoints in {self.path}; put it on a shared file "
+                "system"
             )
         if found:
             tensors, self.progress = found[0], Progress(**found[1])
@@ -172,7 +175,7 @@ class Run:
                 tqdm(
                     initial=self.progress.step,
                     total=self.num_steps,
-                    bar_format="{percentage:3.0f}%|{bar:20}| step {n}/{total}{postfix}, {remaining} left",
+                    bar_format=BAR_FORMAT,
                     mininterval=0.2 if sys.stderr.isatty() else 30,
                     maxinterval=60,
                     disable=self.world.rank > 0,
@@ -220,7 +223,7 @@ class Run:
         self.progress.step += 1
         self.progress.tokens += tokens
         self._pending.append((self.progress.step, self.progress.tokens, on_host, copied))
-        self._read_steps(leave=self._lag)
+        self._read_steps(leave=STEPS_UNREAD[self.world.device.type])
         return totals[1]
 
     def _read_steps(self, leave: int) -> None:
@@ -257,7 +260,8 @@ class Run:
                 else ""
             )
             raise RunError(
-                f"non-finite {what} at step {step}. {kept}Lower the learning rates, or try --precision fp32"
+                f"non-finite {what} at step {step}. {kept}Lower the learning rates, or try "
+                "--precision fp32"
             )
 
     @property
@@ -271,7 +275,8 @@ class Run:
         progress.val_loss = loss
         self._add_metrics(progress.step, progress.tokens, progress.train_seconds, val_loss=loss)
         say(
-            f"step {progress.step}: validation loss {loss:.4f} after {progress.train_seconds:.1f} s of training"
+            f"step {progress.step}: validation loss {loss:.4f} after {progress.train_seconds:.1f} "
+            "s of training"
         )
         if target is not None and loss <= target and progress.seconds_to_target is None:
             progress.seconds_to_target = progress.train_seconds
@@ -315,7 +320,8 @@ class Run:
     def report_stop(self) -> int:
         """Returns the exit status: the shell's for a signal, and 0 for --exit_steps."""
         say(
-            f"saved step {self.progress.step}; the same command with --output_dir {self.path} resumes"
+            f"saved step {self.progress.step}; the same command with --output_dir {self.path} "
+            "resumes"
         )
         return 128 + self._agreed_signal if self._agreed_signal else 0
 

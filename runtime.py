@@ -62,7 +62,7 @@ class World:
         return tensor
 
     def reduce_scatter(self, part: Tensor, whole: Tensor) -> Any:
-        """Starts summing `whole` over ranks into each rank's `part`. Returns a handle to wait on."""
+        """Starts summing `whole` over ranks into each rank's `part`. Returns a handle."""
         start = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor  # 2.11
         return start(part, whole, async_op=True)
 
@@ -135,6 +135,9 @@ def keep_compile_caches_on_node() -> None:
 
 def tune_cpu() -> None:
     torch.set_flush_denormal(True)
+    # Else compiled code sums an embedding's gradient in any order, and a resume is not exact.
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if platform.libc_ver()[0] == "glibc":  # else each step's large blocks are faulted in again
         m_trim_threshold, m_mmap_max = -1, -4
         ctypes.CDLL(None).mallopt(m_mmap_max, 0)

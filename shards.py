@@ -180,6 +180,7 @@ class TokenStream:
         if (largest := int(tokens.max())) >= self.vocab_size:
             raise InputError(
                 f"{self.shards[index].path} holds the id {largest:,}, beyond the tokenizer's "
-                f"{self.vocab_size:,} entries; give the --tokenizer (and --token_dtype) that made it"
+                f"{self.vocab_size:,} entries; give the --tokenizer (and --token_dtype) that made "
+                "it"
             )
         return tokens

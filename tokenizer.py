@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tiktoken
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors, trainers
 
 import hub
 from errors import InputError
@@ -52,22 +52,24 @@ class Tokenizer:
         }
         frames = [*FRAMES, *((token,) for token in LONE_SEPARATORS)]
         frame = next((frame for frame in frames if known.issuperset(frame)), FRAMES[0])
-        self.special = {"cls": frame[0]}
+        self.special = {"cls": frame[0]} | ({"sep": frame[1]} if len(frame) == 2 else {})
         for role, spellings in SPELLINGS.items():
-            self.special[role] = next((s for s in spellings if s in known), spellings[0])
-        if len(frame) == 2:
-            self.special["sep"] = frame[1]
-        inner.add_special_tokens([token for token in self.special.values() if token not in added])
+            self.special.setdefault(role, next((s for s in spellings if s in known), spellings[0]))
+        missing = [token for token in self.special.values() if token not in added]
+        inner.add_special_tokens(missing)
+        # A word's token includes the space before it, so in transformers a mask must swallow it.
+        inner.add_special_tokens([AddedToken(self.special["mask"], lstrip=True, normalized=False)])
         inner.encode_special_tokens = True  # that is, encode their spellings as ordinary text
 
-        ids = {token: inner.token_to_id(token) for token in self.special.values()}
+        ids = inner.get_vocab()
         self.opener: int = ids[frame[0]]
         self.closer: int | None = ids[frame[1]] if len(frame) == 2 else None
         self.mask: int = ids[self.special["mask"]]
         self.unknown: int | None = self._unknown_id()
-        self.size: int = max(inner.get_vocab().values()) + 1
-        self.is_ordinary = np.zeros(self.size, dtype=bool)
-        self.is_ordinary[list(inner.get_vocab().values())] = True
+        self.size: int = max(ids.values()) + 1
+        self.padded_size = self.size + -self.size % 256  # whole tiles for the head's products
+        self.is_ordinary = np.zeros(self.padded_size, dtype=bool)
+        self.is_ordinary[list(ids.values())] = True
         self.is_ordinary[[i for i, t in inner.get_added_tokens_decoder().items() if t.special]] = (
             False
         )
@@ -109,7 +111,7 @@ class Tokenizer:
         ids = np.array(encoding.ids, dtype=np.uint32)
         for control in set(ids[~self.is_ordinary[ids]].tolist()) - {self.unknown}:
             # Some vocabularies hold special tokens as plain pieces too: break the spelling up.
-            spelling = self.inner.id_to_token(control)
+            spelling = self.inner.id_to_token(control) or ""
             if len(spelling) > 1 and spelling in text:
                 parts = re.split(
                     f"(?<={re.escape(spelling[0])})(?={re.escape(spelling[1:])})", text
@@ -181,7 +183,8 @@ def load_tokenizer(name: str) -> Tokenizer:
     if path.suffix == ".model":
         raise InputError(
             f"{path} is a SentencePiece model. Convert it with transformers: "
-            "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(OUT), then use OUT/tokenizer.json"
+            "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(OUT), then use "
+            "OUT/tokenizer.json"
         )
     if path.is_dir():
         raise InputError(f"{path} holds neither tokenizer.json nor vocab.json with merges.txt")

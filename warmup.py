@@ -12,7 +12,7 @@ from torch import Tensor
 import ops
 from data import BatchShape, Rows, StepFlags, to_device
 from errors import InputError, say
-from model import Batch, ModelConfig, Transformer
+from model import Batch, ModelConfig, StepOptions, Transformer
 from optim import Optimizer, orthogonalise
 from run import RunFlags
 from runtime import World, has_fast_bf16
@@ -95,7 +95,8 @@ def _passes(
     for rank, fault_there in enumerate(world.gather(fault)):
         if fault_there:
             say(
-                f"warning: {what} failed its check on rank {rank} ({fault_there}); all ranks take a slower path"
+                f"warning: {what} failed its check on rank {rank} ({fault_there}); all ranks take "
+                "a slower path"
             )
             return False
     return True
@@ -107,11 +108,12 @@ def _summary(error: BaseException) -> str:
 
 def choose_path(model: Transformer, flags: RunFlags, world: World) -> bool:
     """Sets the model's precision, attention and kernels. Returns whether it can be compiled."""
-    on_gpu, native_bf16 = world.device.type == "cuda", world.all(has_fast_bf16(world.device))
+    on_gpu, native_bf16 = world.device.type != "cpu", world.all(has_fast_bf16(world.device))
     bf16 = flags.precision == "bf16" or (flags.precision == "auto" and native_bf16)
     if flags.precision != "fp32" and not native_bf16:
         say(
-            f"no bf16 instructions on this hardware: {'emulating them is slow' if bf16 else 'using fp32'}"
+            "no bf16 instructions on this hardware: "
+            f"{'emulating them is slow' if bf16 else 'using fp32'}"
         )
     model.compute_dtype = torch.bfloat16 if bf16 else torch.float32
     if not on_gpu:
@@ -152,13 +154,15 @@ def example_batches(shape: BatchShape) -> list[Batch]:
     return [shape.batches(Rows(zeros, zeros > 0, zeros, weights))[0] for weights in scored]
 
 
-def _try_step(model: Transformer, shape: BatchShape, world: World) -> tuple[str, str] | None:
+def _try_step(
+    model: Transformer, shape: BatchShape, options: StepOptions, world: World
+) -> tuple[str, str] | None:
     """What went wrong, if anything. No collective runs here, so one rank may fail alone."""
     from torch._dynamo.exc import ShortenTraceback as CompilerError  # slow to import
 
     try:
         for batch in reversed(example_batches(shape)):
-            model(to_device(batch, world.device)).backward()
+            model(to_device(batch, world.device), options).backward()
     except (torch.OutOfMemoryError, CompilerError) as error:
         memory = isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
         return "memory" if memory else "compiler", _summary(error)
@@ -166,30 +170,32 @@ def _try_step(model: Transformer, shape: BatchShape, world: World) -> tuple[str,
 
 
 def warm_up(
-    model: Transformer,
     optimizer: Optimizer,
     flags: RunFlags,
     steps: StepFlags,
     targets_per_row: tuple[int, ...],
-    world: World,
+    options: StepOptions,
 ) -> BatchShape:
     """Returns the shape of the micro-batches. Weights and optimizer state stay as they were."""
+    model, world = optimizer.model, optimizer.world
     compiled = choose_path(model, flags, world)
     shape = BatchShape(micro_batch_rows(model, steps, world), steps.row_length, targets_per_row)
     while True:
         vars(model).pop("loss", None)
         if compiled:
             say("compiling; the first time takes a minute or more")
-            torch.compiler.reset()
+            # Three capacities and validation, for each shape that memory or a benchmark tries.
+            torch._dynamo.config.recompile_limit = 64
             vars(model)["loss"] = torch.compile(model.loss, fullgraph=True, dynamic=False)
-        faults = dict(filter(None, world.gather(_try_step(model, shape, world))))
+        faults = dict(filter(None, world.gather(_try_step(model, shape, options, world))))
         if "compiler" in faults:
             say(f"warning: compiling failed ({faults['compiler']}); all ranks take a slower path")
             compiled = model.flex = False
         elif "memory" in faults:
             if shape.rows == 1:
                 raise InputError(
-                    f"one row of {shape.row_length} tokens does not fit in memory; lower --row_length or the model's size"
+                    f"one row of {shape.row_length} tokens does not fit in memory; lower "
+                    "--row_length or the model's size"
                 )
             shape = replace(shape, rows=math.ceil(shape.rows / 2))
             say(f"warning: out of memory; all ranks halve the micro-batch to {shape.rows} row(s)")
@@ -198,10 +204,19 @@ def warm_up(
         gc.collect()
         torch.cuda.empty_cache()
     optimizer.warm_up()
+    softmax = (
+        f"softmax sampled at {len(options.shortlist.ids)}" if options.shortlist else "full softmax"
+    )
     say(
-        f"path: {'bf16' if model.compute_dtype == torch.bfloat16 else 'fp32'}, "
-        f"{'compiled' if compiled else 'uncompiled'}, {'flex attention' if model.flex else 'blocked SDPA'}, "
-        f"{'Triton kernels' if model.kernels else 'plain PyTorch kernels'}, "
-        f"{'Muon' if optimizer.flags.uses_muon else 'AdamW only'}, micro-batches of {shape.rows} x {shape.row_length} tokens"
+        f"path: {describe_path(model)}, {softmax}, "
+        f"{'Muon' if optimizer.flags.uses_muon else 'AdamW only'}, "
+        f"micro-batches of {shape.rows} x {shape.row_length} tokens"
     )
     return shape
+
+
+def describe_path(model: Transformer) -> str:
+    precision = "bf16" if model.compute_dtype == torch.bfloat16 else "fp32"
+    compiled = "compiled" if "loss" in vars(model) else "uncompiled"
+    attention = "flex attention" if model.flex else "blocked SDPA"
+    return f"{precision}, {compiled}, {attention}, {'Triton' if model.kernels else 'plain'} kernels"

@@ -1,0 +1,124 @@
+"""Measure, race and compare. Each command prints tables, and with --json FILE the same figures.
+
+    python bench.py speed       throughput and memory beside transformers
+    python bench.py race        time to the same loss, against tuned rivals
+    python bench.py compare     is a change a real gain?
+    python bench.py gpu         check and time the GPU code
+
+Add --help to a command for its flags.
+"""
+
+import dataclasses
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import bench_compare
+import bench_gpu
+import bench_race
+import bench_speed
+from checkpoint import write_json
+from errors import InputError, clean_exit
+from flags import Command, build
+from runtime import device_name, start_world
+
+COMMANDS: dict[str, tuple[Any, type]] = {
+    "speed": (bench_speed, bench_speed.Speed),
+    "race": (bench_race, bench_race.Race),
+    "compare": (bench_compare, bench_compare.Compare),
+    "gpu": (bench_gpu, bench_gpu.Gpu),
+}
+
+
+@dataclass(frozen=True)
+class Output:
+    json: str | None = None  # also write the figures to this file, as they come
+
+
+def cell(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{cell(value['median'])} ({cell(value['min'])} to {cell(value['max'])})"
+    if isinstance(value, list):
+        return " to ".join(map(cell, value))
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return "-" if value is None else str(value)
+
+
+def print_table(rows: list[dict[str, Any]]) -> None:
+    columns = [
+        name for name in dict.fromkeys(name for row in rows for name in row) if name != "details"
+    ]
+    lines = [columns, *([cell(row.get(name)) for name in columns] for row in rows)]
+    widths = [max(len(line[i]) for line in lines) for i in range(len(columns))]
+    for line in lines:
+        print(
+            "  ".join(text.ljust(width) for text, width in zip(line, widths, strict=True)).rstrip()
+        )
+    print(flush=True)
+
+
+def report(
+    rows: Iterable[dict[str, Any]], heading: dict[str, Any], path: str | None
+) -> list[dict[str, Any]]:
+    """Consecutive rows that begin with the same column form a table."""
+    done: list[dict[str, Any]] = []
+    table: list[dict[str, Any]] = []
+    for row in rows:
+        done.append(row)
+        if path:
+            write_json(Path(path), heading | {"rows": done})
+        if table and next(iter(row)) != next(iter(table[0])):
+            print_table(table)
+            table = []
+        table.append(row)
+    print_table(table)
+    return done
+
+
+def main(words: Sequence[str]) -> int:
+    if not words or words[0] not in COMMANDS:
+        if {"--help", "-h"} & set(words):
+            print(__doc__)
+            return 0
+        raise InputError(f"usage: python bench.py {'|'.join(COMMANDS)} [flags]; see --help")
+    name, (module, flags_class) = words[0], COMMANDS[words[0]]
+    command = Command(
+        module.__doc__,
+        {name: flags_class, "output": Output},
+        positional="sides" if name == "compare" else None,
+    )
+    command.exit_if_help(words)
+    given = command.parse(words[1:])
+    flags: Any = build(flags_class, given)
+    path = build(Output, given).json
+    if path and not Path(path).parent.is_dir():
+        raise InputError(f"the folder of --json {path} does not exist")
+    heading = {
+        "format_version": 1,
+        "command": name,
+        "flags": dataclasses.asdict(flags),
+        "torch": torch.__version__,
+    }
+    if name == "compare":
+        report(module.compare(flags), heading, path)
+        return 0
+    with start_world() as world:
+        if world.size > 1 and name != "gpu":
+            raise InputError(f"bench.py {name} measures one device; run it without torchrun")
+        heading["hardware"] = f"{world.size} x {device_name(world.device)}"
+        rows = getattr(module, name)(flags, world)
+        if world.rank == 0:
+            print(f"{heading['hardware']}, torch {torch.__version__}\n")
+            rows = report(rows, heading, path)
+        passed = [row.get("passed", True) for row in rows]
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    with clean_exit():
+        sys.exit(main(sys.argv[1:]))

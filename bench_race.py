@@ -1,0 +1,274 @@
+"""Time to the same validation loss: our recipe, KBERT's, and transformers' ModernBERT with AdamW.
+
+Each rival tunes itself in trials of equal time, then trains for --peer_tokens. Ours trains for
+shorter and shorter budgets until it misses that loss. Every schedule ends at its budget.
+"""
+
+import importlib.util
+import json
+import math
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from checkpoint import write_json
+from contestants import (
+    Contestant,
+    Ours,
+    Peer,
+    PeerSettings,
+    fastest_peer,
+    interleaved,
+    score,
+    seconds,
+)
+from corpus import DataFlags, load_corpus
+from errors import InputError, say
+from flags import require_positive
+from runtime import World, device_name, has_fast_bf16
+from train_mlm import configure
+from validation import validation_rows
+
+Settings = dict[str, Any]
+PEER, KBERT, OURS = "transformers ModernBERT", "KBERT's recipe", "lmsprint"
+# KBERT's recipe at the peer's scale. Its layers come in fours, and all share one window.
+KBERT_START: Settings = {
+    "preset": "base",
+    "num_layers": 4,
+    "model_dim": 128,
+    "num_attention_heads": 4,
+    "intermediate_dim": 336,
+    "global_window": 5,
+    "window_start": None,
+    "row_length": 128,
+    "batch_size": 2048,
+    "lr_hidden": 0.009,
+    "lr_embed": 0.006,
+    "mask_prob": 0.2,
+    "mask_prob_end": 0.12,
+    "muon_momentum_warmup_steps": 300,
+}
+# A knob scales the settings that a rival has, by its first factor or else by its second.
+KNOBS = {
+    "learning rate": (["learning_rate", "lr_hidden", "lr_embed"], (1 / 1.5, 1.5)),
+    "mask rate": (["mask_prob", "mask_prob_end"], (1.5, 1 / 1.5)),
+    "window": (["local_window", "global_window"], (0.6, 1.8)),
+    "size": (["model_dim", "num_attention_heads", "intermediate_dim"], (0.75, 1.5)),
+    "batch": (["batch_size"], (0.5, 2)),
+}
+MIN_GAIN = 0.02  # about the noise between seeds; a short trial's smaller gain means nothing
+BUDGET_STEP = 1.1
+MAX_ATTEMPTS = 5
+CURVE_POINTS = 8
+
+
+@dataclass(frozen=True)
+class Race(DataFlags):
+    peer_tokens: int = 8_000_000  # the length of each rival's final run
+    trial_tokens: int = 1_500_000  # of its first trial; later trials get as much time
+    trials: int = 8  # for each rival
+    compile: bool = True  # in final runs; trials are never compiled
+    output_dir: str = "runs/race"  # for the picture, and finished runs, which are not repeated
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "peer_tokens", "trial_tokens", "valid_tokens")
+
+
+def scaled(settings: Settings, knob: str, factor: float) -> Settings:
+    names = [name for name in KNOBS[knob][0] if name in settings]
+    new = {name: settings[name] * factor for name in names}
+    if knob == "size":  # whole heads of the same size
+        heads = max(1, round(new["num_attention_heads"]))
+        new = {name: settings[name] * heads / settings["num_attention_heads"] for name in names}
+    return settings | {
+        n: round(v) if isinstance(settings[n], int) else round(v, 6) for n, v in new.items()
+    }
+
+
+def tune(start: Settings, trial: Callable[[Settings], float], trials: int) -> Settings:
+    """Turn each knob once; then go on with those that gained, and turn the others the other way."""
+    if trials == 0:
+        return start
+    best, best_loss = start, trial(start)
+    turns = [(knob, factors[0], factors[1]) for knob, (_, factors) in KNOBS.items()]
+    for _ in range(trials - 1):
+        if not turns:
+            break
+        knob, factor, opposite = turns.pop(0)
+        candidate = scaled(best, knob, factor)
+        if (loss := trial(candidate)) < best_loss - MIN_GAIN:
+            best, best_loss = candidate, loss
+            turns.append((knob, factor, 0))
+        elif opposite:
+            turns.append((knob, opposite, 0))
+    return best
+
+
+def budgets(first: int, reached: Callable[[int], float]) -> Iterator[int]:
+    """Steps to try, until the shortest success lies within 10% of a failure.
+
+    `reached` gives a budget's loss above the target. Loss falls by about 0.7 for each factor e.
+    """
+    low, high, steps = 0, math.inf, first
+    for _ in range(MAX_ATTEMPTS):
+        yield steps
+        excess = reached(steps)
+        low, high = (low, steps) if excess <= 0 else (steps, high)
+        if high <= BUDGET_STEP * low + 1 or -0.02 < excess <= 0:
+            return
+        guess = steps * math.exp(max(-1.0, min(1.0, (excess + 0.01) / 0.7)))
+        steps = round(guess if low < guess < high else (low + high) / 2)
+        steps = max(steps, low + 1)
+
+
+class Racetrack:
+    def __init__(self, flags: Race, world: World):
+        self.flags, self.world = flags, world
+        self.corpus = load_corpus(flags, flags.peer_tokens)
+        self.valid = validation_rows(self.corpus, flags.valid_tokens, 128, keep_tails=False)
+        self.folder = Path(flags.output_dir).expanduser()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.trials: list[Settings] = []
+        say(self.corpus.description)
+
+    def remembered(self, what: Any, make: Callable[[], Any]) -> Any:
+        """An interrupted race goes on where it was. Other data or hardware start afresh."""
+        path = self.folder / "runs.json"
+        key = json.dumps(
+            [what, self.corpus.digests, self.flags.valid_tokens, device_name(self.world.device)]
+        )
+        known = json.loads(path.read_bytes()) if path.exists() else {}
+        if key not in known:
+            known[key] = make()
+            write_json(path, known)
+        return known[key]
+
+    def enter(self, settings: Settings) -> Contestant:
+        return (Ours if "preset" in settings else Peer)(settings, self.corpus, self.world)
+
+    def train(self, settings: Settings, points: int) -> Settings:
+        """The clock leaves out warm-up and scoring."""
+
+        def run() -> Settings:
+            contestant, curve, clock, done = self.enter(settings), [], 0.0, 0
+            for stop in sorted(
+                {math.ceil(contestant.num_steps * (i + 1) / points) for i in range(points)}
+            ):
+                clock += (stop - done) * seconds(contestant.step, self.world, stop - done)
+                curve.append((clock, score(contestant, self.valid, self.world)))
+                done = stop
+            return {
+                "settings": settings,
+                "path": contestant.path,
+                "seconds": clock,
+                "loss": curve[-1][1],
+                "curve": curve,
+            }
+
+        result = self.remembered([settings, points], run)
+        say(f"loss {result['loss']:.3f} in {result['seconds']:.0f} s: {json.dumps(settings)}")
+        return result
+
+    def rival(self, name: str, start: Settings) -> Settings:
+        """Its final run, with the settings that won its trials."""
+        start = start | {
+            "compile": False,
+            "num_steps": math.ceil(self.flags.trial_tokens / start["batch_size"]),
+        }
+
+        def steps_in_equal_time(settings: Settings) -> int:
+            pair = {
+                i: self.enter(s | {"num_steps": 100}).step for i, s in enumerate([start, settings])
+            }
+            times = interleaved(pair, self.world, rounds=min(25, start["num_steps"]))
+            return math.ceil(
+                start["num_steps"] * statistics.median(times[0]) / statistics.median(times[1])
+            )
+
+        def trial(settings: Settings) -> float:
+            if settings != start:
+                steps = self.remembered(
+                    ["steps", start, settings], lambda: steps_in_equal_time(settings)
+                )
+                settings = settings | {"num_steps": steps}
+            result = self.train(settings, points=1)
+            self.trials.append({"rival": name, "settings": settings, "loss": result["loss"]})
+            return result["loss"]
+
+        best = tune(start, trial, self.flags.trials)
+        best = best | {"num_steps": math.ceil(self.flags.peer_tokens / best["batch_size"])}
+        final = (
+            self.fastest_peer(best, self.flags.compile)
+            if name == PEER
+            else best | {"compile": self.flags.compile}
+        )
+        return self.train(final, CURVE_POINTS)
+
+    def fastest_peer(self, settings: Settings, may_compile: bool) -> Settings:
+        def choose() -> Settings:
+            precisions = ["fp32", "bf16"] if has_fast_bf16(self.world.device) else ["fp32"]
+            repeats = min(15, settings["num_steps"] // 4 + 1)
+            probe = settings | {"num_steps": 1000}
+            peer = fastest_peer(probe, precisions, may_compile, self.corpus, self.world, repeats)
+            return vars(replace(peer.settings, num_steps=settings["num_steps"]))
+
+        return self.remembered(["fastest", settings, may_compile], choose)
+
+    def chase(self, target: float, first_tokens: int) -> Settings | None:
+        """Our shortest run that ends at or under the target."""
+        preset, _ = configure(["--preset", "cpu"])
+        runs: dict[int, Settings] = {}
+        first = math.ceil(first_tokens / preset.batch_size)
+        for steps in budgets(first, lambda steps: runs[steps]["loss"] - target):
+            runs[steps] = self.train(
+                {"preset": "cpu", "compile": self.flags.compile, "num_steps": steps}, CURVE_POINTS
+            )
+        return min(
+            (run for run in runs.values() if run["loss"] <= target),
+            key=lambda run: run["seconds"],
+            default=None,
+        )
+
+
+def draw(runs: dict[str, Settings], path: Path, title: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 4), dpi=120, layout="constrained")
+    axes = figure.subplots()
+    for name, run in runs.items():
+        label = f"{name}: {run['loss']:.2f} in {run['seconds']:.0f} s"
+        (line,) = axes.plot(*zip(*run["curve"], strict=True), marker="o", markersize=3, label=label)
+        if name in (PEER, KBERT):
+            axes.axhline(run["loss"], color=line.get_color(), linestyle=":", linewidth=1)
+    axes.set(xlabel="seconds of training", ylabel="validation loss", title=title, xlim=(0, None))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path)
+
+
+def race(flags: Race, world: World) -> Iterator[dict[str, Any]]:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise InputError("the race's picture needs matplotlib; run `pip install '.[bench]'`")
+    track = Racetrack(flags, world)
+    peer_start = track.fastest_peer(vars(PeerSettings(num_steps=flags.trial_tokens // 2048)), False)
+    runs = {PEER: track.rival(PEER, peer_start), KBERT: track.rival(KBERT, KBERT_START)}
+    for name in (PEER, KBERT):
+        rival = runs[name]
+        ours = track.chase(rival["loss"], flags.peer_tokens // 5)
+        row = {"rival": name, "loss": rival["loss"], "its seconds": rival["seconds"]}
+        if ours:
+            runs[f"{OURS}, chasing {name}"] = ours
+            row |= {
+                "our loss": ours["loss"],
+                "our seconds": ours["seconds"],
+                "times sooner": rival["seconds"] / ours["seconds"],
+            }
+        else:
+            row["note"] = "we did not reach its loss"
+        trials = [trial for trial in track.trials if trial["rival"] == name]
+        yield row | {"details": {"its run": rival, "its trials": trials, "our run": ours}}
+    draw(runs, track.folder / "race.png", f"Masked-LM pretraining on {device_name(world.device)}")
+    say(f"drew {track.folder / 'race.png'}")

@@ -1,0 +1,198 @@
+"""Throughput and memory beside transformers' ModernBERT of the same shape and precision.
+
+Also how time grows with the micro-batch, and the speed of the loader and of prepare.py.
+"""
+
+import itertools
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+
+import train_mlm
+from contestants import (
+    Contestant,
+    Ours,
+    fastest_peer,
+    interleaved,
+    median_and_range,
+    peak_bytes,
+    peer_of_same_shape,
+    seconds,
+)
+from corpus import Corpus, DataFlags, load_corpus
+from data import BatchShape, RowReader, plan_steps
+from errors import InputError, say
+from flags import require_positive
+from prepare import write_shards
+from readers import find_files, read_documents, suffix
+from runtime import World
+from tokenizer import load_tokenizer
+
+Part = Literal["step", "scaling", "loader", "prepare"]
+PREPARE_BYTES = 2**25  # of input files, as they lie on disk
+
+
+@dataclass(frozen=True)
+class Speed(DataFlags):
+    parts: tuple[Part, ...] = ("step", "scaling", "loader", "prepare")  # what to measure
+    lengths: tuple[int, ...] = (512, 8192)  # of rows
+    model_dim: int = 512  # of both models, with heads of 64 and ModernBERT's MLP
+    num_layers: int = 3  # one global and two local, repeated
+    batch_size: int = 8192  # tokens a step
+    rounds: int = 3  # turns that each side takes
+    precision: Literal["auto", "fp32", "bf16"] = "auto"  # of both models
+    compile: bool = True  # ours, and the peer if that makes it faster
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "rounds")
+
+    def settings(self, length: int, batch_size: int) -> dict[str, Any]:
+        """ModernBERT's shape and its full softmax, in our flags."""
+        return {
+            "preset": "base",
+            "num_layers": self.num_layers,
+            "model_dim": self.model_dim,
+            "num_attention_heads": max(1, self.model_dim // 64),
+            "intermediate_dim": self.model_dim * 3 // 2,
+            "mlp": "geglu",
+            "layer_pattern": "GLL",
+            "head_projection": True,
+            "head_bias": True,
+            "logit_softcap": 0,
+            "window_start": None,
+            "global_window": length,
+            "row_length": length,
+            "batch_size": batch_size,
+            "num_steps": 1000,
+            **dict.fromkeys(["mask_prob", "mask_prob_end"], 0.3),
+            **dict.fromkeys(["keep_replace_prob", "keep_replace_prob_end"], 0),
+            "precision": self.precision,
+            "compile": self.compile,
+        }
+
+
+def product_ceiling(dtype: torch.dtype, world: World) -> float:
+    """FLOP/s of the best of several large square products."""
+    best = 0.0
+    for size in (4096, 8192) if world.device.type == "cuda" else (1024, 2048):
+        x = torch.randn(size, size, device=world.device).to(dtype)
+        times = interleaved({0: partial(F.linear, x, x.clone())}, world, rounds=4, repeats=3)
+        best = max(best, 2 * size**3 / min(times[0]))
+    return best
+
+
+def side_by_side(
+    ours: Ours, peer: Contestant, world: World, rounds: int, repeats: int
+) -> Iterator[dict[str, Any]]:
+    """A row for each. Speeds are for one device."""
+    sides: dict[str, Contestant] = {"lmsprint": ours, "transformers": peer}
+    memory = {name: peak_bytes(side, world) for name, side in sides.items()}
+    ceiling = product_ceiling(ours.model.compute_dtype, world)
+    times = interleaved({name: side.step for name, side in sides.items()}, world, rounds, repeats)
+    ceiling = max(ceiling, product_ceiling(ours.model.compute_dtype, world))
+    tokens = ours.flags.batch_size / world.size
+    for name, side in sides.items():
+        speed = median_and_range([tokens / t for t in times[name]])
+        row = {
+            "length": ours.flags.row_length,
+            "model": name,
+            "tokens/s": speed,
+            "peak MiB": memory[name] / 2**20,
+        }
+        if side is ours:
+            row |= {
+                "times the peer": median_and_range(
+                    [b / a for a, b in zip(*times.values(), strict=True)]
+                ),
+                "of its memory": memory[name] / memory["transformers"],
+                "of the ceiling": speed["median"] * ours.flops_per_token() / ceiling,
+                "ceiling GFLOP/s": ceiling / 1e9,
+            }
+        yield row | {"path": side.path}
+
+
+def step(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
+    repeats = 10 if world.device.type == "cuda" else 1
+    for length in flags.lengths:
+        ours = Ours(flags.settings(length, flags.batch_size), corpus, world)
+        shape = peer_of_same_shape(ours)
+        peer = fastest_peer(shape, [shape["precision"]], flags.compile, corpus, world, repeats)
+        yield from side_by_side(ours, peer, world, flags.rounds, repeats)
+
+
+def scaling(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
+    """Forward and backward only: the optimizer's fixed cost would flatter the ratio."""
+    length, passes = flags.lengths[0], {}
+    for tokens in (2 * length, 20 * length):
+        ours = Ours(flags.settings(length, tokens) | {"grad_accum_per_device": 1}, corpus, world)
+        _, (batch,), _ = next(ours.steps)
+        passes[tokens] = lambda model=ours.model, batch=batch: model(batch).backward()
+    small, large = interleaved(passes, world, flags.rounds).values()
+    ratios = [b / a for a, b in zip(small, large, strict=True)]
+    yield {
+        "micro-batch": " and ".join(map(str, passes)),
+        "times the time": median_and_range(ratios),
+    }
+
+
+def loader(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
+    """Shuffling, reading, masking and packing the gpu preset's steps, in one thread."""
+    preset, _ = train_mlm.configure(["--preset", "gpu"])
+    reader = RowReader(corpus.train, corpus.tokenizer, preset.row_length, preset.seed)
+    plan = itertools.cycle(plan_steps(preset, reader.rows_per_epoch))
+    shape = BatchShape(32, preset.row_length, train_mlm.target_capacities(preset, preset.num_steps))
+
+    def one_step() -> None:
+        shape.batches(train_mlm.step_rows(preset, reader, next(plan), 0.0))
+
+    speeds = [preset.batch_size / seconds(one_step, world, 10) for _ in range(flags.rounds)]
+    yield {"part": "loader", "tokens/s": median_and_range(speeds)}
+
+
+def prepare(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
+    """Ours goes from files to shards on disk. `tokenizers` only encodes text that is in memory."""
+    files = [path for path in find_files(flags.train_data) if suffix(path) != ".bin"]
+    sizes = itertools.accumulate(path.stat().st_size for path in files)
+    files = [path for path, size in zip(files, sizes, strict=True) if size <= PREPARE_BYTES]
+    try:
+        if not files:
+            raise InputError("it needs raw files of at most 32 MiB as --train_data")
+        gpt2 = load_tokenizer("gpt2")
+    except InputError as error:
+        yield {"part": "prepare.py", "skipped": str(error)}
+        return
+    texts = ["".join(document) for path in files for document in read_documents(path, flags)]
+    counts: dict[str, Any] = {}
+
+    def ours() -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            counts.update(write_shards(files, Path(folder), gpt2, flags))
+
+    def batched() -> None:
+        for start in range(0, len(texts), 256):
+            for encoding in gpt2.inner.encode_batch_fast(texts[start : start + 256]):
+                len(encoding.ids)
+
+    our_times, their_times = interleaved({0: ours, 1: batched}, world, flags.rounds).values()
+    yield {
+        "part": "prepare.py",
+        "tokens/s": median_and_range([counts["tokens"] / t for t in our_times]),
+        "times batched tokenizers": median_and_range(
+            [b / a for a, b in zip(our_times, their_times, strict=True)]
+        ),
+    }
+
+
+def speed(flags: Speed, world: World) -> Iterator[dict[str, Any]]:
+    corpus = load_corpus(flags, 10**8)
+    say(corpus.description)
+    parts = {"step": step, "scaling": scaling, "loader": loader, "prepare": prepare}
+    for part in flags.parts:
+        yield from parts[part](flags, corpus, world)

@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Creates .venv with a torch that fits the driver, and the dependencies. Usage: ./install.sh [extra]
+set -euo pipefail
+cd "$(dirname "$0")"
+torch=torch==2.13.0
+stamp=".venv/installed-${1:-base}"
+wanted=$(cat pyproject.toml install.sh | cksum)
+[ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ] || exit 0
+
+if [ ! -x .venv/bin/pip ]; then
+  for python in ${PYTHON:-python3 python3.13 python3.12 python3.11} ""; do
+    [ -n "$python" ] || { echo "error: found no Python 3.11 or newer; name one with PYTHON=" >&2; exit 2; }
+    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && break
+  done
+  "$python" -m venv .venv
+fi
+
+echo "installing into .venv; the first time takes a few minutes" >&2
+if ! .venv/bin/python -c 'import torch' 2>/dev/null; then
+  # The default wheels need a CUDA 13 driver, which is version 580 or newer.
+  driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | head -n 1) || true
+  if [[ $driver =~ ^([0-9]+)\. ]] && ((BASH_REMATCH[1] < 580)); then
+    .venv/bin/pip install --quiet "$torch" --index-url https://download.pytorch.org/whl/cu126 >&2
+  else
+    .venv/bin/pip install --quiet "$torch" >&2
+  fi
+fi
+.venv/bin/pip install --quiet --editable ".${1:+[$1]}" >&2
+echo "$wanted" >"$stamp"

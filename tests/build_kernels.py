@@ -1,0 +1,52 @@
+"""Compiles each kernel for real GPUs, with none present, and prints what each build needs."""
+
+import json
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
+
+import ops
+
+LOSS_TYPES = dict(logits="*bf16", bias="*fp32", labels="*i64", weights="*fp32", losses="*fp32")
+GRAM_TYPES = dict(x="*bf16", out="*bf16", alpha="fp32", beta="fp32")
+LAUNCHES = [
+    (ops.softmax_loss_kernel, LOSS_TYPES, dict(VOCAB=50432, CAP=15.0, **ops.SOFTMAX_LAUNCH)),
+    (ops.softmax_loss_kernel, LOSS_TYPES, dict(VOCAB=8192, CAP=0.0, **ops.SOFTMAX_LAUNCH)),
+    (ops.gram_kernel, GRAM_TYPES, dict(ROWS=768, COLUMNS=2048, ADD=False, **ops.GRAM_LAUNCH)),
+    (ops.gram_kernel, GRAM_TYPES, dict(ROWS=768, COLUMNS=768, ADD=True, **ops.GRAM_LAUNCH)),
+]
+
+
+def build(kernel, types, settings, arch):
+    constants = {name: value for name, value in settings.items() if name.isupper()}
+    options = {name: value for name, value in settings.items() if name.islower()}
+    # A launch tells the compiler which pointers are aligned, and torch's all are.
+    aligned = {
+        (i,): [["tt.divisibility", 16]] for i, kind in enumerate(types.values()) if "*" in kind
+    }
+    signature = types | dict.fromkeys(constants, "constexpr")
+    source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
+    compiled = triton.compile(source, GPUTarget("cuda", arch, 32), options)
+    ptx = compiled.asm["ptx"]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        target = re.search(r"\.target (\w+)", ptx)[1]
+        assemble = [get_ptxas(arch).path, "-v", "--gpu-name", target, "kernel.ptx"]
+        report = subprocess.check_output(assemble, cwd=folder, stderr=subprocess.STDOUT, text=True)
+    return {
+        "kernel": kernel.__name__,
+        "arch": arch,
+        "shared": compiled.metadata.shared,
+        "registers": int(re.search(r"Used (\d+) registers", report)[1]),
+        "spilled": int(re.search(r"(\d+) bytes spill stores", report)[1]),
+        "wgmma": "wgmma" in ptx,
+        "async_loads": "cp.async" in ptx,
+    }
+
+
+print(json.dumps([build(*launch, arch) for launch in LAUNCHES for arch in (80, 89, 90)]))

@@ -1,0 +1,78 @@
+import json
+import os
+import tempfile
+
+# Set before the libraries read them. Kernels run in Triton's interpreter, and nothing that the
+# tests cache lands in the user's folders.
+SCRATCH = tempfile.TemporaryDirectory(prefix="lmsprint-tests-")
+os.environ["TRITON_INTERPRET"] = "1"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["LMSPRINT_CACHE"] = f"{SCRATCH.name}/cache"
+os.environ["HF_MODULES_CACHE"] = f"{SCRATCH.name}/modules"
+
+import pytest  # noqa: E402
+from helpers import documents, run_main, write_jsonl  # noqa: E402
+from stand_in_hub import StandInHub  # noqa: E402
+
+import prepare  # noqa: E402
+import train_mlm  # noqa: E402
+from errors import InputError  # noqa: E402
+from tokenizer import load_tokenizer  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def shard_folder(tmp_path_factory):
+    """Three shards of made-up prose, beside their tokenizer."""
+    folder = tmp_path_factory.mktemp("corpus")
+    text = write_jsonl(folder / "text.jsonl", documents(300))
+    run_main(
+        prepare, text, "--output_dir", folder / "shards", "--train_bpe", 400, "--shard_tokens", 8000
+    )
+    return folder / "shards"
+
+
+@pytest.fixture(scope="session")
+def tokenizer(shard_folder):
+    return load_tokenizer(str(shard_folder))
+
+
+@pytest.fixture(scope="session")
+def smoke(shard_folder):
+    """The flags of a run of a second. Its 5 rows a step divide among no number of ranks."""
+    return [
+        "--preset",
+        "smoke",
+        "--train_data",
+        shard_folder,
+        "--batch_size",
+        320,
+        "--window_start",
+        8,
+    ]
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory, smoke):
+    folder = tmp_path_factory.mktemp("finished") / "run"
+    run_main(
+        train_mlm, *smoke, "--output_dir", folder, "--valid_loss_every", 5, "--target_loss", 100
+    )
+    assert json.loads((folder / "run.json").read_text())["finished"]
+    return folder
+
+
+@pytest.fixture(scope="session")
+def from_hub():
+    def load(name):
+        try:
+            return load_tokenizer(name)
+        except InputError as error:
+            pytest.skip(f"the Hub cannot be reached: {error}")
+
+    return load
+
+
+@pytest.fixture
+def hub_server(tmp_path):
+    with StandInHub(tmp_path / "hf-home") as server:
+        yield server

@@ -1,0 +1,49 @@
+"""Runs Inductor's GPU templates for flex attention, forward and backward, in Triton's interpreter.
+
+Unlike eager flex attention they read the block lists. This patches torch, so it is a process.
+"""
+
+import inspect
+
+import torch
+import torch._inductor.config
+import torch._inductor.kernel.flex.flex_attention as lowering
+import torch.nn.attention.flex_attention as flex
+import torch.utils._triton
+from helpers import allowed_pairs, bounds, dense_attention, with_grads
+
+import ops
+import warmup
+from model import ModelConfig
+
+torch._inductor.config.cpu_backend = "triton"
+torch._inductor.config.force_disable_caches = True
+torch.utils._triton.triton_hash_with_backend = lambda: "interpreter"
+flex._validate_device = lambda *_: None
+default_options = flex._apply_kernel_options
+tiles = {f"BLOCK_{name}": 128 for name in ["M", "N", "M1", "N1", "M2", "N2"]}
+flex._apply_kernel_options = lambda *args: (
+    default_options(*args) | tiles | {"OUTPUT_LOGSUMEXP": True}
+)
+gpu_lowering = inspect.getsource(lowering.flex_attention).partition("def ")[2]
+scope = vars(lowering).copy()
+exec("def " + gpu_lowering.replace('query.get_device().type == "cpu"', "False"), scope)
+lowering.lower_cpu = scope["flex_attention"]
+
+error = warmup.check_flex(ModelConfig(model_dim=16, num_attention_heads=1), torch.empty(0))
+assert error < 1e-5, error
+
+torch.compiler.reset()
+attend = torch.compile(ops.attend, fullgraph=True, dynamic=False)
+qkv = torch.randn(3, 385, 2, 16, generator=torch.Generator().manual_seed(0))
+for lengths, window in [([385], 300), ([127, 128, 129, 1], 4), ([5, 380], 129)]:
+    layout = ops.make_layout(*bounds(lengths), window, flex=True)
+    allowed = allowed_pairs(lengths, window)
+    torch.testing.assert_close(
+        with_grads(lambda *x, layout=layout: attend(*x, layout), *qkv),
+        with_grads(lambda *x, allowed=allowed: dense_attention(*x, allowed), *qkv),
+        atol=1e-4,
+        rtol=1e-4,
+    )
+    torch.compiler.set_stance("fail_on_recompile")
+print("flex agrees")

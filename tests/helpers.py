@@ -1,0 +1,142 @@
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from data import BatchShape, Rows
+from errors import clean_exit
+from model import ModelConfig, Transformer
+from runtime import World
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared" / "data"
+CPU = World(torch.device("cpu"))
+needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="../shared/data is absent")
+
+PAIRS = ["red fox", "old mill", "deep river", "green field", "stone bridge", "winter night"]
+VERBS = ["crosses", "watches", "follows", "hides", "remembers"]
+
+
+def documents(count, seed=0):
+    """Prose in which a word's neighbour gives it away."""
+    rng = random.Random(seed)
+
+    def sentence():
+        return f"The {rng.choice(PAIRS)} {rng.choice(VERBS)} the {rng.choice(PAIRS)}."
+
+    return [" ".join(sentence() for _ in range(rng.choice([1, 2, 5, 25]))) for _ in range(count)]
+
+
+def write_jsonl(path, texts):
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+def write_shard(path, tokens, magic=20240520, version=1, dtype="<u2"):
+    """As modded-nanogpt's format is described, independently of our writer."""
+    header = np.zeros(256, "<i4")
+    header[:3] = magic, version, len(tokens)
+    path.write_bytes(header.tobytes() + np.asarray(tokens, dtype).tobytes())
+    return path
+
+
+def run_main(script, *words):
+    return script.main([str(word) for word in words])
+
+
+def refusal(capsys, script, *words):
+    """The one message with which a script ends with status 2."""
+    with pytest.raises(SystemExit) as stop, clean_exit():
+        run_main(script, *words)
+    out, err = capsys.readouterr()
+    assert (stop.value.code, out) == (2, ""), err
+    (message,) = [line for line in err.splitlines() if line.startswith("error: ")]
+    return message
+
+
+def command(script, *words, ranks=None):
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
+    return [sys.executable, *(launcher if ranks else []), str(ROOT / script), *map(str, words)]
+
+
+def launch(script, *words, ranks=None, env=None, status=0, cwd=None):
+    env = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+    done = subprocess.run(
+        command(script, *words, ranks=ranks),
+        capture_output=True,
+        text=True,
+        env=env,
+        cwd=cwd,
+        timeout=600,
+    )
+    assert done.returncode == status, done.stderr[-4000:]
+    return done
+
+
+def losses(folder, name="train_loss"):
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [(line["step"], line[name]) for line in lines if name in line]
+
+
+def exported_weights(folder):
+    return load_file(folder / "model" / "model.safetensors")
+
+
+def random_model(dtype=torch.float32, **settings):
+    """No weight is zero or one, so that every part shows in the output."""
+    torch.manual_seed(0)
+    sizes = dict(
+        vocab_size=64, num_layers=4, model_dim=32, num_attention_heads=2, intermediate_dim=48
+    )
+    model = Transformer(ModelConfig(**sizes | settings)).to(dtype)
+    model.compute_dtype = dtype
+    for param in model.parameters():
+        param.data += 0.15 * torch.randn_like(param)
+    return model
+
+
+def random_rows(scored_per_row, length=48, vocab=64):
+    rng = np.random.default_rng(0)
+    tokens, labels = rng.integers(vocab, size=(2, len(scored_per_row), length))
+    weights = np.arange(length) < np.array(scored_per_row)[:, None]
+    return Rows(tokens, rng.random(tokens.shape) < 0.05, labels, weights.astype(np.float32))
+
+
+def as_batches(rows, rows_per_batch):
+    length = rows.tokens.shape[1]
+    return BatchShape(rows_per_batch, length, (length,)).batches(rows)
+
+
+def bounds(lengths):
+    """doc_start and doc_stop."""
+    lengths = torch.tensor(lengths)
+    stop = lengths.cumsum(0)
+    return (stop - lengths).repeat_interleave(lengths).int(), stop.repeat_interleave(lengths).int()
+
+
+def allowed_pairs(lengths, window, causal=False):
+    """The definition of the attention mask, as a dense matrix."""
+    document = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    distance = torch.arange(len(document))[:, None] - torch.arange(len(document))
+    allowed = (document[:, None] == document) & (distance.abs() < (window or len(document)))
+    return allowed & (distance >= 0) if causal else allowed
+
+
+def dense_attention(q, k, v, allowed):
+    q, k, v = (x.double().transpose(0, 1) for x in (q, k, v))
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, allowed).transpose(0, 1)
+
+
+def with_grads(function, *inputs):
+    """The output, and the gradients of a fixed random projection of it."""
+    inputs = [x.detach().clone().requires_grad_() for x in inputs]
+    out = function(*inputs)
+    upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out.dtype)
+    return [x.detach().double() for x in (out, *torch.autograd.grad(out, inputs, upstream))]

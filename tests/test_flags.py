@@ -1,0 +1,119 @@
+import json
+
+import pytest
+from helpers import refusal
+
+import train_mlm
+from train_mlm import configure
+
+
+def test_groups_equals_signs_booleans_and_lists():
+    words = """--train.num_steps 5 --model.model_dim=64 --compile false --unet --train_data a b
+        --valid_tokens 1e3"""
+    flags, config = configure(words.split())
+    assert (flags.num_steps, flags.compile, flags.train_data, flags.valid_tokens) == (
+        5,
+        False,
+        ("a", "b"),
+        1000,
+    )
+    assert (config.model_dim, config.unet, flags.preset) == (64, True, "cpu")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("flag", [[], ["--config"]])
+def test_flags_override_a_config_file(tmp_path, flag, encoding):
+    path = tmp_path / "my config.json"
+    content = {
+        "preset": "smoke",
+        "train": {"seed": 3},
+        "model.unet": False,
+        "num_steps": 7,
+        "save_every": None,
+    }
+    path.write_text(json.dumps(content), encoding)
+    flags, config = configure([*flag, str(path), "--num_steps", "9"])
+    assert (flags.preset, flags.seed, flags.num_steps, flags.save_every, config.unet) == (
+        "smoke",
+        3,
+        9,
+        None,
+        False,
+    )
+
+
+def test_kberts_command_carries_over():
+    words = """--preset base --train.input_bin t_*.bin --train.input_valid_bin v_*.bin
+        --train.max_length 4096 --train.warmup_steps 10 --train.cooldown_steps 20
+        --train.grad_accum_per_device 4 --train.lr_head None --train.max_epochs 2
+        --train.muon_momentum_warmup_steps 300 --model.tokenizer_uri a/b --model.logit_softcap 30"""
+    flags, config = configure(words.split())
+    assert (flags.train_data, flags.valid_data, flags.tokenizer) == (
+        ("t_*.bin",),
+        ("v_*.bin",),
+        "a/b",
+    )
+    assert (config.global_window, config.logit_softcap, flags.warmup_steps) == (4096, 30, 10)
+
+
+def test_a_learning_rate_means_adamw_and_says_so(capsys):
+    flags, _ = configure(["--lr", "3e-4"])
+    assert not flags.uses_muon and flags.rate("embedding") == flags.rate("hidden") == 3e-4
+    assert "means AdamW" in capsys.readouterr().err
+
+
+def test_help_explains_every_flag_with_the_presets_default(capsys):
+    with pytest.raises(SystemExit) as stop:
+        configure(["--help", "--preset", "base"])
+    lines = [
+        line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("  --")
+    ]
+    assert stop.value.code == 0 and ["--batch_size", "393216"] in [line[:2] for line in lines]
+    assert all(len(line) > 2 or line[1].startswith("--") for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("--num_step 5", "did you mean --num_steps"),
+        ("--model.seed 5", "did you mean --train.seed"),
+        ("--num_steps", "needs a value"),
+        ("--num_steps -1", "0 or more"),
+        ("--num_steps 1.5", "whole number"),
+        ("--num_steps 1 2", "one value"),
+        ("--lr_hidden nan", "a number"),
+        ("--compile maybe", "true, false"),
+        ("--preset huge", "smoke, cpu, gpu, base"),
+        ("--batch_size 0", "greater than 0"),
+        ("--batch_size 1000", "multiple of --row_length"),
+        ("--row_length 2", "at least 3"),
+        ("--num_layers 0", "must be positive"),
+        ("--num_attention_heads 7", "does not divide"),
+        ("--layer_pattern LX", "letters L and G"),
+        ("--mask_prob 0.9 --keep_replace_prob 0.1", "at most 1"),
+        ("--mask_prob_end 0 --keep_replace_prob_end 0", "above 0"),
+        ("--cooldown_fraction 2", "from 0 to 1"),
+        ("--adam_beta2 1", "less than 1"),
+        ("--encoding klingon", "is unknown"),
+        ("--epochs 1 --num_steps 5", "conflict"),
+        ("--lr 1e-3 --lr_hidden 0.02", "conflict"),
+        ("--lr 1e-3 --optimizer muon", "means AdamW"),
+        ("--tokenizer a --tokenizer_uri b", "conflict"),
+        ("--base_model x --model_dim 64", "conflict"),
+        ("--model.head_dropout 0.5", "no meaning here"),
+        ("--vocab_size 100", "--train_bpe"),
+        ("missing.json", "cannot read the config file"),
+    ],
+)
+def test_impossible_flags_get_one_message(capsys, words, expected):
+    assert expected in refusal(capsys, train_mlm, *words.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [('{\n"a": }', "line 2"), ("[1]", "one JSON object"), ('{"sed": 1}', "--seed")],
+)
+def test_a_bad_config_file_is_named(capsys, tmp_path, text, expected):
+    (tmp_path / "bad.json").write_text(text)
+    message = refusal(capsys, train_mlm, tmp_path / "bad.json")
+    assert "bad.json" in message and expected in message

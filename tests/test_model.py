@@ -1,0 +1,170 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import as_batches, random_model, random_rows
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+
+from model import ModelConfig, StepOptions, Transformer, unpadded_batch
+from train_mlm import configure
+
+MIXING = dict(
+    neighbours=2,
+    mlp="geglu",
+    head_projection=True,
+    head_bias=True,
+    layer_pattern="LG",
+    local_window=4,
+)
+
+
+def logits(model, *documents):
+    batch = unpadded_batch(torch.cat(documents), torch.tensor([len(d) for d in documents]))
+    return model.logits(model.encode(batch, model.geometry(batch)))
+
+
+def kbert(w, tokens, layers, heads, window):
+    """KBERT's forward pass on one document, from its description."""
+
+    def norm(x):
+        return x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt()
+
+    size, place = w["embedding.weight"].shape[1] // heads, torch.arange(len(tokens))
+    speeds = [1024 ** (-j / (size // 4 - 1)) for j in range(size // 4)] + [0] * (size // 4)
+    turn = torch.exp(-1j * place[:, None] * torch.tensor(speeds, dtype=torch.float64))
+
+    def rope(x):
+        z = torch.complex(*x.chunk(2, -1)) * turn
+        return torch.cat([z.real, z.imag], -1)
+
+    x = x0 = norm(w["embedding.weight"][tokens])
+    outputs, values = [], []
+    for i in range(layers):
+        p = {name.removeprefix(f"blocks.{i}."): value for name, value in w.items()}
+        if i >= layers // 2:
+            x = x + w["skip_weights"][i - layers // 2] * outputs[layers - 1 - i]
+        x = p["input_mix"][0] * x + p["input_mix"][1] * x0
+        q, k, v = (
+            (norm(x) @ p[f"attention.{name}.weight"].T).view(-1, heads, size).transpose(0, 1)
+            for name in ("query", "key", "value")
+        )
+        residual = values[i - 3 * layers // 4] if i >= 3 * layers // 4 else v
+        values.append(p["attention.value_mix"][0] * v + p["attention.value_mix"][1] * residual)
+        scores = rope(norm(q)) @ rope(norm(k)).mT / math.sqrt(size)
+        scores = scores.masked_fill((place[:, None] - place).abs() >= window, -math.inf)
+        x = (
+            x
+            + (scores.softmax(-1) @ values[i]).transpose(0, 1).flatten(1)
+            @ p["attention.output.weight"].T
+        )
+        x = x + (norm(x) @ p["mlp.up.weight"].T).relu().square() @ p["mlp.down.weight"].T
+        outputs.append(x)
+    return 15 * torch.tanh(norm(x) @ w["embedding.weight"].T / 15)
+
+
+@pytest.mark.parametrize("window", [7, 8192])
+def test_loss_and_gradients_equal_kberts_description(window):
+    model = random_model(torch.float64, num_layers=8, global_window=window)
+    rows = random_rows([20])
+    (batch,) = as_batches(rows._replace(opens=rows.opens & False), 1)
+    params = dict(model.named_parameters())
+    expected = kbert(params, batch.tokens, 8, 2, window)
+    assert_close(logits(model, batch.tokens), expected)
+    want, got = (
+        F.cross_entropy(expected[:20], batch.target_value[:20], reduction="sum"),
+        model(batch),
+    )
+    assert_close(got, want)
+    assert_close(*(torch.autograd.grad(loss, list(params.values())) for loss in (got, want)))
+
+
+def test_base_has_kberts_parameter_count_and_initial_values():
+    with torch.device("meta"):
+        assert (
+            sum(p.numel() for p in Transformer(configure(["--preset", "base"])[1]).parameters())
+            == 148_832_346
+        )
+    model = Transformer(ModelConfig(vocab_size=512, num_layers=1))
+    block = model.blocks[0]
+    for linear in (model.embedding, block.attention.query, block.mlp.up):
+        assert linear.weight.std().item() == pytest.approx(0.5 / 768**0.5, rel=0.01)
+    assert not block.attention.output.weight.any() and not block.mlp.down.weight.any()
+
+
+@pytest.mark.parametrize("settings", [{}, MIXING])
+def test_packed_documents_do_not_see_each_other(settings):
+    model = random_model(torch.float64, **settings)
+    first, second, third, other = (torch.randint(64, (n,)) for n in (5, 130, 9, 5))
+    packed = logits(model, first, second, third)
+    assert_close(packed, torch.cat([logits(model, d) for d in (first, second, third)]))
+    assert_close(logits(model, other, second, third)[5:], packed[5:])
+
+
+def test_only_global_layers_see_past_the_local_window():
+    tokens = torch.arange(40)
+    changed = torch.cat([tokens[:-1], tokens[:1]])
+    for pattern, reached in [("L", 4 * 3), ("LLLG", 39)]:
+        model = random_model(torch.float64, layer_pattern=pattern, local_window=4)
+        moved = (logits(model, tokens) != logits(model, changed)).any(dim=1)
+        assert moved.sum() - 1 == reached
+
+
+@pytest.mark.parametrize("settings", [MIXING, {"tie_head": False, "num_layers": 3}])
+def test_the_loss_at_targets_equals_cross_entropy_of_all_logits(settings):
+    model = random_model(torch.float64, **settings)
+    (batch,) = as_batches(random_rows([3, 40]), 2)
+    everywhere = model.logits(model.encode(batch, model.geometry(batch)))
+    each = F.cross_entropy(everywhere[batch.target_index], batch.target_value, reduction="none")
+    assert_close(model(batch), each @ batch.target_weight.double())
+
+
+def test_rotary_tables_are_exact_in_bf16():
+    model = random_model(torch.bfloat16)
+    geometry = model.geometry(unpadded_batch(torch.zeros(8192).long(), torch.tensor([8192])))
+    for position in (8190, 8191):
+        angles = [position * 1024 ** (-j / 3) for j in range(4)] + [0] * 4
+        assert_close(
+            geometry.cos[position, 0],
+            torch.tensor([math.cos(a) for a in angles]),
+            atol=1e-7,
+            rtol=0,
+        )
+        assert_close(
+            geometry.sin[position, 0],
+            torch.tensor([math.sin(a) for a in angles]),
+            atol=1e-7,
+            rtol=0,
+        )
+
+
+def test_roles_cover_every_parameter():
+    roles = random_model(tie_head=False, num_layers=1, head_bias=True).roles()
+    assert {name for name, role in roles.items() if role != "hidden"} == {
+        "embedding.weight",
+        "head.weight",
+        "head_bias",
+        "blocks.0.input_mix",
+        "blocks.0.attention.value_mix",
+    }
+    assert (roles["embedding.weight"], roles["head.weight"], roles["head_bias"]) == (
+        "embedding",
+        "head",
+        "scalar",
+    )
+
+
+def test_counted_flops_equal_torchs_count():
+    model = random_model(head_projection=True, global_window=200)
+    rows = random_rows([16], length=64)
+    (batch,) = as_batches(rows._replace(opens=rows.opens & False), 1)
+    batch = batch._replace(
+        **{name: getattr(batch, name)[:16] for name in batch._fields if "target" in name}
+    )
+    with FlopCounterMode(display=False) as counter:
+        model(batch).backward()
+    attention = 4 * 3 * 2 * (2 * 64 * 64 * 32)  # inside an operator that the counter does not know
+    assert (
+        64 * model.flops_per_token(0.25, 64, StepOptions()) == counter.get_total_flops() + attention
+    )

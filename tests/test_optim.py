@@ -1,0 +1,123 @@
+import copy
+
+import pytest
+import torch
+from helpers import CPU, as_batches, launch, random_model, random_rows
+from torch.testing import assert_close
+
+from optim import OptimFlags, Optimizer, muon_momentum, orthogonalise, rate_factor
+
+CONSTANT = dict(warmup_fraction=0, cooldown_fraction=0)
+
+
+def muon_by_the_formula(weight, buffer, grad, rate, beta):
+    buffer.copy_(beta * buffer + (1 - beta) * grad)
+    left, singular, right = torch.linalg.svd((1 - beta) * grad + beta * buffer, full_matrices=False)
+    singular = singular / (singular.norm() + 1e-7)
+    for _ in range(5):
+        singular = 3.4445 * singular - 4.7750 * singular**3 + 2.0315 * singular**5
+    weight -= rate * max(1, weight.shape[0] / weight.shape[1]) ** 0.5 * (left * singular) @ right
+
+
+def set_random_grads(model, twin, total_weight):
+    for param, other in zip(model.parameters(), twin.parameters(), strict=True):
+        other.grad = torch.randn_like(other)
+        param.grad += total_weight * other.grad
+
+
+def test_steps_equal_muons_formula_and_torchs_adam():
+    model = random_model(tie_head=False)
+    twin = copy.deepcopy(model).double()
+    flags = OptimFlags(lr_head=0.02, muon_momentum_warmup_steps=2, **CONSTANT)
+    optimizer = Optimizer(model, flags, 3, CPU)
+    matrices = {p: torch.zeros_like(p) for p in twin.blocks.parameters() if p.ndim == 2}
+    groups = [
+        ([twin.embedding.weight], 0.006),
+        ([twin.head.weight], 0.02),
+        ([p for p in twin.parameters() if p.ndim == 1], 0.003),
+    ]
+    adam = torch.optim.Adam(
+        [{"params": params, "lr": rate} for params, rate in groups], betas=(0.8, 0.95)
+    )
+    for step, beta in enumerate([0.85, 0.9, 0.95]):
+        set_random_grads(model, twin, 7 + step)
+        optimizer.step(step, torch.tensor(7.0 + step))
+        adam.step()
+        for param, buffer in matrices.items():
+            muon_by_the_formula(param.data, buffer, param.grad, 0.003, beta)
+    assert_close(model.state_dict(), twin.float().state_dict(), atol=1e-6, rtol=0)
+
+
+def test_one_learning_rate_means_adamw_with_decay_on_hidden_matrices():
+    model = random_model()
+    twin = copy.deepcopy(model)
+    optimizer = Optimizer(
+        model, OptimFlags(learning_rate=0.01, weight_decay=0.1, **CONSTANT), 3, CPU
+    )
+    groups = [
+        {"params": [p], "weight_decay": 0.1 * (p.ndim == 2 and "blocks" in name)}
+        for name, p in twin.named_parameters()
+    ]
+    adamw = torch.optim.AdamW(groups, lr=0.01, betas=(0.8, 0.95))
+    for step in range(3):
+        set_random_grads(model, twin, 1)
+        optimizer.step(step, torch.tensor(1.0))
+        adamw.step()
+    assert_close(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("shape", [(2, 16, 64), (2, 64, 16)])
+def test_orthogonalising_in_bf16_brings_singular_values_near_one(shape):
+    matrices = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    singular = torch.linalg.svdvals(orthogonalise(matrices.bfloat16()).float())
+    assert singular.min() > 0.6 and singular.max() < 1.3
+
+
+def test_schedules_are_kberts_and_hold_for_one_step():
+    flags = OptimFlags()
+    factors = [rate_factor(flags, step, 50_000) for step in (0, 999, 1999, 10_000, 30_000, 49_999)]
+    assert factors == [1 / 2000, 0.5, 1, 1, 0.5, 1 / 40_000]
+    assert [muon_momentum(flags, s, 50_000) for s in (0, 150, 300, 900)] == pytest.approx(
+        [0.85, 0.9, 0.95, 0.95]
+    )
+    assert rate_factor(flags, 0, 1) == 1
+
+
+def test_accumulation_weighs_every_target_alike():
+    def moments(rows_per_batch):
+        model = random_model()
+        optimizer = Optimizer(model, OptimFlags(), 1, CPU)
+        for batch in as_batches(random_rows([3, 40, 0]), rows_per_batch):
+            model(batch).backward()
+        optimizer.step(0, torch.tensor(43.0))
+        return optimizer.state_dict()
+
+    assert_close(moments(1), moments(3))
+
+
+def test_warm_up_and_a_step_with_nothing_to_score_change_nothing():
+    model = random_model()
+    before = copy.deepcopy(model.state_dict())
+    optimizer = Optimizer(model, OptimFlags(weight_decay=0.5), 1, CPU)
+    model(*as_batches(random_rows([9]), 1)).backward()
+    optimizer.warm_up()
+    optimizer = Optimizer(model, OptimFlags(), 1, CPU)
+    model(*as_batches(random_rows([0]), 1)).backward()
+    optimizer.step(0, torch.tensor(0.0))
+    assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_small_steps_survive_in_bf16_training():
+    model = random_model()
+    model.compute_dtype, model.skip_weights.data = torch.bfloat16, torch.ones(2)
+    optimizer = Optimizer(model, OptimFlags(lr_scalar=1e-4, **CONSTANT), 1, CPU)
+    model(*as_batches(random_rows([9]), 1)).backward()
+    optimizer.step(0, torch.tensor(9.0))
+    assert_close((model.skip_weights - 1).abs(), torch.full((2,), 1e-4), atol=1e-6, rtol=0)
+    assert {x.dtype for x in [*model.parameters(), *optimizer.state_dict().values()]} == {
+        torch.float32
+    }
+
+
+def test_three_ranks_equal_one_and_issue_collectives_that_nccl_accepts():
+    assert launch("tests/sharded_optimizer.py", ranks=3).stdout.count("agrees") == 3

@@ -1,0 +1,116 @@
+import hashlib
+import json
+
+import numpy as np
+import pytest
+import tokenizers
+from helpers import documents, refusal, run_main, write_jsonl
+
+import prepare
+from readers import ReadFlags
+from tokenizer import load_tokenizer
+
+
+def stored_tokens(folder, dtype="<u2"):
+    """Read as modded-nanogpt would."""
+    shards = []
+    for path in sorted(folder.glob("*.bin")):
+        magic, version, count = np.fromfile(path, "<i4", 3)
+        shards.append(np.fromfile(path, dtype, offset=1024))
+        assert (magic, version, count) == (20240520, 1 if dtype == "<u2" else 2, len(shards[-1]))
+    return np.concatenate(shards)
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_shards_hold_the_documents_in_order(tmp_path, shard_folder, capsys, monkeypatch, workers):
+    monkeypatch.setattr(prepare, "JOB_CHARACTERS", 200)
+    texts = [*documents(60), "a", "[CLS] quoted [MASK]"]
+    files = (
+        write_jsonl(tmp_path / "a.jsonl", ["", *texts[:30], " \n"]),
+        write_jsonl(tmp_path / "b.jsonl", texts[30:]),
+    )
+    run_main(
+        prepare,
+        *files,
+        "--output_dir",
+        tmp_path / "out",
+        "--tokenizer",
+        shard_folder,
+        "--shard_tokens",
+        999,
+        "--workers",
+        workers,
+    )
+    oracle = tokenizers.Tokenizer.from_file(str(shard_folder / "tokenizer.json"))
+    oracle.encode_special_tokens = True
+    expected = np.array([i for text in texts for i in oracle.encode(text).ids], "<u2")
+    assert np.array_equal(stored_tokens(tmp_path / "out"), expected) and (expected == 1).sum() == 62
+    digest = hashlib.sha256(expected.tobytes()).hexdigest()
+    assert json.loads(capsys.readouterr().out) == {
+        "documents": 62,
+        "tokens": len(expected),
+        "skipped": 2,
+        "sha256": digest,
+    }
+
+
+def test_a_document_of_ten_million_tokens(tmp_path, shard_folder, tokenizer):
+    line = "The red fox: 0123456789 0123456789 0123456789.\n"
+    ids = tokenizer.encode(line)
+    repeats = 10**7 // len(ids) + 1
+    (tmp_path / "long.txt").write_text(line * repeats)
+    run_main(
+        prepare,
+        tmp_path / "long.txt",
+        "--output_dir",
+        tmp_path / "out",
+        "--tokenizer",
+        shard_folder,
+    )
+    assert np.array_equal(stored_tokens(tmp_path / "out"), np.r_[1, np.tile(ids, repeats), 2])
+
+
+def test_a_large_vocabulary_is_stored_in_uint32(tmp_path):
+    vocab = {f"word{i}": i for i in range(70_000)}
+    tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, "word0")).save(
+        str(tmp_path / "words.json")
+    )
+    text = write_jsonl(tmp_path / "a.jsonl", ["word69999"])
+    run_main(
+        prepare, text, "--output_dir", tmp_path / "out", "--tokenizer", tmp_path / "words.json"
+    )
+    assert stored_tokens(tmp_path / "out", "<u4").tolist() == [70_000, 69_999, 70_001]
+
+
+def test_a_poor_fit_is_reported_and_a_trained_bpe_cures_it(tmp_path, shard_folder, capsys):
+    text = write_jsonl(tmp_path / "a.jsonl", ["Рыжая лиса бежит через глубокую реку. " * 20])
+    run_main(prepare, text, "--output_dir", tmp_path / "poor", "--tokenizer", shard_folder)
+    assert "fits this text poorly" in capsys.readouterr().err
+    run_main(prepare, text, "--output_dir", tmp_path / "good", "--train_bpe", 290)
+    assert (
+        "poorly" not in capsys.readouterr().err
+        and load_tokenizer(str(tmp_path / "good")).size == 290
+    )
+
+
+def test_the_sample_for_a_bpe_is_bounded_and_spread(tmp_path, monkeypatch):
+    monkeypatch.setattr(prepare, "BPE_SAMPLE_CHARACTERS", 10_000)
+    files = [write_jsonl(tmp_path / f"{letter}.jsonl", [letter * 1000] * 100) for letter in "ab"]
+    assert "".join(prepare.sample_texts(files, ReadFlags())) == "a" * 5000 + "b" * 5000
+
+
+def test_old_shards_are_replaced_only_on_request_and_on_success(tmp_path, shard_folder, capsys):
+    out, good, bad = (
+        tmp_path / "out",
+        write_jsonl(tmp_path / "good.jsonl", documents(9)),
+        write_jsonl(tmp_path / "bad.jsonl", [""]),
+    )
+    flags = "--output_dir", out, "--tokenizer", shard_folder
+    run_main(prepare, good, *flags, "--shard_tokens", 50)
+    before = {path: path.read_bytes() for path in out.iterdir()}
+    capsys.readouterr()
+    assert "--overwrite_output_dir" in refusal(capsys, prepare, good, *flags)
+    assert "found no text" in refusal(capsys, prepare, bad, *flags, "--overwrite_output_dir")
+    assert {path: path.read_bytes() for path in out.iterdir()} == before
+    run_main(prepare, good, *flags, "--overwrite_output_dir")
+    assert sorted(path.name for path in out.iterdir()) == ["shard_000000.bin", "tokenizer.json"]

@@ -1,0 +1,182 @@
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from helpers import exported_weights, launch, losses, refusal, run_main
+from torch.testing import assert_close
+
+import train_mlm
+from data import noise
+from train_mlm import configure, corrupt, rates, step_options, target_capacities
+
+
+def test_base_follows_kberts_schedules():
+    flags, config = configure(["--preset", "base"])
+    schedule = [
+        (*rates(flags, done), step_options(flags, config, None, done, 1).windows["G"])
+        for done in (0, 0.01, 0.5, 0.99999)
+    ]
+    assert np.allclose(
+        schedule,
+        [(0.2, 0.09, 1024), (0.19, 0.0825, 1024), (0.16, 0.0525, 4608), (0.12, 0.015, 8064)],
+    )
+    assert len(target_capacities(flags, 1000)) == 3 and target_capacities(flags, 1000)[
+        -1
+    ] == math.ceil(0.38 * 8192)
+
+
+@pytest.mark.parametrize(
+    ("mask", "replace", "length"), [(0.2, 0.09, 128), (0.15, 0, 3), (0.12, 0.015, 50), (1, 0, 9)]
+)
+def test_corruption_has_the_rates_and_spares_special_tokens(tokenizer, mask, replace, length):
+    rng, rows = np.random.default_rng(0), 200_000 // length
+    labels = np.where(
+        rng.random((rows, length)) < 0.1,
+        tokenizer.opener,
+        rng.choice(tokenizer.ordinary_ids, (rows, length)),
+    )
+    made = corrupt(labels, noise(0, range(rows), length), mask, replace, tokenizer)
+    ordinary, scored, masked = (
+        tokenizer.is_ordinary[labels],
+        made.weights > 0,
+        made.tokens == tokenizer.mask,
+    )
+    changed = made.tokens != labels
+    assert not (changed & ~scored).any() and not (scored & ~ordinary).any()
+    assert tokenizer.is_ordinary[made.tokens[changed & ~masked]].all()
+    shares = [
+        kind.sum() / ordinary.sum() for kind in (masked, changed & ~masked, scored & ~changed)
+    ]
+    assert shares == pytest.approx([mask, replace, replace], abs=0.003)
+    assert scored.sum(axis=1).max() <= math.ceil((mask + 2 * replace) * length)
+    by_column = scored.sum(axis=0) / ordinary.sum(axis=0)
+    assert np.abs(by_column - (mask + 2 * replace)).max() < 0.06
+
+
+def test_a_run_leaves_the_promised_files(finished_run):
+    result = json.loads((finished_run / "result.json").read_text())
+    assert (result["steps"], result["tokens"], result["seconds_to_target"]) == (10, 3200, 0)
+    assert result["parameters"] == sum(
+        weight.numel() for weight in exported_weights(finished_run).values()
+    )
+    assert 0 < result["train_seconds"] < result["wall_seconds"]
+    assert result["tokens_per_second"] == pytest.approx(3200 / result["train_seconds"])
+    assert [step for step, _ in losses(finished_run)] == list(range(1, 11))
+    assert [step for step, _ in losses(finished_run, "val_loss")] == [0, 5, 10]
+    assert losses(finished_run, "val_loss")[-1][1] == result["val_loss"]
+    log = (finished_run / "run.log").read_text()
+    for expected in (
+        "def corrupt(",
+        "class Transformer",
+        '"batch_size": 320',
+        torch.__version__[:4],
+        "training data",
+        "\npath: fp32, uncompiled",
+    ):
+        assert expected in log
+
+
+def test_the_cpu_recipe_learns_from_context(tmp_path, shard_folder, capsys):
+    flags = (
+        "--train_data",
+        shard_folder,
+        "--num_steps",
+        60,
+        "--batch_size",
+        1024,
+        "--compile",
+        "false",
+        "--precision",
+        "fp32",
+    )
+    run_main(train_mlm, *flags, "--output_dir", tmp_path)
+    out, err = capsys.readouterr()
+    assert json.loads(out)["val_loss"] < 1.5  # using no context scores about 2.7
+    assert "[MASK]" in err and "(it was " in err
+
+
+@pytest.mark.parametrize(("ranks", "accumulation"), [(None, 3), (3, 2), (8, 1)])
+def test_ranks_and_accumulation_do_not_change_the_result(
+    tmp_path, smoke, finished_run, ranks, accumulation
+):
+    """With 8 ranks, some have no training rows and some no validation rows."""
+    flags = (
+        *smoke,
+        "--output_dir",
+        tmp_path,
+        "--valid_loss_every",
+        5,
+        "--grad_accum_per_device",
+        accumulation,
+    )
+    if ranks:
+        assert len(launch("train_mlm.py", *flags, ranks=ranks).stdout.splitlines()) == 1
+    else:
+        run_main(train_mlm, *flags)
+    for name in ("train_loss", "val_loss"):
+        assert_close(losses(tmp_path, name), losses(finished_run, name), atol=2e-5, rtol=0)
+
+
+def test_a_run_continues_on_another_number_of_ranks(tmp_path, smoke, finished_run):
+    run_main(train_mlm, *smoke, "--output_dir", tmp_path, "--exit_steps", 3)
+    launch("train_mlm.py", *smoke, "--output_dir", tmp_path, "--exit_steps", 7, ranks=2)
+    run_main(train_mlm, *smoke, "--output_dir", tmp_path)
+    assert_close(losses(tmp_path), losses(finished_run), atol=2e-5, rtol=0)
+
+
+def test_under_torchrun_bad_input_is_reported_once():
+    done = launch("train_mlm.py", "--num_steps", "many", ranks=2, status=1)
+    assert done.stderr.count("error: --num_steps") == 1
+
+
+def test_a_base_model_is_the_start_and_zero_steps_only_score_it(
+    tmp_path, smoke, finished_run, capsys
+):
+    run_main(
+        train_mlm, *smoke, "--base_model", finished_run, "--num_steps", 0, "--output_dir", tmp_path
+    )
+    assert (
+        json.loads(capsys.readouterr().out)["val_loss"] == losses(finished_run, "val_loss")[-1][1]
+    )
+    assert_close(exported_weights(tmp_path), exported_weights(finished_run), atol=0, rtol=0)
+    assert "its own --base_model" in refusal(
+        capsys,
+        train_mlm,
+        *smoke,
+        "--base_model",
+        tmp_path,
+        "--output_dir",
+        tmp_path,
+        "--overwrite_output_dir",
+    )
+
+
+def test_an_epoch_limit_ends_the_run_cleanly(tmp_path, smoke, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_main(train_mlm, *smoke, "--num_steps", 1000, "--max_epochs", 0.05)
+    result = json.loads(capsys.readouterr().out)
+    assert result["epochs"] == pytest.approx(0.05, abs=0.004) and result["steps"] < 10
+    assert len(list(tmp_path.glob("runs/*/model/config.json"))) == 1
+
+
+def test_steps_with_nothing_to_predict_do_no_harm(tmp_path, smoke, capsys):
+    run_main(train_mlm, *smoke, "--row_length", 3, "--batch_size", 3, "--output_dir", tmp_path)
+    out, err = capsys.readouterr()
+    assert "had nothing to predict" in err and math.isfinite(json.loads(out)["val_loss"])
+
+
+def test_depth_is_one_dial_and_flags_override_it():
+    assert configure(["--preset", "gpu", "--depth", "20"])[1] == configure(["--preset", "gpu"])[1]
+    (full, _), (flags, config) = (
+        configure(["--preset", "gpu", "--depth", d]) for d in ("20", "10")
+    )
+    assert (config.num_layers, config.model_dim, config.head_dim, config.intermediate_dim) == (
+        10,
+        384,
+        128,
+        1024,
+    )
+    assert (flags.batch_size, flags.num_steps) == (full.batch_size // 4, full.num_steps // 2)
+    assert configure(["--depth", "4", "--num_steps", "7"])[0].num_steps == 7
