@@ -113,8 +113,8 @@ def main(words: Sequence[str]) -> int:
         heading["hardware"] = f"{world.size} x {device_name(world.device)}"
         rows = getattr(module, name)(flags, world)
         if world.rank == 0:
-            print(f"{heading['hardware']}, torch {torch.__version__}\n")
             rows = report(rows, heading, path)
+            print(f"on {heading['hardware']}, torch {torch.__version__}")
         passed = [row.get("passed", True) for row in rows]
     return 0 if all(passed) else 1
 

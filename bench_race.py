@@ -8,6 +8,7 @@ import importlib.util
 import json
 import math
 import statistics
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,6 +28,7 @@ from contestants import (
 from corpus import DataFlags, load_corpus
 from errors import InputError, say
 from flags import require_positive
+from folder import source_files
 from runtime import World, device_name, has_fast_bf16
 from train_mlm import configure
 from validation import validation_rows
@@ -168,7 +170,9 @@ class Racetrack:
                 "curve": curve,
             }
 
-        result = self.remembered([settings, points], run)
+        # The rivals' recipes are fixed; ours is whatever the code says today.
+        code = zlib.crc32(str(source_files()).encode()) if settings.get("preset") == "cpu" else None
+        result = self.remembered([settings, points, code], run)
         say(f"loss {result['loss']:.3f} in {result['seconds']:.0f} s: {json.dumps(settings)}")
         return result
 

@@ -40,6 +40,14 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
         partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
+def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    with atomically(path) as partial:
+        partial.touch()
+        usual_mode = partial.stat().st_mode  # safetensors would leave it readable by its owner only
+        save_file(tensors, partial, metadata)
+        partial.chmod(usual_mode)
+
+
 def _checksum(tensors: Mapping[str, Tensor], progress: str) -> str:
     checksum = zlib.crc32(progress.encode())
     for name in sorted(tensors):
@@ -60,8 +68,9 @@ def save(folder: Path, tensors: dict[str, Tensor], progress: Mapping[str, Any], 
         "progress": text,
         "crc32": _checksum(tensors, text),
     }
-    with atomically(path) as partial:
-        save_file(tensors, partial, metadata)
+    for leftover in (*folder.glob(".*.partial"), *folder.glob(".tmp*")):  # of a killed run
+        leftover.unlink()
+    save_tensors(path, tensors, metadata)
     saved = checkpoints(folder)
     for old in saved[: saved.index(path) + 1][:-keep]:  # a damaged later one must not count as kept
         old.unlink()

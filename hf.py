@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 import hub
-from checkpoint import atomically, write_json
+from checkpoint import save_tensors, write_json
 from errors import InputError, RunError, say
 from model import ModelConfig, Transformer, unpadded_batch
 from tokenizer import Tokenizer, load_tokenizer
@@ -58,8 +58,7 @@ def export(
     """`source` is the code as it was when the run began: the files may have been edited since."""
     folder.mkdir(exist_ok=True)
     weights = {PREFIX + name: p.to("cpu", copy=True) for name, p in model.state_dict().items()}
-    with atomically(folder / "model.safetensors") as partial:
-        save_file(weights, partial, {"format": "pt"})
+    save_tensors(folder / "model.safetensors", weights, {"format": "pt"})
     config = {
         "model_type": "lmsprint",
         "format_version": FORMAT_VERSION,

@@ -106,13 +106,9 @@ def _block_mask(first: Tensor, stop: Tensor) -> BlockMask:
         chosen_first = chosen.int().argsort(dim=1, descending=True, stable=True)
         return chosen.sum(1).int()[None, None], chosen_first.int().contiguous()[None, None]
 
-    return BlockMask.from_kv_blocks(
-        *lists(touched & ~full),
-        *lists(full),
-        BLOCK_SIZE=FLEX_BLOCK,
-        mask_mod=visible,
-        seq_lengths=(length, length),
-    )
+    partial = touched & ~full
+    forward, backward = lists(partial) + lists(full), lists(partial.T) + lists(full.T)
+    return BlockMask((length, length), *forward, *backward, (FLEX_BLOCK, FLEX_BLOCK), visible)
 
 
 def _additive_mask(key: Tensor, first: Tensor, stop: Tensor, dtype: torch.dtype) -> Tensor:

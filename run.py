@@ -160,6 +160,11 @@ class Run:
             self.resumed_from = self._saved_step = self.progress.step
             self._earlier_wall_seconds = self.progress.wall_seconds
             say(f"resuming {self.path} from step {self.progress.step}")
+            if self.progress.step >= (self.flags.exit_steps or math.inf):
+                say(
+                    f"--exit_steps {self.flags.exit_steps} has passed, so the run goes on to its "
+                    "end"
+                )
         if self.folder:
             self.folder.begin_log(self._settings, self.progress.step)
 
