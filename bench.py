@@ -9,6 +9,7 @@ Add --help to a command for its flags.
 """
 
 import dataclasses
+import itertools
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -65,18 +66,16 @@ def print_table(rows: list[dict[str, Any]]) -> None:
 def report(
     rows: Iterable[dict[str, Any]], heading: dict[str, Any], path: str | None
 ) -> list[dict[str, Any]]:
-    """Consecutive rows that begin with the same column form a table."""
+    """Consecutive rows that begin with the same column form a table. An empty row ends one."""
     done: list[dict[str, Any]] = []
-    table: list[dict[str, Any]] = []
-    for row in rows:
-        done.append(row)
-        if path:
-            write_json(Path(path), heading | {"rows": done})
-        if table and next(iter(row)) != next(iter(table[0])):
-            print_table(table)
-            table = []
-        table.append(row)
-    print_table(table)
+    for first_column, group in itertools.groupby(rows, lambda row: next(iter(row), None)):
+        start = len(done)
+        for row in group if first_column else []:
+            done.append(row)
+            if path:
+                write_json(Path(path), heading | {"rows": done})
+        if first_column:
+            print_table(done[start:])
     return done
 
 

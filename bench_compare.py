@@ -9,6 +9,7 @@ The verdict is on validation loss, by Welch's t-test at p < 0.01. Time stands be
 import glob
 import json
 import math
+import os
 import shlex
 import shutil
 import statistics
@@ -24,6 +25,7 @@ import numpy as np
 
 from errors import InputError, RunError, say
 from flags import require_positive
+from folder import SOURCE_CHANGED
 
 ALPHA = 0.01
 POWER = 0.8
@@ -96,7 +98,7 @@ def seeds_needed(a: Sequence[float], b: Sequence[float], difference: float) -> i
 
 
 def finished_runs(side: str) -> list[Path]:
-    places = [side] if Path(side).exists() else sorted(glob.glob(side))
+    places = [side] if os.path.exists(side) else sorted(glob.glob(side))
     patterns = "result.json", "*/result.json"
     return [
         result.parent
@@ -139,14 +141,21 @@ def collect(flags: Compare) -> list[list[Path]]:
                 raise failure(
                     f"{shlex.join(command)} did not finish:\n{done.stderr[-2000:].strip()}"
                 )
+            if SOURCE_CHANGED in done.stderr:
+                raise InputError(f"{folder} was run with other code; choose another --output_dir")
             folders[i].append(folder)
     return folders
 
 
 def read_run(folder: Path) -> dict[str, Any]:
     try:
-        identity = json.loads((folder / "run.json").read_bytes())["identity"]
-        run = identity | json.loads((folder / "result.json").read_bytes())
+        manifest = json.loads((folder / "run.json").read_bytes())
+        run = manifest["identity"] | json.loads((folder / "result.json").read_bytes())
+        run["recipe"] = json.dumps(
+            [manifest["identity"] | {"--seed": None}, manifest.get("source")]
+        )
+        if "the published corpus" in run:  # a shorter run downloads fewer of its shards
+            run["the training data"] = run["the published corpus"]
         return run | {name: float(run[name]) for name in ("val_loss", "train_seconds")}
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{folder} is not a whole run ({error!r})") from None
@@ -159,6 +168,10 @@ def compare(flags: Compare) -> Iterator[dict[str, Any]]:
         if len(set(seeds)) < max(2, len(seeds)):
             raise InputError(
                 f"{given} has runs with the seeds {seeds}; it needs two or more, all different"
+            )
+        if len({run["recipe"] for run in runs}) > 1:
+            raise InputError(
+                f"the runs of {given} differ in settings or code, not only in the seed"
             )
     (a, b), times = (
         [[run[name] for run in runs] for runs in sides] for name in ("val_loss", "train_seconds")

@@ -219,7 +219,7 @@ class Stages:
         times = {
             event.key: event.self_device_time_total if self.on_gpu else event.self_cpu_time_total
             for event in profile.key_averages()
-            if event.device_type.name == kind
+            if event.device_type.name == kind and not event.is_user_annotation
         }
         for name in sorted(times, key=times.__getitem__, reverse=True)[:12]:
             yield {
@@ -232,12 +232,22 @@ class Stages:
         """Uncompiled first, so that there is a figure if its compilation runs out of time."""
         assert self.ours is not None, "the step did not run"
         settings = peer_of_same_shape(self.ours)
-        settings["grad_accum_per_device"] *= 2  # it needs more memory a token
-        peer = fastest_peer(settings, [settings["precision"]], False, self.corpus, self.world, 1)
-        yield from side_by_side(self.ours, peer, self.world, 3, 1)
-        if self.on_gpu:
-            peer = Peer(vars(peer.settings) | {"compile": True}, self.corpus, self.world)
+        for compiled in (False, True) if self.on_gpu else (False,):
+            peer = None
+            try:
+                peer = self.enter_peer(settings, compiled)
+            except torch.OutOfMemoryError:
+                say("the peer ran out of memory; halving its micro-batch")
+                settings["grad_accum_per_device"] *= 2
+            peer = peer or self.enter_peer(settings, compiled)
+            settings = vars(peer.settings).copy()
             yield from side_by_side(self.ours, peer, self.world, 3, 1)
+            yield {}  # ends the table
+
+    def enter_peer(self, settings: dict[str, Any], compiled: bool) -> Peer:
+        if compiled:
+            return Peer(settings | {"compile": True}, self.corpus, self.world)
+        return fastest_peer(settings, [settings["precision"]], False, self.corpus, self.world, 1)
 
 
 def _out_of_time() -> None:
@@ -269,6 +279,7 @@ def gpu(flags: Gpu, world: World) -> Results:
         ):
             try:
                 yield from stage()
+                yield {}
             except Exception as error:
                 say(traceback.format_exc())
                 yield {"check": stage.__name__, "passed": False, "error": repr(error)[:300]}

@@ -11,6 +11,7 @@ import statistics
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -52,13 +53,14 @@ KBERT_START: Settings = {
     "mask_prob_end": 0.12,
     "muon_momentum_warmup_steps": 300,
 }
-# A knob scales the settings that a rival has, by its first factor or else by its second.
+# A knob scales those of these settings that a rival has: by its factor, or by the inverse.
 KNOBS = {
-    "learning rate": (["learning_rate", "lr_hidden", "lr_embed"], (1 / 1.5, 1.5)),
-    "mask rate": (["mask_prob", "mask_prob_end"], (1.5, 1 / 1.5)),
-    "window": (["local_window", "global_window"], (0.6, 1.8)),
-    "size": (["model_dim", "num_attention_heads", "intermediate_dim"], (0.75, 1.5)),
-    "batch": (["batch_size"], (0.5, 2)),
+    "mask rate": (["mask_prob", "mask_prob_end"], 1.5),
+    "depth": (["num_layers"], 1 / 1.5),
+    "learning rate": (["learning_rate", "lr_hidden", "lr_embed"], 1 / 1.5),
+    "window": (["local_window", "global_window"], 0.6),
+    "width": (["model_dim", "num_attention_heads", "intermediate_dim"], 1.5),
+    "batch": (["batch_size"], 2.0),
 }
 MIN_GAIN = 0.02  # about the noise between seeds; a short trial's smaller gain means nothing
 BUDGET_STEP = 1.1
@@ -70,7 +72,7 @@ CURVE_POINTS = 8
 class Race(DataFlags):
     peer_tokens: int = 8_000_000  # the length of each rival's final run
     trial_tokens: int = 1_500_000  # of its first trial; later trials get as much time
-    trials: int = 8  # for each rival
+    trials: int = 9  # for each rival
     compile: bool = True  # in final runs; trials are never compiled
     output_dir: str = "runs/race"  # for the picture, and finished runs, which are not repeated
 
@@ -82,7 +84,7 @@ class Race(DataFlags):
 def scaled(settings: Settings, knob: str, factor: float) -> Settings:
     names = [name for name in KNOBS[knob][0] if name in settings]
     new = {name: settings[name] * factor for name in names}
-    if knob == "size":  # whole heads of the same size
+    if knob == "width":  # whole heads of the same size
         heads = max(1, round(new["num_attention_heads"]))
         new = {name: settings[name] * heads / settings["num_attention_heads"] for name in names}
     return settings | {
@@ -91,21 +93,23 @@ def scaled(settings: Settings, knob: str, factor: float) -> Settings:
 
 
 def tune(start: Settings, trial: Callable[[Settings], float], trials: int) -> Settings:
-    """Turn each knob once; then go on with those that gained, and turn the others the other way."""
+    """Turn each knob once; then go on with those that gained, then turn the others back."""
     if trials == 0:
         return start
     best, best_loss = start, trial(start)
-    turns = [(knob, factors[0], factors[1]) for knob, (_, factors) in KNOBS.items()]
+    knobs = [knob for knob in KNOBS if knob != "depth" or "preset" not in start]
+    turns = [(0, knob, KNOBS[knob][1]) for knob in knobs]  # the lowest number goes first
     for _ in range(trials - 1):
         if not turns:
             break
-        knob, factor, opposite = turns.pop(0)
+        turns.sort(key=lambda turn: turn[0])
+        order, knob, factor = turns.pop(0)
         candidate = scaled(best, knob, factor)
         if (loss := trial(candidate)) < best_loss - MIN_GAIN:
             best, best_loss = candidate, loss
-            turns.append((knob, factor, 0))
-        elif opposite:
-            turns.append((knob, opposite, 0))
+            turns.append((1, knob, factor))
+        elif order == 0:
+            turns.append((2, knob, 1 / factor))
     return best
 
 
@@ -133,6 +137,12 @@ class Racetrack:
         self.valid = validation_rows(self.corpus, flags.valid_tokens, 128, keep_tails=False)
         self.folder = Path(flags.output_dir).expanduser()
         self.folder.mkdir(parents=True, exist_ok=True)
+        self.code = [
+            zlib.crc32(str(source_files()).encode()),
+            version("torch"),
+            version("transformers"),
+        ]
+        self.made: set[str] = set()
         self.trials: list[Settings] = []
         say(self.corpus.description)
 
@@ -146,6 +156,9 @@ class Racetrack:
         if key not in known:
             known[key] = make()
             write_json(path, known)
+            self.made.add(key)
+        elif key not in self.made and self.code in what:
+            say(f"warning: a time comes from an earlier race; delete {path} to take all in one go")
         return known[key]
 
     def enter(self, settings: Settings) -> Contestant:
@@ -170,9 +183,8 @@ class Racetrack:
                 "curve": curve,
             }
 
-        # The rivals' recipes are fixed; ours is whatever the code says today.
-        code = zlib.crc32(str(source_files()).encode()) if settings.get("preset") == "cpu" else None
-        result = self.remembered([settings, points, code], run)
+        # A trial gives only a loss. A time holds only for the code that took it.
+        result = self.remembered([settings, self.code if points > 1 else None], run)
         say(f"loss {result['loss']:.3f} in {result['seconds']:.0f} s: {json.dumps(settings)}")
         return result
 
@@ -254,8 +266,8 @@ def draw(runs: dict[str, Settings], path: Path, title: str) -> None:
 
 
 def race(flags: Race, world: World) -> Iterator[dict[str, Any]]:
-    if importlib.util.find_spec("matplotlib") is None:
-        raise InputError("the race's picture needs matplotlib; run `pip install '.[bench]'`")
+    if not all(map(importlib.util.find_spec, ["matplotlib", "transformers"])):
+        raise InputError("the race needs matplotlib and transformers; run `pip install '.[bench]'`")
     track = Racetrack(flags, world)
     peer_start = track.fastest_peer(vars(PeerSettings(num_steps=flags.trial_tokens // 2048)), False)
     runs = {PEER: track.rival(PEER, peer_start), KBERT: track.rival(KBERT, KBERT_START)}

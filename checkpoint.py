@@ -48,11 +48,11 @@ def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str
         partial.chmod(usual_mode)
 
 
-def _checksum(tensors: Mapping[str, Tensor], progress: str) -> str:
-    checksum = zlib.crc32(progress.encode())
+def checksum(tensors: Mapping[str, Tensor], progress: str = "") -> str:
+    crc = zlib.crc32(progress.encode())
     for name in sorted(tensors):
-        checksum = zlib.crc32(tensors[name].numpy().data, zlib.crc32(name.encode(), checksum))
-    return f"{checksum:08x}"
+        crc = zlib.crc32(tensors[name].numpy().data, zlib.crc32(name.encode(), crc))
+    return f"{crc:08x}"
 
 
 def checkpoints(folder: Path) -> list[Path]:
@@ -66,7 +66,7 @@ def save(folder: Path, tensors: dict[str, Tensor], progress: Mapping[str, Any], 
     metadata = {
         "format_version": str(FORMAT_VERSION),
         "progress": text,
-        "crc32": _checksum(tensors, text),
+        "crc32": checksum(tensors, text),
     }
     for leftover in (*folder.glob(".*.partial"), *folder.glob(".tmp*")):  # of a killed run
         leftover.unlink()
@@ -87,7 +87,7 @@ def load_newest(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]] | None
                 if int(metadata["format_version"]) > FORMAT_VERSION:
                     raise InputError(f"{path} was written by a newer lmsprint; update to resume it")
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            if metadata["crc32"] == _checksum(tensors, metadata["progress"]):
+            if metadata["crc32"] == checksum(tensors, metadata["progress"]):
                 return tensors, json.loads(metadata["progress"])
         except (SafetensorError, KeyError, ValueError):
             pass

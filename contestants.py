@@ -235,7 +235,7 @@ def fastest_peer(
     world: World,
     repeats: int,
 ) -> Peer:
-    """The best of its attention kinds and the precisions, and of that one compiled or not."""
+    """The best of its attention kinds and the precisions, then of each kind compiled."""
     kinds = ["sdpa"]
     if world.device.type == "cpu" and PeerSettings(**settings).row_length <= MAX_EAGER_ATTENTION:
         kinds.append("eager")
@@ -254,7 +254,8 @@ def fastest_peer(
     best = fastest([Peer({**settings, **choice}, corpus, world) for choice in choices])
     if not may_compile:
         return best
-    return fastest([best, Peer(vars(best.settings) | {"compile": True}, corpus, world)])
+    compiled = (vars(best.settings) | {"compile": True, "attention": kind} for kind in kinds)
+    return fastest([best, *(Peer(choice, corpus, world) for choice in compiled)])
 
 
 def peak_bytes(contestant: Contestant, world: World) -> int:

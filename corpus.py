@@ -141,6 +141,8 @@ def load_corpus(
         "validation data": valid.scan(),
         "tokenizer": tokenizer.fingerprint,
     }
+    if not flags.train_data and flags.default_data in HUB_CORPORA:
+        digests["published corpus"] = HUB_CORPORA[flags.default_data].repo
     description = (
         f"training on {origin} ({len(train):,} tokens); validating on {held_out} "
         f"({min(len(valid), flags.valid_tokens):,} tokens); tokenizer: {tokenizer.name}"

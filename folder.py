@@ -20,6 +20,7 @@ from hf import EXPORT_FILES
 
 FORMAT_VERSION = 1  # of run.json, metrics.jsonl and result.json
 LOCK = ".lock"
+SOURCE_CHANGED = "changed since this run began"
 OWN_FILES = [
     f"checkpoints/{checkpoint.PATTERN}",
     *(f"model/{name}" for name in EXPORT_FILES),
@@ -119,7 +120,7 @@ class RunFolder:
                     for name in digests
                     if old["source"].get(name, digests[name]) != digests[name]
                 ]:
-                    say(f"warning: changed since this run began: {', '.join(changed)}")
+                    say(f"warning: {SOURCE_CHANGED}: {', '.join(changed)}")
                 return old
             if not overwrite:
                 raise InputError(

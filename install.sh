@@ -17,13 +17,15 @@ fi
 
 echo "installing into .venv; the first time takes a few minutes" >&2
 if ! .venv/bin/python -c 'import torch' 2>/dev/null; then
-  # The default wheels need a CUDA 13 driver, which is version 580 or newer.
-  driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | head -n 1) || true
-  if [[ $driver =~ ^([0-9]+)\. ]] && ((BASH_REMATCH[1] < 580)); then
-    .venv/bin/pip install --quiet "$torch" --index-url https://download.pytorch.org/whl/cu126 >&2
-  else
-    .venv/bin/pip install --quiet "$torch" >&2
+  # The default wheels need a CUDA 13 driver: version 580 or newer. Of the CUDA 12 builds, only
+  # torch 2.11's supports compute capability 10 and above.
+  gpu=$(nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null) || true
+  build=("$torch")
+  if [[ $gpu =~ ^([0-9]+)[0-9.]*,\ ([0-9]+) ]] && ((BASH_REMATCH[1] < 580)); then
+    build=("$torch" --index-url https://download.pytorch.org/whl/cu126)
+    ((BASH_REMATCH[2] < 10)) || build=(torch==2.11.0 --index-url https://download.pytorch.org/whl/cu128)
   fi
+  .venv/bin/pip install --quiet "${build[@]}" >&2
 fi
 .venv/bin/pip install --quiet --editable ".${1:+[$1]}" >&2
 echo "$wanted" >"$stamp"

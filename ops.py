@@ -312,6 +312,10 @@ def _loss_and_grads(
     return [loss, d_hidden, d_head, d_bias]
 
 
+def _loss_and_grads_plain(inputs: list[Tensor], cap: float, need_grads: bool) -> list[Tensor]:
+    return _loss_and_grads(softmax_loss_plain, inputs, cap, need_grads)
+
+
 @torch.library.custom_op(f"{NAMESPACE}::loss_and_grads", mutates_args=())
 def _loss_and_grads_triton(inputs: list[Tensor], cap: float, need_grads: bool) -> list[Tensor]:
     return _loss_and_grads(softmax_loss_triton, [x.contiguous() for x in inputs], cap, need_grads)
@@ -320,32 +324,6 @@ def _loss_and_grads_triton(inputs: list[Tensor], cap: float, need_grads: bool) -
 @_loss_and_grads_triton.register_fake
 def _(inputs: list[Tensor], cap: float, need_grads: bool) -> list[Tensor]:
     return [inputs[2].new_empty(()), *(x.new_empty(x.shape) for x in inputs[:3])]
-
-
-class _LinearCrossEntropy(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        head: Tensor,
-        bias: Tensor,
-        labels: Tensor,
-        weights: Tensor,
-        cap: float,
-        kernels: bool,
-        need_grads: bool,
-    ) -> Tensor:
-        inputs = [hidden, head, bias, labels, weights]
-        if kernels:
-            loss, *grads = _loss_and_grads_triton(inputs, cap, need_grads)
-        else:
-            loss, *grads = _loss_and_grads(softmax_loss_plain, inputs, cap, need_grads)
-        ctx.save_for_backward(*grads)
-        return loss
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return *(grad * upstream for grad in ctx.saved_tensors), None, None, None, None, None
 
 
 def linear_cross_entropy(
@@ -363,9 +341,15 @@ def linear_cross_entropy(
     """
     if bias is None:
         bias = head.new_zeros(len(head))
-    return _LinearCrossEntropy.apply(
-        hidden, head, bias, labels, weights, float(cap), kernels, torch.is_grad_enabled()
-    )
+    inputs, need_grads = [hidden, head, bias, labels, weights], torch.is_grad_enabled()
+    run = _loss_and_grads_triton if kernels else _loss_and_grads_plain
+    loss, *grads = run([x.detach() for x in inputs], float(cap), need_grads)
+    # Adds zero, with exactly those gradients. A custom autograd function would do the same, but
+    # it keeps torch.compile from caching the traced graph.
+    for x, grad in zip(inputs[:3], grads, strict=True) if need_grads else []:
+        tangent = (x * grad).sum()
+        loss = loss + (tangent - tangent.detach())
+    return loss
 
 
 def sampled_cross_entropy(

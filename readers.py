@@ -22,7 +22,7 @@ TEXT_SUFFIXES = (".txt", ".text", ".md")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 RAW_SUFFIXES = (*TEXT_SUFFIXES, *JSON_SUFFIXES, ".parquet")
 NOT_DATA = re.compile(
-    r"[._].*|readme\..*|licen[sc]e\..*|merges\.txt|(tokenizer.*|vocab|config|dataset_infos?)\.json",
+    r"\..*|(readme|licen[sc]e)\.\w+|merges\.txt|(tokenizer.*|vocab|config|dataset_infos?)\.json",
     re.IGNORECASE,
 )
 TEXT_FIELDS = ("text", "content", "body", "document")
@@ -78,8 +78,10 @@ def _matches(path: Path) -> list[Path]:
     known = next(part for part in (path, *path.parents) if os.path.exists(part))
     if known == path:
         return [path]
-    names = glob.glob(str(path.relative_to(known)), root_dir=known, recursive=True)
-    return [known / name for name in sorted(names)]
+    names = sorted(glob.glob(str(path.relative_to(known)), root_dir=known, recursive=True))
+    if others := [name for name in names if NOT_DATA.fullmatch(Path(name).name)]:
+        say(f"{path}: passing over {len(others)} other file(s), such as {others[0]}")
+    return [known / name for name in names if name not in others]
 
 
 def _files_under(path: Path) -> list[Path]:
@@ -92,10 +94,10 @@ def _files_under(path: Path) -> list[Path]:
 
 def _data_only(names: list[str], where: str) -> list[str]:
     """A folder's shards if it has any, and otherwise its raw files."""
-    names = [name for name in names if not NOT_DATA.fullmatch(Path(name).name)]
-    data = [name for name in names if suffix(name) == ".bin"]
-    data = data or [name for name in names if suffix(name) in RAW_SUFFIXES]
-    if others := sorted(set(names) - set(data)):
+    usable = [name for name in names if not NOT_DATA.fullmatch(Path(name).name)]
+    data = [name for name in usable if suffix(name) == ".bin"]
+    data = data or [name for name in usable if suffix(name) in RAW_SUFFIXES]
+    if others := sorted(set(names) - set(data) - {"tokenizer.json"}):
         say(f"{where}: passing over {len(others)} other file(s), such as {others[0]}")
     return data
 
@@ -114,10 +116,11 @@ def read_documents(path: Path, flags: ReadFlags) -> Iterator[Document]:
         yield _text_blocks(path, flags)
     else:
         with _open_text(path, flags) as stream:
-            for blank, lines in itertools.groupby(stream, str.isspace):
-                if not blank:
-                    texts = lines if flags.split_on == "line" else ["".join(lines)]  # noqa: B031
-                    yield from ([text.removesuffix("\n")] for text in texts)
+            if flags.split_on == "line":
+                yield from ([line.removesuffix("\n")] for line in stream)
+            else:
+                runs = itertools.groupby(stream, str.isspace)
+                yield from (["".join(run).removesuffix("\n")] for blank, run in runs if not blank)
 
 
 def _text_blocks(path: Path, flags: ReadFlags) -> Iterator[str]:
@@ -211,9 +214,11 @@ def _json_values(stream: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
 
 def _json_documents(stream: TextIO, path: Path, flags: ReadFlags) -> Iterator[Document]:
     field: str | None = None
-    for line, value in _json_values(stream, path):
+    values = _json_values(stream, path)
+    head = list(itertools.islice(values, 2))
+    for line, value in itertools.chain(head, values):
         where = f"{path}, line {line}"
-        for record in [value] if field else _unwrapped(value, flags):
+        for record in _unwrapped(value, flags) if len(head) == 1 else [value]:
             if isinstance(record, dict) and record:
                 if field not in record:
                     field = _choose_field(list(record), field or flags.text_field, where)
@@ -227,12 +232,12 @@ def _json_documents(stream: TextIO, path: Path, flags: ReadFlags) -> Iterator[Do
 
 
 def _unwrapped(value: Any, flags: ReadFlags) -> list[Any]:
-    """The records of {"data": [...]} or of {"text": [...]}; anything else is one record."""
+    """The records of a file that is {"data": [...]} or {"text": [...]}, or else one record."""
     if not isinstance(value, dict):
         return [value]
     wanted = [flags.text_field.lower()] if flags.text_field else TEXT_FIELDS
     named = [item for key, item in value.items() if key.strip().lower() in wanted]
-    lists = [item for item in named or value.values() if isinstance(item, list)]
+    lists = [item for item in named or value.values() if isinstance(item, list) and item]
     if len(lists) == 1 and (named or all(isinstance(record, dict) for record in lists[0])):
         return lists[0]
     return [value]

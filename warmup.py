@@ -124,7 +124,7 @@ def choose_path(model: Transformer, flags: RunFlags, world: World) -> bool:
     model.kernels = (
         flags.kernels
         and _passes(check_loss_kernel, "the loss kernel", model, world)
-        and _passes(check_muon_kernel, "Muon's kernel", model, world)
+        and (not bf16 or _passes(check_muon_kernel, "Muon's kernel", model, world))
     )
     model.flex = flags.compile and _passes(check_flex, "flex attention", model, world)
     return model.flex  # on a GPU, SDPA reads the layout on the host, which one graph cannot hold
@@ -179,6 +179,7 @@ def warm_up(
     """Returns the shape of the micro-batches. Weights and optimizer state stay as they were."""
     model, world = optimizer.model, optimizer.world
     compiled = choose_path(model, flags, world)
+    optimizer.warm_up()  # first, so that NCCL takes its buffers while memory is free
     shape = BatchShape(micro_batch_rows(model, steps, world), steps.row_length, targets_per_row)
     while True:
         vars(model).pop("loss", None)
@@ -203,7 +204,7 @@ def warm_up(
             break
         gc.collect()
         torch.cuda.empty_cache()
-    optimizer.warm_up()
+    optimizer.zero_grad()
     softmax = (
         f"softmax sampled at {len(options.shortlist.ids)}" if options.shortlist else "full softmax"
     )

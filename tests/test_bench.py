@@ -151,9 +151,9 @@ def test_tuning_keeps_gains_and_turns_back_from_losses():
         )
 
     tried, start = [], vars(bench_race.PeerSettings())
-    assert bench_race.tune(start, trial, 8) == start | {"learning_rate": 2.25e-3, "mask_prob": 0.45}
-    assert len(tried) == 8
-    for knob in ("model_dim", "batch_size", "local_window"):
+    best = bench_race.tune(start, trial, 10)
+    assert best == start | {"learning_rate": 2.25e-3, "mask_prob": 0.45} and len(tried) == 10
+    for knob in ("num_layers", "model_dim", "batch_size", "local_window"):
         assert len({settings[knob] for settings in tried}) > 1
 
 

@@ -62,6 +62,14 @@ def test_a_learning_rate_means_adamw_and_says_so(capsys):
     assert "means AdamW" in capsys.readouterr().err
 
 
+def test_flags_do_what_they_say_or_say_that_they_do_nothing(capsys):
+    words = "--mask_prob 0.15 --tie_head false --lr_head 0 --max_length 64"
+    flags, _ = configure(words.split())
+    assert (flags.mask_prob_end, flags.rate("head")) == (0.15, 0)
+    assert "--global_window has no effect" in capsys.readouterr().err
+    assert configure(["--preset", "base", "--mask_prob", "0.3"])[0].mask_prob_end == 0.12
+
+
 def test_help_explains_every_flag_with_the_presets_default(capsys):
     with pytest.raises(SystemExit) as stop:
         configure(["--help", "--preset", "base"])

@@ -96,12 +96,12 @@ def test_predict_agrees_with_the_fill_mask_pipeline(finished_run, capsys):
 
 
 def test_predict_answers_a_file_in_order(finished_run, tmp_path, capsys):
-    lines = ["[MASK] fox [MASK]", "no mask, but a [SEP]", "The [MASK]"]
+    lines = ["[MASK] fox [MASK]", "no mask, but a [SEP]", "", "The [MASK]"]
     (tmp_path / "in.txt").write_text("\n".join(lines))
     run_main(predict, "--model", finished_run / "model", "--input", tmp_path / "in.txt")
     answers = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     assert [(a["input"], len(a["masks"])) for a in answers] == list(
-        zip(lines, [2, 0, 1], strict=True)
+        zip(lines, [2, 0, 0, 1], strict=True)
     )
     assert "no [MASK]" in refusal(capsys, predict, "--model", finished_run, "--text", "plain")
 

@@ -61,7 +61,7 @@ def test_empty_records_are_blank_and_half_a_surrogate_is_replaced(tmp_path):
 
 @pytest.mark.parametrize(
     ("split_on", "expected"),
-    [("file", ["a\nb\n\n \nc\n"]), ("blank", ["a\nb", "c"]), ("line", ["a", "b", "c"])],
+    [("file", ["a\nb\n\n \nc\n"]), ("blank", ["a\nb", "c"]), ("line", ["a", "b", "", " ", "c"])],
 )
 def test_text_files(tmp_path, split_on, expected):
     assert read(tmp_path / "a.txt", "\ufeffa\r\nb\r\n\r\n \r\nc\r\n", split_on=split_on) == expected
@@ -83,6 +83,8 @@ def test_parquet(tmp_path):
         ("a.jsonl", LINES + '{"text": oops}\n' + LINES, "a.jsonl, line 4: .* not valid JSON"),
         ("a.jsonl", LINES + '{"text": "cut', "line 4: .* not valid JSON"),
         ("a.jsonl", LINES + '{"title": "x"}', "line 4: no field 'text' among 'title'"),
+        ("a.jsonl", '{"article": "a", "tags": []}', "no field 'text'"),
+        ("a.jsonl", '{"article": "a", "replies": [{"text": "b"}]}\n' * 2, "no field 'text'"),
         ("a.jsonl", '{"text": 5}', "line 1: expected text, not 5"),
         ("a.jsonl", '{"text": 0}', "line 1: expected text, not 0"),
         ("a.jsonl", '["id", "some text"]\n["id", "more"]', "line 2: .* second array"),
@@ -94,7 +96,7 @@ def test_parquet(tmp_path):
         ("a.parquet", "PAR1", "not a whole Parquet file"),
         ("a.docx", "x", "cannot read this kind"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_bad_files_are_named_with_their_line(tmp_path, name, content, expected):
     with pytest.raises(InputError, match=expected):
@@ -116,5 +118,6 @@ def test_finding_files(tmp_path):
     expected = [folder / "b.txt", folder / "sub/a.jsonl.gz"]
     assert find_files([str(folder), str(folder / "b.txt")]) == expected
     assert find_files([f"{tmp_path}/*/*.txt"]) == find_files([f"{folder}/*.txt"]) == expected[:1]
+    assert find_files([f"{folder}/[bRt]*"]) == expected[:1]
     with pytest.raises(InputError, match="no data files at"):
         find_files([str(folder), f"{tmp_path}/*.bin"])

@@ -63,11 +63,10 @@ def test_the_compile_cache_is_not_under_the_home_folder(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("driver", "gpus", "older_cuda"), [("550.54.15", 8, True), ("580.65", 1, False)]
+    ("driver", "gpus", "build"),
+    [("550.54.15, 9.0", 8, "/cu126"), ("570.1, 12.0", 1, "/cu128"), ("580.65, 9.0", 1, "==2.13.0")],
 )
-def test_speedrun_installs_a_torch_for_the_driver_and_uses_every_gpu(
-    tmp_path, driver, gpus, older_cuda
-):
+def test_speedrun_installs_a_torch_for_the_driver_and_uses_every_gpu(tmp_path, driver, gpus, build):
     for name in ("speedrun.sh", "install.sh", "pyproject.toml"):
         (tmp_path / name).write_bytes((ROOT / name).read_bytes())
         (tmp_path / name).chmod(0o755)
@@ -86,7 +85,7 @@ def test_speedrun_installs_a_torch_for_the_driver_and_uses_every_gpu(
         text=True,
         check=True,
     )
-    assert "torch==" in done.stderr and ("cu126" in done.stderr) == older_cuda
+    assert f"{build}\n" in done.stderr
     assert ("--nproc_per_node=8" in done.stdout) == (gpus == 8) and done.stdout.endswith(
         "train_mlm.py --seed 1\n"
     )

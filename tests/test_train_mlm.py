@@ -141,6 +141,9 @@ def test_a_base_model_is_the_start_and_zero_steps_only_score_it(
         json.loads(capsys.readouterr().out)["val_loss"] == losses(finished_run, "val_loss")[-1][1]
     )
     assert_close(exported_weights(tmp_path), exported_weights(finished_run), atol=0, rtol=0)
+    assert "base model is not the same" in refusal(
+        capsys, train_mlm, *smoke, "--num_steps", 0, "--output_dir", tmp_path
+    )
     assert "its own --base_model" in refusal(
         capsys,
         train_mlm,
