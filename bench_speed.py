@@ -44,7 +44,7 @@ class Speed(DataFlags):
     lengths: tuple[int, ...] = (512, 8192)  # of rows
     model_dim: int = 512  # of both models, with heads of 64 and ModernBERT's MLP
     num_layers: int = 3  # one global and two local, repeated
-    batch_size: int = 8192  # tokens a step
+    batch_sizes: tuple[int, ...] = (32768, 8192)  # tokens a step, at each length
     rounds: int = 3  # turns that each side takes
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # of both models
     compile: bool = True  # ours, and the peer if that makes it faster
@@ -52,6 +52,8 @@ class Speed(DataFlags):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "rounds")
+        if len(self.lengths) != len(self.batch_sizes):
+            raise InputError("give as many --batch_sizes as --lengths")
 
     def settings(self, length: int, batch_size: int) -> dict[str, Any]:
         """ModernBERT's shape and its full softmax, in our flags."""
@@ -120,8 +122,8 @@ def side_by_side(
 
 def step(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
     repeats = 10 if world.device.type == "cuda" else 1
-    for length in flags.lengths:
-        ours = Ours(flags.settings(length, flags.batch_size), corpus, world)
+    for length, batch_size in zip(flags.lengths, flags.batch_sizes, strict=True):
+        ours = Ours(flags.settings(length, batch_size), corpus, world)
         shape = peer_of_same_shape(ours)
         peer = fastest_peer(shape, [shape["precision"]], flags.compile, corpus, world, repeats)
         yield from side_by_side(ours, peer, world, flags.rounds, repeats)

@@ -5,7 +5,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -250,12 +250,25 @@ def fastest_peer(
             say(f"peer, {peer.path}: {peer.settings.batch_size / min(times[peer]):,.0f} tokens/s")
         return min(peers, key=lambda peer: min(times[peer]))
 
-    choices = ({"precision": p, "attention": a} for p, a in itertools.product(precisions, kinds))
-    best = fastest([Peer({**settings, **choice}, corpus, world) for choice in choices])
-    if not may_compile:
-        return best
-    compiled = (vars(best.settings) | {"compile": True, "attention": kind} for kind in kinds)
-    return fastest([best, *(Peer(choice, corpus, world) for choice in compiled)])
+    whole = PeerSettings(**settings)
+    rows = -(-whole.batch_size // whole.row_length // whole.grad_accum_per_device)
+
+    def probe(**choice: Any) -> Peer:  # one micro-batch a step is enough to choose by
+        small = replace(whole, batch_size=rows * whole.row_length, grad_accum_per_device=1)
+        return Peer(vars(small) | choice, corpus, world)
+
+    best = fastest([probe(precision=p, attention=kind) for p in precisions for kind in kinds])
+    if may_compile:
+        precision = best.settings.precision
+        best = fastest(
+            [best, *(probe(precision=precision, attention=k, compile=True) for k in kinds)]
+        )
+    best.settings = replace(
+        best.settings,
+        batch_size=whole.batch_size,
+        grad_accum_per_device=whole.grad_accum_per_device,
+    )
+    return best
 
 
 def peak_bytes(contestant: Contestant, world: World) -> int:

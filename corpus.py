@@ -61,9 +61,7 @@ HUB_CORPORA = {
 
 @dataclass(frozen=True)
 class DataFlags(ReadFlags):
-    train_data: tuple[
-        str, ...
-    ] = ()  # shards or raw files: paths, folders, globs, hf://datasets/...
+    train_data: tuple[str, ...] = ()  # shards or raw files: paths, folders, globs, hf://datasets/
     valid_data: tuple[str, ...] = ()  # the same; by default the last documents are held out
     default_data: Literal["docstrings", "fineweb-edu", "kbert"] = "docstrings"  # if none is given
     tokenizer: str | None = None  # a tiktoken name, a Hub id, a tokenizer.json or its folder

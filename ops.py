@@ -29,7 +29,7 @@ NAMESPACE = "lmsprint_" + re.sub(r"\W", "_", __name__)
 FLEX_BLOCK = 128
 BAND_BLOCK = 16
 MAX_BANDED_WINDOW = 129  # past this, a band wastes too much work on keys of other documents
-QUERY_CHUNK = 256
+QUERY_CHUNK = 512
 
 
 class Layout(NamedTuple):
@@ -151,7 +151,7 @@ def _chunks(
     while begin < len(firsts):
         end = min(begin + QUERY_CHUNK, len(firsts))
         # Ending where a document ends usually saves the mask; short documents share a chunk.
-        earliest = begin + QUERY_CHUNK // 4
+        earliest = begin + QUERY_CHUNK // 8
         end = next((i for i in range(earliest, end) if firsts[i] >= stops[i - 1]), end)
         rows, keys = slice(begin, end), slice(firsts[begin], stops[end - 1])
         scores = q[:, rows] @ k[:, keys].mT

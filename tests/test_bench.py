@@ -187,7 +187,18 @@ def test_speed_measures_every_part(tmp_path, shard_folder, capsys):
         "--rounds",
         1,
     )
-    words += "--lengths", 32, 256, "--model_dim", 64, "--batch_size", 256, "--compile", "false"
+    words += (
+        "--lengths",
+        32,
+        256,
+        "--model_dim",
+        64,
+        "--batch_sizes",
+        256,
+        256,
+        "--compile",
+        "false",
+    )
     ours, peer, long_ours, _, scaling, loader, prepare = rows_of(tmp_path, "speed", *words)
     assert ours["times the peer"]["median"] == pytest.approx(
         ours["tokens/s"]["median"] / peer["tokens/s"]["median"]

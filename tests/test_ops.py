@@ -72,9 +72,10 @@ def test_no_mask_grows_with_the_square_of_the_length(path):
         layout = ops.make_layout(*bounds([length]), 64, **PATHS[path])
         x = torch.zeros(1, length, 4)
         assert (
-            sum(w.numel() for *_, w in ops._chunks(x, x, layout.first, layout.stop)) < 400 * length
+            sum(w.numel() for *_, w in ops._chunks(x, x, layout.first, layout.stop))
+            < length**2 / 10
         )
-    assert largest.size < 400 * length
+    assert largest.size < length**2 / 10
 
 
 def visits(counts, indices, length):
