@@ -15,6 +15,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from checkpoint import write_json
 from contestants import (
     Contestant,
@@ -71,7 +73,7 @@ CURVE_POINTS = 8
 @dataclass(frozen=True)
 class Race(DataFlags):
     peer_tokens: int = 8_000_000  # the length of each rival's final run
-    trial_tokens: int = 1_500_000  # of its first trial; later trials get as much time
+    trial_tokens: int = 1_000_000  # of its first trial; later trials get as much time
     trials: int = 9  # for each rival
     compile: bool = True  # in final runs; trials are never compiled
     output_dir: str = "runs/race"  # for the picture, and finished runs, which are not repeated
@@ -141,25 +143,27 @@ class Racetrack:
             zlib.crc32(str(source_files()).encode()),
             version("torch"),
             version("transformers"),
+            torch.get_num_threads(),
         ]
         self.made: set[str] = set()
         self.trials: list[Settings] = []
         say(self.corpus.description)
 
-    def remembered(self, what: Any, make: Callable[[], Any]) -> Any:
+    def remembered(self, what: list[Any], make: Callable[[], Any]) -> Any:
         """An interrupted race goes on where it was. Other data or hardware start afresh."""
-        path = self.folder / "runs.json"
-        key = json.dumps(
-            [what, self.corpus.digests, self.flags.valid_tokens, device_name(self.world.device)]
-        )
-        known = json.loads(path.read_bytes()) if path.exists() else {}
-        if key not in known:
-            known[key] = make()
-            write_json(path, known)
+        path, chip = self.folder / "runs.json", device_name(self.world.device).partition(",")[0]
+        key = json.dumps([what, self.corpus.digests, self.flags.valid_tokens, chip])
+
+        def known() -> dict[str, Any]:
+            return json.loads(path.read_bytes()) if path.exists() else {}
+
+        if key not in known():
+            made = {key: make()}
+            write_json(path, known() | made)
             self.made.add(key)
         elif key not in self.made and self.code in what:
             say(f"warning: a time comes from an earlier race; delete {path} to take all in one go")
-        return known[key]
+        return known()[key]
 
     def enter(self, settings: Settings) -> Contestant:
         return (Ours if "preset" in settings else Peer)(settings, self.corpus, self.world)
@@ -188,8 +192,9 @@ class Racetrack:
         say(f"loss {result['loss']:.3f} in {result['seconds']:.0f} s: {json.dumps(settings)}")
         return result
 
-    def rival(self, name: str, start: Settings) -> Settings:
-        """Its final run, with the settings that won its trials."""
+    def tuned(self, name: str) -> Settings:
+        """The settings that won a rival's trials."""
+        start = KBERT_START if name == KBERT else self.fastest_peer(vars(PeerSettings()), False)
         start = start | {
             "compile": False,
             "num_steps": math.ceil(self.flags.trial_tokens / start["batch_size"]),
@@ -199,7 +204,7 @@ class Racetrack:
             pair = {
                 i: self.enter(s | {"num_steps": 100}).step for i, s in enumerate([start, settings])
             }
-            times = interleaved(pair, self.world, rounds=min(25, start["num_steps"]))
+            times = interleaved(pair, self.world, rounds=min(15, start["num_steps"]))
             return math.ceil(
                 start["num_steps"] * statistics.median(times[0]) / statistics.median(times[1])
             )
@@ -214,7 +219,11 @@ class Racetrack:
             self.trials.append({"rival": name, "settings": settings, "loss": result["loss"]})
             return result["loss"]
 
-        best = tune(start, trial, self.flags.trials)
+        return tune(start, trial, self.flags.trials)
+
+    def rival(self, name: str) -> Settings:
+        """Its final run, on its fastest path."""
+        best = self.tuned(name)
         best = best | {"num_steps": math.ceil(self.flags.peer_tokens / best["batch_size"])}
         final = (
             self.fastest_peer(best, self.flags.compile)
@@ -226,7 +235,7 @@ class Racetrack:
     def fastest_peer(self, settings: Settings, may_compile: bool) -> Settings:
         def choose() -> Settings:
             precisions = ["fp32", "bf16"] if has_fast_bf16(self.world.device) else ["fp32"]
-            repeats = min(15, settings["num_steps"] // 4 + 1)
+            repeats = min(10, self.flags.peer_tokens // 10**5 + 1)
             probe = settings | {"num_steps": 1000}
             peer = fastest_peer(probe, precisions, may_compile, self.corpus, self.world, repeats)
             return vars(replace(peer.settings, num_steps=settings["num_steps"]))
@@ -269,8 +278,7 @@ def race(flags: Race, world: World) -> Iterator[dict[str, Any]]:
     if not all(map(importlib.util.find_spec, ["matplotlib", "transformers"])):
         raise InputError("the race needs matplotlib and transformers; run `pip install '.[bench]'`")
     track = Racetrack(flags, world)
-    peer_start = track.fastest_peer(vars(PeerSettings(num_steps=flags.trial_tokens // 2048)), False)
-    runs = {PEER: track.rival(PEER, peer_start), KBERT: track.rival(KBERT, KBERT_START)}
+    runs = {name: track.rival(name) for name in (PEER, KBERT)}
     for name in (PEER, KBERT):
         rival = runs[name]
         ours = track.chase(rival["loss"], flags.peer_tokens // 5)
