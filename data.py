@@ -168,7 +168,10 @@ class RowReader:
         """A step's sample of the vocabulary. The chances lie end to end on a line of length
         `size`, and a comb at a random offset picks from it, so no token is picked twice."""
         if size not in self._chances:
-            self._chances[size] = _capped_at_one(self.token_counts**0.75, size)
+            weights = self.token_counts**0.75
+            # A tied head starts out predicting the input, so the mask needs refuting at every step.
+            weights[self.tokenizer.mask] = weights.sum()
+            self._chances[size] = _capped_at_one(weights, size)
         chances = self._chances[size]
         offset = np.random.PCG64([self.seed, SHORTLIST, step]).random_raw() / 2**64
         ids = np.searchsorted(chances.cumsum()[:-1], offset + np.arange(size), "right")

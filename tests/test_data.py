@@ -133,6 +133,7 @@ def test_a_shortlist_estimates_the_softmax_sum_without_bias(shard_folder, tokeni
     assert all(
         len(set(sample.ids.tolist())) == 64 and sample.log_chances.max() == 0 for sample in samples
     )
+    assert all(tokenizer.mask in sample.ids for sample in samples)
     sums = torch.stack([sampled_cross_entropy(*operands, *sample).exp() for sample in samples])
     assert sums.std() > 0 and sums.mean().item() == pytest.approx(
         linear_cross_entropy(*operands).exp().item(), rel=1e-3

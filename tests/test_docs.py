@@ -1,0 +1,39 @@
+import re
+import shlex
+
+import pytest
+from helpers import ROOT, documents, run_main, write_jsonl
+
+import predict
+import prepare
+import train_mlm
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "records/README.md"]
+
+
+def commands(page, script):
+    text = page.read_text().replace("\\\n", " ")
+    found = re.findall(rf"^(?:python|torchrun \S+) {script} (.*)$", text, re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in found]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere_and_training_commands_parse(page):
+    for target in re.findall(r"\]\(([^)#]+)[^)]*\)", page.read_text()):
+        assert (page.parent / target).exists(), target
+    for words in commands(page, "train_mlm.py"):
+        train_mlm.configure(words)
+
+
+def test_the_commands_for_your_own_data_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my_texts").mkdir()
+    write_jsonl(tmp_path / "my_texts/a.jsonl", documents(100))
+    for words in commands(ROOT / "docs/data.md", "prepare.py"):
+        run_main(prepare, *words)
+    for words in commands(ROOT / "docs/data.md", "train_mlm.py"):
+        assert run_main(train_mlm, *words, "--preset", "smoke") == 0
+    run_main(predict, *commands(ROOT / "docs/runs.md", "predict.py")[0])
+    assert (
+        '"masks": [[' in capsys.readouterr().out and len(list(tmp_path.glob("runs/*/model"))) == 2
+    )
