@@ -247,7 +247,7 @@ class Stages:
     def enter_peer(self, settings: dict[str, Any], compiled: bool) -> Peer:
         if compiled:
             return Peer(settings | {"compile": True}, self.corpus, self.world)
-        return fastest_peer(settings, [settings["precision"]], False, self.corpus, self.world, 1)
+        return fastest_peer(settings, [settings["precision"]], False, self.corpus, self.world, 2)
 
 
 def _out_of_time() -> None:

@@ -74,7 +74,7 @@ CURVE_POINTS = 8
 class Race(DataFlags):
     peer_tokens: int = 8_000_000  # the length of each rival's final run
     trial_tokens: int = 1_000_000  # of its first trial; later trials get as much time
-    trials: int = 9  # for each rival
+    trials: int = 8  # for each rival
     compile: bool = True  # in final runs; trials are never compiled
     output_dir: str = "runs/race"  # for the picture, and finished runs, which are not repeated
 

@@ -130,10 +130,15 @@ def step(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]
 
 
 def scaling(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
-    """Forward and backward only: the optimizer's fixed cost would flatter the ratio."""
+    """Forward and backward only: the optimizer's fixed cost would flatter the ratio. Uncompiled,
+    as each size would cost a compilation."""
     length, passes = flags.lengths[0], {}
     for tokens in (2 * length, 20 * length):
-        ours = Ours(flags.settings(length, tokens) | {"grad_accum_per_device": 1}, corpus, world)
+        ours = Ours(
+            flags.settings(length, tokens) | {"grad_accum_per_device": 1, "compile": False},
+            corpus,
+            world,
+        )
         _, (batch,), _ = next(ours.steps)
         passes[tokens] = lambda model=ours.model, batch=batch: model(batch).backward()
     small, large = interleaved(passes, world, flags.rounds).values()

@@ -245,7 +245,8 @@ def fastest_peer(
     def fastest(peers: list[Peer]) -> Peer:
         if len(peers) == 1:
             return peers[0]
-        times = interleaved({peer: peer.step for peer in peers}, world, 2, repeats)
+        rounds = 3 if repeats > 1 else 1  # a step that is timed alone is long, and steady
+        times = interleaved({peer: peer.step for peer in peers}, world, rounds, repeats)
         for peer in peers:
             say(f"peer, {peer.path}: {peer.settings.batch_size / min(times[peer]):,.0f} tokens/s")
         return min(peers, key=lambda peer: min(times[peer]))
