@@ -24,6 +24,7 @@ from torch import Tensor
 
 import ops
 import train_mlm
+from bench_classify import classify_speed, random_modernbert
 from bench_speed import side_by_side
 from contestants import (
     Ours,
@@ -36,6 +37,8 @@ from contestants import (
 )
 from corpus import Corpus
 from errors import InputError, say
+from examples import Example
+from model import TaskHead
 from optim import orthogonalise
 from runtime import World, has_fast_bf16, peak_flops, process_seconds
 from shards import ShardWriter, TokenStream, open_shard
@@ -228,6 +231,18 @@ class Stages:
                 "share": times[name] / sum(times.values()),
             }
 
+    def classifier(self) -> Results:
+        """ModernBERT-base's width, with few layers to compile. Lengths are about MNLI's."""
+        tokenizer, rng = self.corpus.tokenizer, np.random.default_rng(0)
+        examples = [
+            Example(tokenizer.frame(rng.choice(tokenizer.ordinary_ids, length)), length % 3)
+            for length in rng.lognormal(3.5, 0.45, 4000).astype(int).tolist()
+        ]
+        model = random_modernbert(tokenizer, 3, self.config.model_dim)
+        head = TaskHead("classify", 512, ("0", "1", "2"))
+        precision = "bf16" if self.dtype == torch.bfloat16 else "fp32"
+        yield from classify_speed(model, tokenizer, head, examples, precision, 3, self.world)
+
     def peer(self) -> Results:
         """Uncompiled first, so that there is a figure if its compilation runs out of time."""
         assert self.ours is not None, "the step did not run"
@@ -275,6 +290,7 @@ def gpu(flags: Gpu, world: World) -> Results:
             stages.attention,
             stages.step,
             stages.profile,
+            stages.classifier,
             stages.peer,
         ):
             try:

@@ -1,6 +1,7 @@
 """Throughput and memory beside transformers' ModernBERT of the same shape and precision.
 
-Also how time grows with the micro-batch, and the speed of the loader and of prepare.py.
+Also how time grows with the micro-batch, the speed of the loader and of prepare.py, and that of
+fine-tuning a classifier on --labelled_data.
 """
 
 import itertools
@@ -9,12 +10,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 import torch.nn.functional as F
 
 import train_mlm
+from bench_classify import classify_speed, random_modernbert
 from contestants import (
     Contestant,
     Ours,
@@ -28,23 +30,29 @@ from contestants import (
 from corpus import Corpus, DataFlags, load_corpus
 from data import BatchShape, RowReader, plan_steps
 from errors import InputError, say
+from families import is_modernbert
 from flags import require_positive
+from hf import load_model
 from prepare import write_shards
 from readers import find_files, read_documents, suffix
 from runtime import World
+from task_classify import Classify
+from tasks import TaskFlags
 from tokenizer import load_tokenizer
 
-Part = Literal["step", "scaling", "loader", "prepare"]
+Part = Literal["step", "scaling", "loader", "prepare", "classify"]
 PREPARE_BYTES = 2**25  # of input files, as they lie on disk
 
 
 @dataclass(frozen=True)
 class Speed(DataFlags):
-    parts: tuple[Part, ...] = ("step", "scaling", "loader", "prepare")  # what to measure
+    parts: tuple[Part, ...] = get_args(Part)  # what to measure
     lengths: tuple[int, ...] = (512, 8192)  # of rows
     model_dim: int = 512  # of both models, with heads of 64 and ModernBERT's MLP
     num_layers: int = 3  # one global and two local, repeated
     batch_sizes: tuple[int, ...] = (32768, 8192)  # tokens a step, at each length
+    labelled_data: tuple[str, ...] = ()  # for the classifier
+    base_model: str | None = None  # a ModernBERT for it; by default a random one of the size above
     rounds: int = 3  # turns that each side takes
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # of both models
     compile: bool = True  # ours, and the peer if that makes it faster
@@ -197,9 +205,32 @@ def prepare(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, An
     }
 
 
+def classify(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
+    if not flags.labelled_data:
+        yield {"part": "classify", "skipped": "it needs --labelled_data"}
+        return
+    if flags.base_model:
+        model, tokenizer = load_model(flags.base_model, needs_head=False)
+    else:
+        tokenizer = corpus.tokenizer
+        model = random_modernbert(tokenizer, flags.num_layers, flags.model_dim)
+    if not is_modernbert(model.config):
+        raise InputError("--base_model must be a ModernBERT, which transformers has a class for")
+    task = Classify(TaskFlags(train_data=flags.labelled_data), tokenizer, None)
+    yield from classify_speed(
+        model, tokenizer, task.head, task.train, flags.precision, flags.rounds, world
+    )
+
+
 def speed(flags: Speed, world: World) -> Iterator[dict[str, Any]]:
     corpus = load_corpus(flags, 10**8)
     say(corpus.description)
-    parts = {"step": step, "scaling": scaling, "loader": loader, "prepare": prepare}
+    parts = {
+        "step": step,
+        "scaling": scaling,
+        "loader": loader,
+        "prepare": prepare,
+        "classify": classify,
+    }
     for part in flags.parts:
         yield from parts[part](flags, corpus, world)

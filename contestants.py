@@ -59,7 +59,7 @@ class Ours:
         self.shape = train_mlm.warm(self.optimizer, self.flags, self.reader)
         self.path = describe_path(self.model)
         self.steps = train_mlm.training_steps(
-            self.flags, config, self.reader, self.plan, 0, self.shape, world
+            self.flags, self.model.config, self.reader, self.plan, 0, self.shape, world
         )
 
     def step(self) -> int:
@@ -73,10 +73,8 @@ class Ours:
 
     def logits(self, ids: Tensor, real: Tensor, wanted: Tensor) -> Tensor:
         model, batch = self.model, unpadded_batch(ids[real], real.sum(dim=1))
-        flex, model.flex = model.flex, False  # uncompiled, it would build all scores
-        hidden = model.encode(batch, model.geometry(batch), keep=wanted[real].nonzero()[:, 0])
-        model.flex = flex
-        return model.logits(hidden)
+        geometry = model.geometry(batch, flex=False)
+        return model.logits(model.encode(batch, geometry, keep=wanted[real].nonzero()[:, 0]))
 
     def held_bytes(self) -> int:
         buckets = self.optimizer.buckets

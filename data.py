@@ -24,7 +24,7 @@ from shards import TokenStream
 from tokenizer import Tokenizer
 
 Item = TypeVar("Item")
-SHUFFLE, NOISE, SHORTLIST = 0, 1, 2  # independent uses of one seed
+SHUFFLE, NOISE, SHORTLIST, DROPOUT = range(4)  # independent uses of one seed
 MAX_CAPACITIES = 3
 PREFETCHED_STEPS = 2
 
@@ -110,6 +110,11 @@ def noise(seed: int, rows: range, row_length: int) -> np.ndarray:
     return bits.random_raw((len(rows), row_length))
 
 
+def seed_dropout(seed: int, step: int, world: World) -> None:
+    """So that a resumed run draws what it would have drawn."""
+    torch.manual_seed(int(np.random.PCG64([seed, DROPOUT, step, world.rank]).random_raw()))
+
+
 def share(rows: range, world: World) -> range:
     """A rank's rows. Where they do not divide, the last ranks get one fewer, or none."""
     return rows[
@@ -135,7 +140,7 @@ class RowReader:
             row_length,
             seed,
         )
-        self.text_length = row_length - len(tokenizer.frame(np.zeros(0)))
+        self.text_length = row_length - tokenizer.marks(1)
         self.rows_per_epoch = -(-len(stream) // self.text_length)
         self._order, self._ordered = np.zeros(0, np.int64), range(0)
         self._chances: dict[int, np.ndarray] = {}
@@ -164,11 +169,11 @@ class RowReader:
         is_ordinary = self.tokenizer.is_ordinary
         return np.bincount(tokens.ravel(), minlength=len(is_ordinary)) * is_ordinary + 0.5
 
-    def shortlist(self, size: int, step: int) -> Shortlist:
+    def shortlist(self, size: int, step: int, vocab_size: int) -> Shortlist:
         """A step's sample of the vocabulary. The chances lie end to end on a line of length
         `size`, and a comb at a random offset picks from it, so no token is picked twice."""
         if size not in self._chances:
-            weights = self.token_counts**0.75
+            weights = self.token_counts[:vocab_size] ** 0.75
             # A tied head starts out predicting the input, so the mask needs refuting at every step.
             weights[self.tokenizer.mask] = weights.sum()
             self._chances[size] = _capped_at_one(weights, size)

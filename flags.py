@@ -12,11 +12,12 @@ import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NewType, TypeVar
 
 from errors import InputError
 
 Flags = TypeVar("Flags")
+Signed = NewType("Signed", float)  # a flag of any other number cannot be negative
 BOOLEANS = {"true": True, "false": False}
 
 
@@ -28,6 +29,7 @@ class Command:
     groups: Mapping[str, type]  # `--train.seed` and `--seed` are the same flag
     aliases: Mapping[str, str] = field(default_factory=dict)  # an original's name: ours
     refused: Mapping[str, str] = field(default_factory=dict)  # a name: why it has no meaning here
+    other_groups: Sequence[str] = ()  # an original's, under which any flag may stand
     positional: str | None = None  # the list flag that takes bare words; else one is a config file
 
     def parse(self, words: Sequence[str]) -> dict[str, Any]:
@@ -67,7 +69,9 @@ class Command:
                 cure = f"did you mean --{near[0]}?" if near else "see --help"
                 raise InputError(f"{where}unknown flag --{spelling}; {cure}")
             home, kind = known[name]
-            if group not in ("", home) and not (short in self.aliases and group in self.groups):
+            if group not in ("", home, *self.other_groups) and not (
+                short in self.aliases and group in self.groups
+            ):
                 raise InputError(f"{where}unknown flag --{spelling}; did you mean --{home}.{name}?")
             value = _convert(words, kind, f"{where}--{spelling}")
             if spelled.setdefault(name, short) != short and values[name] != value:
@@ -151,6 +155,10 @@ def _convert(words: list[str], kind: Any, flag: str) -> Any:
         number = float(word)
     except ValueError:
         number = math.nan
+    if kind is Signed:
+        if not math.isfinite(number):
+            raise InputError(f"{flag} takes a number, not {word!r}")
+        return number
     if not 0 <= number < 2**53 or (kind is int and not number.is_integer()):
         wanted = "a whole number" if kind is int else "a number"
         raise InputError(f"{flag} takes {wanted} that is 0 or more, not {word!r}")

@@ -1,6 +1,7 @@
 """Tokenize .txt, .jsonl, .json (gzipped too) and Parquet files into shards, on all cores.
 
     python prepare.py FILE... --output_dir DIR [--tokenizer gpt2 | --train_bpe 8192]
+    python prepare.py train.csv --output_dir DIR --tokenizer BASE_MODEL --task classify
 
 Prints one JSON object: documents, tokens, skipped, and the sha256 of the token stream.
 """
@@ -24,8 +25,12 @@ from tqdm import tqdm
 
 from errors import InputError, clean_exit, say
 from flags import Command, build, refuse_together, require_positive
+from labelled import LABELS_FILE, LabelledReader, write_labelled_shards
 from readers import ReadFlags, find_files, read_documents
-from shards import ShardWriter
+from shards import ShardWriter, open_shard
+from tables import find_tables
+from task_classify import choose_labels
+from tasks import TaskFlags
 from tokenizer import Tokenizer, load_tokenizer, train_bpe
 
 SHARD_TOKENS = 10**8
@@ -44,7 +49,9 @@ class Prepare(ReadFlags):
     overwrite_output_dir: bool = False  # replace the shards that the folder already holds
     tokenizer: str = "gpt2"  # a tiktoken name, a Hub id, a tokenizer.json or its folder
     train_bpe: int | None = None  # instead, train a byte-level BPE of this size on a sample
-    task: Literal["text"] = "text"  # what the files hold
+    task: Literal["text", "classify"] = "text"  # what the files hold: documents, or labelled rows
+    pair_field: str | None = None  # classify: the column of a second text; by default a guess
+    label_field: str | None = None  # classify: that of the label
     shard_tokens: int = SHARD_TOKENS  # tokens in each shard but the last
     workers: int | None = None  # threads; by default one a core
 
@@ -164,7 +171,7 @@ def write_shards(
     writer.close()
     tokenizer.save(folder)
 
-    text_tokens = max(1, counts["tokens"] - counts["documents"] * len(tokenizer.frame(np.zeros(0))))
+    text_tokens = max(1, counts["tokens"] - counts["documents"] * tokenizer.marks(1))
     if text_bytes < MIN_BYTES_PER_TOKEN * text_tokens or unknown > MAX_UNKNOWN_SHARE * text_tokens:
         say(
             f"warning: the tokenizer fits this text poorly: {text_bytes / text_tokens:.1f} bytes a "
@@ -172,6 +179,19 @@ def write_shards(
             "trains one on it"
         )
     return counts | {"sha256": sha256.hexdigest()}
+
+
+def write_labelled(
+    files: Sequence[Path], folder: Path, tokenizer: Tokenizer, flags: Prepare
+) -> dict[str, Any]:
+    """As `write_shards`, for a classifier."""
+    reader = LabelledReader(build(TaskFlags, vars(flags)), tokenizer)
+    rows = reader.read(files)
+    labels = choose_labels(reader.flags, rows, reader.class_names, ())
+    sha256 = write_labelled_shards(rows, labels, folder, tokenizer, flags.shard_tokens)
+    tokens = sum(open_shard(path).length for path in folder.glob(SHARD_PATTERN))
+    skipped = sum(reader.counts.values())
+    return {"documents": len(rows), "tokens": tokens, "skipped": skipped, "sha256": sha256}
 
 
 def main(words: Sequence[str]) -> None:
@@ -182,10 +202,18 @@ def main(words: Sequence[str]) -> None:
     flags = build(Prepare, given)
     if not flags.files or not flags.output_dir:
         raise InputError("usage: python prepare.py FILE... --output_dir DIR; see --help")
-    files, folder = find_files(flags.files), Path(flags.output_dir).expanduser()
+    folder = Path(flags.output_dir).expanduser()
+    if flags.task == "classify":
+        if "tokenizer" not in given:
+            raise InputError("--task classify needs the base model as --tokenizer")
+        files = [path for pattern in flags.files for path in find_tables(pattern)]
+    elif flags.pair_field or flags.label_field:
+        raise InputError("--pair_field and --label_field are for --task classify")
+    else:
+        files = find_files(flags.files)
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--output_dir {folder} is a file; name a folder")
-    old = [*folder.glob(SHARD_PATTERN), *folder.glob("tokenizer.json")]
+    old = [*folder.glob(SHARD_PATTERN), *folder.glob("tokenizer.json"), *folder.glob(LABELS_FILE)]
     if old and not flags.overwrite_output_dir:
         raise InputError(
             f"{folder} already holds {old[0].name}; add --overwrite_output_dir to replace it"
@@ -198,9 +226,12 @@ def main(words: Sequence[str]) -> None:
     # Shards appear only once all are written, so that bad input leaves the old ones whole.
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as partial:
-        counts = write_shards(
-            files, Path(partial), tokenizer, flags, flags.shard_tokens, flags.workers
-        )
+        if flags.task == "classify":
+            counts = write_labelled(files, Path(partial), tokenizer, flags)
+        else:
+            counts = write_shards(
+                files, Path(partial), tokenizer, flags, flags.shard_tokens, flags.workers
+            )
         for path in old:
             path.unlink()
         for path in Path(partial).iterdir():

@@ -22,7 +22,7 @@ TEXT_SUFFIXES = (".txt", ".text", ".md")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 RAW_SUFFIXES = (*TEXT_SUFFIXES, *JSON_SUFFIXES, ".parquet")
 NOT_DATA = re.compile(
-    r"\..*|(readme|licen[sc]e)\.\w+|merges\.txt|(tokenizer.*|vocab|config|dataset_infos?)\.json",
+    r"\..*|(readme|licen[sc]e)\.\w+|merges\.txt|(tokenizer.*|vocab|config|dataset_infos?|labels)\.json",
     re.IGNORECASE,
 )
 TEXT_FIELDS = ("text", "content", "body", "document")
@@ -51,21 +51,23 @@ def suffix(path: str | Path) -> str:
     return Path(Path(path).name.lower().removesuffix(".gz")).suffix
 
 
-def find_files(patterns: Sequence[str]) -> list[Path]:
-    """The files that paths, folders, globs and hf://datasets/ addresses name, each once."""
+def find_files(patterns: Sequence[str], kinds: Sequence[str] = RAW_SUFFIXES) -> list[Path]:
+    """The files that paths, folders, globs and hf://datasets/ addresses name, each once. Of a
+    folder, only shards or files of these `kinds` count."""
     found: list[Path] = []
     for pattern in patterns:
         if pattern.startswith(hub.DATASET_PREFIX):
             repo, names = hub.dataset_files(pattern)
             cure = "Check the name, or give local files"
             files = [
-                hub.download(repo, name, cure, "dataset") for name in _data_only(names, pattern)
+                hub.download(repo, name, cure, "dataset")
+                for name in _data_only(names, pattern, kinds)
             ]
         else:
             files = [
                 file
                 for match in _matches(Path(pattern).expanduser())
-                for file in _files_under(match)
+                for file in _files_under(match, kinds)
             ]
         if not files:
             raise InputError(f"no data files at {pattern}; check the path")
@@ -84,20 +86,20 @@ def _matches(path: Path) -> list[Path]:
     return [known / name for name in names if name not in others]
 
 
-def _files_under(path: Path) -> list[Path]:
+def _files_under(path: Path, kinds: Sequence[str]) -> list[Path]:
     if not path.is_dir():
         return [path]
     inside = sorted(file.relative_to(path) for file in path.rglob("*") if file.is_file())
     visible = [str(file) for file in inside if not any(part.startswith(".") for part in file.parts)]
-    return [path / name for name in _data_only(visible, str(path))]
+    return [path / name for name in _data_only(visible, str(path), kinds)]
 
 
-def _data_only(names: list[str], where: str) -> list[str]:
+def _data_only(names: list[str], where: str, kinds: Sequence[str]) -> list[str]:
     """A folder's shards if it has any, and otherwise its raw files."""
     usable = [name for name in names if not NOT_DATA.fullmatch(Path(name).name)]
     data = [name for name in usable if suffix(name) == ".bin"]
-    data = data or [name for name in usable if suffix(name) in RAW_SUFFIXES]
-    if others := sorted(set(names) - set(data) - {"tokenizer.json"}):
+    data = data or [name for name in usable if suffix(name) in kinds]
+    if others := sorted(set(names) - set(data) - {"tokenizer.json", "labels.json"}):
         say(f"{where}: passing over {len(others)} other file(s), such as {others[0]}")
     return data
 
@@ -110,12 +112,12 @@ def read_documents(path: Path, flags: ReadFlags) -> Iterator[Document]:
     if kind == ".parquet":
         yield from _parquet_documents(path, flags)
     elif kind in JSON_SUFFIXES:
-        with _open_text(path, flags) as stream:
+        with open_text(path, flags) as stream:
             yield from _json_documents(stream, path, flags)
     elif flags.split_on == "file":
         yield _text_blocks(path, flags)
     else:
-        with _open_text(path, flags) as stream:
+        with open_text(path, flags) as stream:
             if flags.split_on == "line":
                 yield from ([line.removesuffix("\n")] for line in stream)
             else:
@@ -124,17 +126,17 @@ def read_documents(path: Path, flags: ReadFlags) -> Iterator[Document]:
 
 
 def _text_blocks(path: Path, flags: ReadFlags) -> Iterator[str]:
-    with _open_text(path, flags) as stream:
+    with open_text(path, flags) as stream:
         while block := stream.read(BLOCK):
             yield block
 
 
 @contextmanager
-def _open_text(path: Path, flags: ReadFlags) -> Iterator[TextIO]:
+def open_text(path: Path, flags: ReadFlags, inspected_bytes: int = BLOCK) -> Iterator[TextIO]:
     encoding = "utf-8"
     try:
         with _open_bytes(path) as stream:
-            encoding = flags.encoding or _guess_encoding(stream.read(BLOCK), path)
+            encoding = flags.encoding or _guess_encoding(stream.read(inspected_bytes), path)
         encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
         with io.TextIOWrapper(_open_bytes(path), encoding) as text:
             yield text
@@ -172,7 +174,7 @@ def _guess_encoding(head: bytes, path: Path) -> str:
     return "utf-8"
 
 
-def _json_values(stream: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
+def json_values(stream: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
     """Values with their line numbers: one after another, or the items of one array."""
     decode, gap = json.JSONDecoder(strict=False).raw_decode, re.compile(r"[\s,\ufeff]*")
     text, at, counted, line, brackets, ended = "", 0, 0, 1, 0, False
@@ -214,7 +216,7 @@ def _json_values(stream: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
 
 def _json_documents(stream: TextIO, path: Path, flags: ReadFlags) -> Iterator[Document]:
     field: str | None = None
-    values = _json_values(stream, path)
+    values = json_values(stream, path)
     head = list(itertools.islice(values, 2))
     for line, value in itertools.chain(head, values):
         where = f"{path}, line {line}"
@@ -228,7 +230,7 @@ def _json_documents(stream: TextIO, path: Path, flags: ReadFlags) -> Iterator[Do
                     f"{where}: expected text, not {json.dumps(record)[:40]}; name the field that "
                     "holds the text with --text_field"
                 )
-            yield [_without_surrogates(record or "")]
+            yield [without_surrogates(record or "")]
 
 
 def _unwrapped(value: Any, flags: ReadFlags) -> list[Any]:
@@ -243,7 +245,7 @@ def _unwrapped(value: Any, flags: ReadFlags) -> list[Any]:
     return [value]
 
 
-def _without_surrogates(text: str) -> str:
+def without_surrogates(text: str) -> str:
     """JSON can spell half of a surrogate pair, which is no character and no tokenizer accepts."""
     return (
         text
@@ -270,14 +272,17 @@ def _choose_field(names: list[str], wanted: str | None, where: str) -> str:
     )
 
 
-def _parquet_documents(path: Path, flags: ReadFlags) -> Iterator[Document]:
+def import_pyarrow(path: Path) -> Any:
     try:
         import pyarrow
         import pyarrow.parquet
     except ImportError:
-        raise InputError(
-            f"{path}: reading Parquet needs pyarrow; run `pip install pyarrow`"
-        ) from None
+        raise InputError(f"reading {path} needs pyarrow; run `pip install pyarrow`") from None
+    return pyarrow
+
+
+def _parquet_documents(path: Path, flags: ReadFlags) -> Iterator[Document]:
+    pyarrow = import_pyarrow(path)
     try:
         with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=BLOCK) as file:
             column = _choose_field(file.schema_arrow.names, flags.text_field, str(path))

@@ -32,6 +32,7 @@ from tokenizer import Tokenizer
 Preset = Literal["smoke", "cpu", "gpu", "base"]
 # A GPU's results are read one step late, when they are ready, so that its queue never runs dry.
 STEPS_UNREAD = {"cuda": 1, "cpu": 0}
+BEST = "best/"  # in a checkpoint, before the names of the best weights so far
 BAR_FORMAT = "{percentage:3.0f}%|{bar:20}| step {n}/{total}{postfix}, {remaining} left"
 
 
@@ -44,7 +45,7 @@ class RunFlags:
     overwrite_output_dir: bool = False  # replace another run's files in it
     seed: int = 0  # of the initial weights, the order of the data and the noise
     base_model: str | None = None  # start from a run's folder, an export or a Hub id
-    valid_loss_every: int = 0  # steps between validations; with 0, only after the last
+    valid_loss_every: int | None = 0  # steps between validations; with 0, only after the last
     target_loss: float | None = None  # report when validation first reaches this
     save_every: int | None = None  # steps between checkpoints
     save_minutes: float | None = 20.0  # also save after this long without one
@@ -81,6 +82,7 @@ class Progress:
     wall_seconds: float = 0.0
     val_loss: float | None = None
     seconds_to_target: float | None = None
+    best: dict[str, Any] | None = None  # the score, step and report of the best validation
 
 
 class Run:
@@ -111,6 +113,7 @@ class Run:
         self._saved_at, self._saved_step, self._save_overdue = time.monotonic(), 0, False
         self._clock_started = self._earlier_wall_seconds = 0.0
         self._bar: Any = None
+        self._best_weights: dict[str, Tensor] = {}
 
         self.folder: RunFolder | None = None
         verdict: tuple[Path, bool] | InputError | None = None
@@ -157,6 +160,7 @@ class Run:
             tensors, self.progress = found[0], Progress(**found[1])
             self.model.load_state_dict({name: tensors[name] for name in self.model.state_dict()})
             self.optimizer.load_state_dict(tensors)
+            self._best_weights = {k: v for k, v in tensors.items() if k.startswith(BEST)}
             self.resumed_from = self._saved_step = self.progress.step
             self._earlier_wall_seconds = self.progress.wall_seconds
             say(f"resuming {self.path} from step {self.progress.step}")
@@ -272,22 +276,42 @@ class Run:
     @property
     def validation_due(self) -> bool:
         step, every = self.progress.step, self.flags.valid_loss_every
-        return step == self.num_steps or (every > 0 and step % every == 0)
+        return step == self.num_steps or bool(every and step % every == 0)
 
-    def log_validation(self, loss: float) -> None:
+    def log_validation(self, loss: float, **metrics: float) -> None:
         progress, target = self.progress, self.flags.target_loss
         self._require_finite(math.isfinite(loss), "validation loss", progress.step)
         progress.val_loss = loss
-        self._add_metrics(progress.step, progress.tokens, progress.train_seconds, val_loss=loss)
+        self._add_metrics(
+            progress.step, progress.tokens, progress.train_seconds, val_loss=loss, **metrics
+        )
+        others = "".join(f", {name} {value:.4f}" for name, value in metrics.items())
         say(
-            f"step {progress.step}: validation loss {loss:.4f} after {progress.train_seconds:.1f} "
-            "s of training"
+            f"step {progress.step}: validation loss {loss:.4f}{others} after "
+            f"{progress.train_seconds:.1f} s of training"
         )
         if target is not None and loss <= target and progress.seconds_to_target is None:
             progress.seconds_to_target = progress.train_seconds
             say(f"reached the target loss of {target}")
         if self.folder:
             self.folder.log()
+
+    def _weights(self, prefix: str = "") -> dict[str, Tensor]:
+        return {prefix + k: p.to("cpu", copy=True) for k, p in self.model.state_dict().items()}
+
+    def keep_if_best(self, score: float, report: Mapping[str, Any]) -> None:
+        """Higher is better. Of equals the later wins, as it has trained for longer."""
+        progress = self.progress
+        if progress.best is None or score >= progress.best["score"]:
+            progress.best = {"score": score, "step": progress.step, "report": report}
+            self._best_weights = self._weights(BEST) if self.folder else {}
+
+    def restore_best(self) -> dict[str, Any]:
+        """On the first rank, after training. Returns the report of those weights."""
+        best = self.progress.best
+        assert best is not None
+        self.model.load_state_dict({k.removeprefix(BEST): v for k, v in self._best_weights.items()})
+        return {**best["report"], "best_step": best["step"]}
 
     @property
     def stopping(self) -> bool:
@@ -310,9 +334,7 @@ class Run:
             self._require_finite(finite, "weights", step)
             tensors = self.optimizer.state_dict()
             if self.folder:
-                tensors |= {
-                    name: p.to("cpu", copy=True) for name, p in self.model.state_dict().items()
-                }
+                tensors |= self._weights() | self._best_weights
                 progress = dataclasses.replace(self.progress, wall_seconds=self._wall_seconds())
                 checkpoint.save(
                     self.path / "checkpoints", tensors, vars(progress), self.flags.keep_checkpoints
@@ -371,5 +393,6 @@ class Run:
 
     def _upload(self) -> None:
         if self.flags.hf_model_name:
-            hub.upload(self.flags.hf_model_name, self.path / "model", hf.EXPORT_FILES)
+            names = [name for name in hf.EXPORT_FILES if (self.path / "model" / name).exists()]
+            hub.upload(self.flags.hf_model_name, self.path / "model", names)
             say(f"uploaded to {self.flags.hf_model_name}")

@@ -64,6 +64,7 @@ class Tokenizer:
         ids = inner.get_vocab()
         self.opener: int = ids[frame[0]]
         self.closer: int | None = ids[frame[1]] if len(frame) == 2 else None
+        self.separator: int = ids[self.special["sep"]]
         self.mask: int = ids[self.special["mask"]]
         self.unknown: int | None = self._unknown_id()
         self.size: int = max(ids.values()) + 1
@@ -124,12 +125,26 @@ class Tokenizer:
             )
         return ids
 
+    def encode_with_spans(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """Ids, and the characters that each covers, as (tokens, 2)."""
+        encoding = self.inner.encode(text, add_special_tokens=False)
+        ids, spans = np.array(encoding.ids, np.uint32), np.array(encoding.offsets, np.int64)
+        kept = self.is_ordinary[ids]
+        if self.unknown is not None:
+            ids, kept = np.where(kept, ids, self.unknown), np.ones_like(kept)
+        return ids[kept], spans.reshape(-1, 2)[kept]
+
     def decode(self, ids: Iterable[int]) -> str:
         return self.inner.decode([int(i) for i in ids], skip_special_tokens=False)
 
-    def frame(self, ids: np.ndarray) -> np.ndarray:
+    def frame(self, ids: np.ndarray, pair: np.ndarray | None = None) -> np.ndarray:
+        second = [] if pair is None else [self.separator, *pair.tolist()]
         closer = [] if self.closer is None else [self.closer]
-        return np.array([self.opener, *ids.tolist(), *closer], dtype=np.int64)
+        return np.array([self.opener, *ids.tolist(), *second, *closer], dtype=np.int64)
+
+    def marks(self, texts: int) -> int:
+        """How many tokens frame one text, or a pair."""
+        return texts + (self.closer is not None)
 
     def parts(self, blocks: Iterable[str]) -> Iterator[str]:
         """Cut one text, given in any blocks, into short parts whose ids join to the whole's."""

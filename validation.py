@@ -20,7 +20,7 @@ SEED = 1234
 def validation_rows(corpus: Corpus, max_tokens: int, length: int, keep_tails: bool) -> Rows:
     """Framed pieces of at most `length` tokens, each from one document, masked by a fixed seed."""
     tokenizer, stream = corpus.tokenizer, corpus.valid.read(0, max_tokens)
-    room = length - len(tokenizer.frame(np.zeros(0)))
+    room = length - tokenizer.marks(1)
     marks = np.flatnonzero((stream == tokenizer.opener) | (stream == tokenizer.closer)).tolist()
     pieces = [
         stream[start : min(start + room, stop)]

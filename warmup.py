@@ -205,11 +205,12 @@ def warm_up(
         gc.collect()
         torch.cuda.empty_cache()
     optimizer.zero_grad()
-    softmax = (
+    head = (
         f"softmax sampled at {len(options.shortlist.ids)}" if options.shortlist else "full softmax"
     )
+    head = f"{model.task.kind} head" if model.task else head
     say(
-        f"path: {describe_path(model)}, {softmax}, "
+        f"path: {describe_path(model)}, {head}, "
         f"{'Muon' if optimizer.flags.uses_muon else 'AdamW only'}, "
         f"micro-batches of {shape.rows} x {shape.row_length} tokens"
     )

@@ -11,6 +11,7 @@ os.environ["LMSPRINT_CACHE"] = f"{SCRATCH.name}/cache"
 os.environ["HF_MODULES_CACHE"] = f"{SCRATCH.name}/modules"
 
 import pytest  # noqa: E402
+import torch  # noqa: E402
 from helpers import documents, run_main, write_jsonl  # noqa: E402
 from stand_in_hub import StandInHub  # noqa: E402
 
@@ -58,6 +59,26 @@ def finished_run(tmp_path_factory, smoke):
         train_mlm, *smoke, "--output_dir", folder, "--valid_loss_every", 5, "--target_loss", 100
     )
     assert json.loads((folder / "run.json").read_text())["finished"]
+    return folder
+
+
+@pytest.fixture(scope="session")
+def modernbert(tmp_path_factory, tokenizer):
+    """A small one that transformers saved, with large random weights and an odd vocabulary."""
+    import transformers
+
+    folder = tmp_path_factory.mktemp("modernbert")
+    config = transformers.ModernBertConfig(
+        vocab_size=tokenizer.size + 3, hidden_size=32, intermediate_size=48, num_hidden_layers=4,
+        num_attention_heads=2, local_attention=8,
+        pad_token_id=0, cls_token_id=1, sep_token_id=2, bos_token_id=1, eos_token_id=2,
+    )  # fmt: skip
+    torch.manual_seed(0)
+    model = transformers.ModernBertForMaskedLM(config)
+    for param in model.parameters():
+        param.data += 0.15 * torch.randn_like(param)
+    model.save_pretrained(folder)
+    tokenizer.save(folder)
     return folder
 
 

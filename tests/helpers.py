@@ -34,6 +34,43 @@ def documents(count, seed=0):
     return [" ".join(sentence() for _ in range(rng.choice([1, 2, 5, 25]))) for _ in range(count)]
 
 
+def reviews(count, seed=0):
+    """(text, label) rows, whose label is the one that goes with the last word."""
+    rng, ends = random.Random(seed), {"calm": "mill", "wild": "fox", "wet": "river"}
+    labels = [rng.choice(list(ends)) for _ in range(count)]
+    return [
+        (" ".join([*rng.choices(VERBS, k=rng.randint(3, 9)), ends[label]]), label)
+        for label in labels
+    ]
+
+
+def write_tsv(path, rows, header=("text", "label")):
+    path.write_text("".join("\t".join(map(str, row)) + "\n" for row in [header, *rows]))
+    return path
+
+
+def write_squad(path, count, seed=0, impossible=True):
+    """The answer is the deep river, wherever the context has one."""
+    rng, paragraphs = random.Random(seed), []
+    for i in range(count):
+        words = rng.choices([*VERBS, "old mill", "red fox"], k=rng.randint(4, 30))
+        if not impossible or rng.random() < 0.6:
+            words.insert(rng.randrange(len(words)), "deep river")
+        context = " ".join(["The", *words]) + "."
+        at = context.find("deep river")
+        answers = [{"text": "deep river", "answer_start": at}] if at >= 0 else []
+        qa = {"id": f"q{i}", "question": "The fox?", "answers": answers, "is_impossible": at < 0}
+        paragraphs.append({"context": context, "qas": [qa]})
+    path.write_text(
+        json.dumps({"version": "v2.0", "data": [{"title": "t", "paragraphs": paragraphs}]})
+    )
+    return path
+
+
+def result_of(folder):
+    return json.loads((folder / "result.json").read_text())
+
+
 def write_jsonl(path, texts):
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     return path

@@ -129,7 +129,7 @@ def test_a_shortlist_estimates_the_softmax_sum_without_bias(shard_folder, tokeni
         torch.ones(1),
         0.0,
     )
-    samples = [reader.shortlist(64, step) for step in range(500)]
+    samples = [reader.shortlist(64, step, reader.tokenizer.padded_size) for step in range(500)]
     assert all(
         len(set(sample.ids.tolist())) == 64 and sample.log_chances.max() == 0 for sample in samples
     )

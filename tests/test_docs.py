@@ -4,9 +4,12 @@ import shlex
 import pytest
 from helpers import ROOT, documents, run_main, write_jsonl
 
+import finetune
+import hf
 import predict
 import prepare
 import train_mlm
+from model import ModelConfig
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "records/README.md"]
 
@@ -18,11 +21,13 @@ def commands(page, script):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_links_lead_somewhere_and_training_commands_parse(page):
+def test_links_lead_somewhere_and_training_commands_parse(page, monkeypatch):
+    monkeypatch.setattr(hf, "load_config", lambda name: ModelConfig())
     for target in re.findall(r"\]\(([^)#]+)[^)]*\)", page.read_text()):
         assert (page.parent / target).exists(), target
-    for words in commands(page, "train_mlm.py"):
-        train_mlm.configure(words)
+    for script in (train_mlm, finetune):
+        for words in commands(page, f"{script.__name__}.py"):
+            script.configure(words)
 
 
 def test_the_commands_for_your_own_data_run(tmp_path, monkeypatch, capsys):

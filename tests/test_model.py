@@ -122,7 +122,7 @@ def test_the_loss_at_targets_equals_cross_entropy_of_all_logits(settings):
 
 def test_rotary_tables_are_exact_in_bf16():
     model = random_model(torch.bfloat16)
-    geometry = model.geometry(unpadded_batch(torch.zeros(8192).long(), torch.tensor([8192])))
+    geometry = model.geometry(unpadded_batch(torch.zeros(8192).long(), torch.tensor([8192])))["G"]
     for position in (8190, 8191):
         angles = [position * 1024 ** (-j / 3) for j in range(4)] + [0] * 4
         assert_close(

@@ -1,0 +1,108 @@
+"""Whole examples, packed into rows for training and into one run of tokens for inference."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from data import SHUFFLE, Rows, shuffled
+from model import Transformer, unpadded_batch
+
+OPEN_ROWS = 16  # that an example may still join; more would fill them no better
+INFERENCE_TOKENS = {"cpu": 2**11, "cuda": 2**15}
+
+
+class Example(NamedTuple):
+    """One framed document and its one target, as `Batch` describes it."""
+
+    tokens: np.ndarray
+    value: int = 0
+    place: int = 0
+    weight: float = 1.0
+
+
+def fill_rows(lengths: Sequence[int], row_length: int) -> list[list[int]]:
+    """The indices in each row. An example joins the fullest open row that has room for it."""
+    rows: list[list[int]] = []
+    room: dict[int, int] = {}
+    for index, length in enumerate(lengths):
+        fitting = [row for row in room if room[row] >= length]
+        if not fitting:
+            if len(room) == OPEN_ROWS:
+                del room[min(room, key=room.__getitem__)]
+            room[len(rows)], fitting = row_length, [len(rows)]
+            rows.append([])
+        row = min(fitting, key=room.__getitem__)
+        rows[row].append(index)
+        room[row] -= length
+    return rows
+
+
+class ExampleReader:
+    """Rows are laid out once, so all epochs have equally many. Each epoch shuffles them, and deals
+    the examples anew among the places of their length."""
+
+    def __init__(self, examples: Sequence[Example], row_length: int, seed: int):
+        self.examples, self.row_length, self.seed = examples, row_length, seed
+        self.lengths = np.array([len(example.tokens) for example in examples])
+        order = self._random_keys(-1).argsort(kind="stable")
+        self.layout = [order[row] for row in fill_rows(self.lengths[order].tolist(), row_length)]
+        self.rows_per_epoch = len(self.layout)
+        self.most_per_row = max(map(len, self.layout), default=1)
+        self._epoch, self._dealt = -1, order
+
+    def _random_keys(self, epoch: int) -> np.ndarray:
+        return np.random.PCG64([self.seed, SHUFFLE, epoch + 1, 1]).random_raw(len(self.lengths))
+
+    def chosen(self, row: int) -> list[Example]:
+        """The examples of a row, which is numbered through the whole run."""
+        epoch, index = divmod(row, self.rows_per_epoch)
+        if epoch != self._epoch:
+            self._epoch, self._dealt = epoch, np.empty(len(self.lengths), np.int64)
+            anew = np.lexsort((self._random_keys(epoch), self.lengths))
+            self._dealt[self.lengths.argsort(kind="stable")] = anew
+        (index,) = shuffled(np.array([index]), self.rows_per_epoch, self.seed, epoch)
+        return [self.examples[i] for i in self._dealt[self.layout[index]]]
+
+    def read(self, rows: range) -> Rows:
+        shape = len(rows), self.row_length
+        made = Rows(*(np.zeros(shape, dtype) for dtype in (np.int64, bool, np.int64, np.float32)))
+        for i, row in enumerate(rows):
+            at = 0
+            for tokens, value, place, weight in self.chosen(row):
+                made.tokens[i, at : at + len(tokens)], made.opens[i, at] = tokens, True
+                made.labels[i, at + place], made.weights[i, at + place] = value, weight
+                at += len(tokens)
+            made.opens[i, at : at + 1] = True  # the unused tail is a document too
+        return made
+
+    def document_length(self) -> float:
+        """The length of the example that a token lies in, on average."""
+        return float(np.average(self.lengths, weights=self.lengths))
+
+
+def _runs(documents: Sequence[np.ndarray], tokens: int) -> Iterator[Sequence[np.ndarray]]:
+    start = size = 0
+    for stop, document in enumerate(documents, 1):
+        if (size := size + len(document)) >= tokens or stop == len(documents):
+            yield documents[start:stop]
+            start, size = stop, 0
+
+
+@torch.no_grad()
+def infer(model: Transformer, documents: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+    """For each framed document, the logits of its classes, or (tokens, 2) of an answer's ends."""
+    device = model.embedding.weight.device
+    for run in _runs(documents, INFERENCE_TOKENS[device.type]):
+        lengths = torch.tensor([len(document) for document in run], device=device)
+        batch = unpadded_batch(torch.from_numpy(np.concatenate(run)).long().to(device), lengths)
+        geometry = model.geometry(batch, flex=False)
+        logits = model.task_logits(batch, geometry, lengths.cumsum(0) - lengths).cpu()
+        per_token = model.task is not None and model.task.kind == "qa"
+        yield from (x.numpy() for x in (logits.split(lengths.tolist()) if per_token else logits))
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    """Along the first axis."""
+    return logits - np.logaddexp.reduce(logits.astype(np.float64), axis=0)

@@ -1,0 +1,298 @@
+"""Fine-tune an encoder to classify texts or pairs, or to answer questions from a context.
+
+python finetune.py --task classify --base_model answerdotai/ModernBERT-base --train_data train.csv
+python finetune.py --task qa --base_model runs/wiki --train_data train.json --valid_data dev.json
+"""
+
+import dataclasses
+import json
+import math
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+import hf
+from checkpoint import checksum
+from data import BatchShape, StepFlags, load, plan_steps, seed_dropout, share
+from errors import InputError, clean_exit, say
+from examples import ExampleReader, infer
+from flags import Command, build, refuse_together
+from folder import refuse_foreign
+from model import Batch, ModelConfig, StepOptions, TaskHead, Transformer
+from optim import OptimFlags, Optimizer, gentle_rate, refuse_optimizer_conflicts
+from run import Run, RunFlags
+from runtime import World, start_world
+from task_classify import Classify
+from task_qa import QuestionAnswering
+from tasks import Task, TaskFlags, digest
+from tokenizer import load_tokenizer
+from warmup import warm_up
+
+MAX_VALIDATIONS = 4  # in a run, unless --valid_loss_every is given
+FEW_STEPS = 30
+
+
+@dataclass(frozen=True)
+class Finetune(OptimFlags, StepFlags, TaskFlags, RunFlags):
+    task: Literal["classify", "qa"] = "classify"  # what to learn
+    tokenizer: str | None = None  # only checked: the base model brings its own
+    valid_loss_every: int | None = None  # steps between validations; by default up to four a run
+    metric: Literal["accuracy", "f1", "matthews", "exact", "val_loss"] | None = (
+        None  # picks the export
+    )
+    head_dropout: float = 0.0  # before the head
+    label_smoothing: float = 0.0  # classify: share of each label that is spread over all classes
+
+    def __post_init__(self) -> None:
+        for flags in Finetune.__bases__:
+            flags.__post_init__(self)  # type: ignore[attr-defined]
+        for name in ("head_dropout", "label_smoothing"):
+            if getattr(self, name) >= 1:
+                raise InputError(f"--{name} must be less than 1")
+        if self.max_length > self.row_length:
+            raise InputError(
+                f"--max_length {self.max_length} does not fit in --row_length {self.row_length}"
+            )
+
+    @property
+    def options(self) -> StepOptions:
+        return StepOptions(head_dropout=self.head_dropout, label_smoothing=self.label_smoothing)
+
+
+# fmt: off
+ADAMW = dict(  # its rates follow the model's size
+    optimizer="adamw", adam_beta1=0.9, adam_beta2=0.98, max_grad_norm=1.0,
+    warmup_fraction=0.1, cooldown_fraction=0.9,
+)
+PRESETS: dict[str, dict[str, Any]] = {
+    "smoke": dict(
+        ADAMW, num_steps=10, row_length=128, batch_size=384, precision="fp32", compile=False,
+    ),
+    "cpu": dict(ADAMW, num_steps=300, max_epochs=3, row_length=512, batch_size=512, compile=False),
+    "gpu": dict(ADAMW, epochs=3, row_length=512, batch_size=4096),
+    "base": dict(  # KBERT's MNLI recipe
+        num_steps=2000, row_length=512, batch_size=4096, valid_loss_every=100,
+        lr_hidden=3e-4, lr_embed=1e-4, lr_scalar=3e-4, lr_head=0.02,
+        warmup_fraction=0.05, cooldown_fraction=0.6, momentum_warmup_fraction=0.15,
+        head_dropout=0.5, pooling="cls",
+    ),
+}
+ONLY_FOR = {
+    "classify": [
+        "label_names", "ignore_labels", "num_labels", "class_weights", "pooling", "label_smoothing",
+    ],
+    "qa": ["doc_stride", "max_answer_length", "no_answer_threshold"],
+}
+# fmt: on
+TASKS: dict[str, type[Task]] = {"classify": Classify, "qa": QuestionAnswering}
+
+COMMAND = Command(
+    __doc__,
+    groups={"train": Finetune},
+    other_groups=["model"],
+    aliases={  # KBERT's names
+        "input_bin": "train_data",
+        "input_valid_bin": "valid_data",
+        "tokenizer_uri": "tokenizer",
+        "lr": "learning_rate",
+    },
+    refused={
+        "objective": "--task says what to learn",
+        "softcap": "a classifier's logits are not capped",
+        **{
+            field.name: "the architecture comes from --base_model"
+            for field in dataclasses.fields(ModelConfig)
+        },
+    },
+)
+
+
+def lengths(values: dict[str, Any], given: dict[str, Any]) -> dict[str, int]:
+    """Those of the sizes that the user left out follow those that were given."""
+    row = max(given.get("max_length", 0), values["row_length"])
+    if given.get("batch_size", row) % row:
+        row = given["batch_size"]
+    row = given.get("row_length", row)
+    longest = given.get("max_length", min(row, 384 if given.get("task") == "qa" else 512))
+    batch = row * math.ceil(values["batch_size"] / max(1, row))
+    return {
+        "row_length": row,
+        "batch_size": batch,
+        "max_length": longest,
+        "doc_stride": min(128, longest // 3),
+    }
+
+
+def configure(words: Sequence[str]) -> Finetune:
+    """The preset, overridden by what the user gave."""
+    given = COMMAND.parse([word for word in words if word not in ("--help", "-h")])
+    preset = given.get("preset", "gpu" if torch.cuda.is_available() else "cpu")
+    values = PRESETS[preset] | lengths(PRESETS[preset], given) | {"preset": preset}
+    COMMAND.exit_if_help(words, values | given)
+    if {"num_steps", "epochs", "max_epochs"} & set(given):
+        values |= {"epochs": None, "max_epochs": None}
+    refuse_together(given, "num_steps", "epochs")
+    refuse_optimizer_conflicts(given)
+    flags = build(Finetune, values | given)
+    for task, names in ONLY_FOR.items():
+        if task != flags.task and (stray := [name for name in names if name in given]):
+            raise InputError(f"--{stray[0]} is for --task {task}")
+    if flags.metric not in (None, "val_loss", *TASKS[flags.task].metrics):
+        raise InputError(f"--task {flags.task} has no --metric {flags.metric}")
+    if not flags.base_model:
+        raise InputError(
+            "give a --base_model: a run's folder, an export, or answerdotai/ModernBERT-base"
+        )
+    if not flags.train_data and (flags.num_steps or not flags.valid_data):
+        raise InputError("give --train_data, or --valid_data with --num_steps 0 to evaluate only")
+    if "lr_hidden" not in values:
+        rate = gentle_rate(hf.load_config(flags.base_model))
+        values |= dict.fromkeys(["lr_hidden", "lr_embed", "lr_scalar"], rate) | {
+            "lr_head": 10 * rate
+        }
+    return build(Finetune, values | given)
+
+
+def fit_head(model: Transformer, head: TaskHead, seed: int) -> None:
+    """A base model that was tuned for the same task and classes keeps its head."""
+    if model.task and (model.task.kind, model.task.labels) == (head.kind, head.labels):
+        model.task = head
+        say("keeping the base model's head")
+        return
+    if model.task:
+        say("the base model's head is for another task or other classes, so a new one starts")
+    torch.manual_seed(seed)
+    model.replace_head(head)
+
+
+def steps_between_validations(flags: Finetune, task: Task, num_steps: int) -> int:
+    """So that validating reads no more tokens than training does."""
+    tokens = sum(len(example.tokens) for examples in task.valid.values() for example in examples)
+    affordable = num_steps * flags.batch_size // tokens
+    return math.ceil(num_steps / max(1, min(MAX_VALIDATIONS, affordable)))
+
+
+def training_steps(
+    reader: ExampleReader, plan: list[range], first: int, shape: BatchShape, world: World
+) -> Iterator[tuple[int, list[Batch]]]:
+    """From step `first` on: its number, and this rank's micro-batches."""
+    rows = (reader.read(share(rows, world)) for rows in plan[first:])
+    return enumerate(load(rows, shape, world.device), first)
+
+
+def validate(run: Run, task: Task, metric: str) -> None:
+    """The first set gives the headline figures, and chooses the best weights."""
+    logits = {}
+    for name, examples in task.valid.items():
+        own = [examples[i].tokens for i in share(range(len(examples)), run.world)]
+        logits[name] = [x for part in run.world.gather(list(infer(run.model, own))) for x in part]
+    sets = task.score(logits)
+    first = next(iter(sets.values()))
+    logged = {name: first[name] for name in task.metrics}
+    for name, scores in sets.items() if len(sets) > 1 else []:
+        logged |= {f"{name}/{key}": scores[key] for key in ("val_loss", *task.metrics)}
+    run.log_validation(first["val_loss"], **logged)
+    run.keep_if_best(
+        -first[metric] if metric == "val_loss" else first[metric], first | {"sets": sets}
+    )
+
+
+def train(
+    run: Run,
+    flags: Finetune,
+    task: Task,
+    steps: Iterable[tuple[int, list[Batch]]],
+    step_tokens: list[int],
+) -> None:
+    model, optimizer, world = run.model, run.optimizer, run.world
+    metric = flags.metric or task.metrics[0]
+    if run.num_steps == 0:
+        validate(run, task, metric)
+    with run.training():
+        for step, batches in steps:
+            seed_dropout(flags.seed, step, world)
+            sums = torch.zeros(2, device=world.device)
+            for batch in batches:
+                loss = model(batch, flags.options)  # a weighted sum, which the optimizer divides
+                loss.backward()
+                sums += torch.stack([loss.detach(), batch.target_weight.sum()])
+            total_weight = run.sum_step(sums, step_tokens[step])
+            optimizer.step(step, total_weight)
+            if run.validation_due:
+                with run.paused():
+                    validate(run, task, metric)
+            run.save_if_due()
+            if run.stopping:
+                break
+
+
+def finetune(flags: Finetune, world: World) -> int:
+    """Returns the exit status."""
+    assert flags.base_model is not None
+    refuse_foreign(flags.output_path, flags.overwrite_output_dir, flags.base_model)
+    model, tokenizer = hf.load_model(flags.base_model, needs_head=False)
+    if flags.tokenizer and load_tokenizer(flags.tokenizer).fingerprint != tokenizer.fingerprint:
+        raise InputError(f"--tokenizer {flags.tokenizer} is not the base model's; drop the flag")
+    task = TASKS[flags.task](flags, tokenizer, model.task)
+    digests = {
+        "training data": digest(task.train, task.head.labels),
+        "validation data": " ".join(digest(examples) for examples in task.valid.values()),
+        "tokenizer": tokenizer.fingerprint,
+        "base model": checksum(model.state_dict()),
+    }
+    fit_head(model, task.head, flags.seed)
+    reader = ExampleReader(task.train, flags.row_length, flags.seed)
+    plan = plan_steps(flags, reader.rows_per_epoch)
+    if flags.valid_loss_every is None:
+        flags = dataclasses.replace(
+            flags, valid_loss_every=steps_between_validations(flags, task, len(plan))
+        )
+    optimizer = Optimizer(model.to(world.device), flags, len(plan), world)
+
+    with Run(flags, vars(flags) | vars(model.config), digests, model, optimizer, world) as run:
+        if run.finished:
+            run.report_finished()
+            return 0
+        epochs = plan[-1].stop / reader.rows_per_epoch if plan else 0.0
+        say(
+            f"preset {flags.preset} on {run.hardware}: {run.parameters:,} parameters, "
+            f"{len(plan):,} "
+            f"steps at a rate of {flags.rate('hidden'):g}, {epochs:.1%} of {len(task.train):,} "
+            f"examples, into {run.path}"
+        )
+        if 0 < len(plan) < FEW_STEPS and flags.preset != "smoke":
+            say("warning: so few steps learn little; raise --epochs, or lower --batch_size")
+        shape = warm_up(optimizer, flags, flags, (reader.most_per_row,), flags.options)
+        run.resume()
+        steps = training_steps(reader, plan, run.progress.step, shape, world)
+        train(run, flags, task, steps, [len(rows) * flags.row_length for rows in plan])
+        if run.stopping:
+            return run.report_stop()
+        if run.folder:
+            best = run.restore_best()
+            model.task = dataclasses.replace(
+                task.head, no_answer_threshold=best.get("no_answer_threshold")
+            )
+            for name, scores in best["sets"].items():
+                say(f"{name}, at step {best['best_step']}:\n{task.describe(scores)}")
+            flops = (
+                model.flops_per_token(1.0, reader.document_length(), flags.options) if plan else 0.0
+            )
+            result = run.write_result(flops, epochs=epochs, **best, rows=task.counts)
+            run.export(tokenizer, result)
+            print(json.dumps(result))
+    return 0
+
+
+def main(words: Sequence[str]) -> int:
+    flags = configure(words)
+    with start_world() as world:
+        return finetune(flags, world)
+
+
+if __name__ == "__main__":
+    with clean_exit():
+        sys.exit(main(sys.argv[1:]))

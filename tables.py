@@ -1,0 +1,360 @@
+"""Files of rows and named columns, as people and spreadsheets save them. A table is read whole."""
+
+import csv
+import io
+import itertools
+import json
+import re
+import statistics
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from errors import InputError, say
+from readers import (
+    JSON_SUFFIXES,
+    ReadFlags,
+    find_files,
+    import_pyarrow,
+    json_values,
+    open_text,
+    suffix,
+    without_surrogates,
+)
+
+DELIMITED_SUFFIXES = (".tsv", ".csv", ".tab", ".txt")
+TABLE_SUFFIXES = (*DELIMITED_SUFFIXES, *JSON_SUFFIXES, ".parquet", ".arrow")
+SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars"}
+NO_SEPARATOR = "\x1f"
+HEAD_ROWS = 200  # that decide the separator and the header
+INSPECTED_BYTES = 2**28  # that decide the encoding
+TRAIN_SPLIT, VALID_SPLITS = "train", r"(valid|val|dev|eval).*"
+
+Row = tuple[int, list[Any]]  # where it starts, and its cells
+
+
+@dataclass(frozen=True)
+class TableFlags:
+    text_field: str | None = None  # the column of the text, or of a question; by default a guess
+    pair_field: str | None = None  # that of a second text, or of a question's context
+    separator: str | None = None  # between cells: one character, or `tab`; by default recognised
+    quoted: bool | None = None  # a TSV has CSV's quotes, as GLUE's do not; by default recognised
+    encoding: str | None = None  # of text and JSON files; by default it is recognised
+
+    def __post_init__(self) -> None:
+        ReadFlags(encoding=self.encoding)
+        if self.separator not in (None, "tab", "\\t") and (
+            len(self.separator or "") != 1 or self.separator in ('"', "\n", "\r")
+        ):
+            raise InputError(f"--separator takes one character or `tab`, not {self.separator!r}")
+
+
+def plain_name(name: str) -> str:
+    """So that `Sentence 1`, `sentence_1` and `sentence1` are one name."""
+    return re.sub(r"[\s_\-\"#\ufeff]+", "", name).casefold()
+
+
+@dataclass
+class Table:
+    path: Path
+    columns: list[str]
+    rows: list[Row]
+    unit: str = "line"  # in which rows are numbered
+    class_names: dict[str, list[str]] = field(default_factory=dict)  # of numbered columns
+
+    def where(self, row: int) -> str:
+        return f"{self.path}, {self.unit} {self.rows[row][0]}"
+
+    def find(self, *names: str) -> str | None:
+        """The column of the first of these names that has one."""
+        for name in names:
+            matches = [column for column in self.columns if column == name]
+            matches = matches or [c for c in self.columns if plain_name(c) == plain_name(name)]
+            if len(matches) > 1:
+                raise InputError(
+                    f"{self.path} has {len(matches)} columns named {name!r}; rename all but one"
+                )
+            if matches:
+                return matches[0]
+        return None
+
+    def require(self, name: str, flag: str) -> str:
+        if (column := self.find(name)) is None:
+            raise self.lacks(f"column {name!r}", flag)
+        return column
+
+    def lacks(self, what: str, flag: str) -> InputError:
+        columns = ", ".join(repr(column[:30]) for column in self.columns[:30])
+        return InputError(f"{self.path}: found no {what} among {columns}; name one with {flag}")
+
+    def values(self, column: str) -> list[Any]:
+        index = self.columns.index(column)
+        return [cells[index] if index < len(cells) else None for _, cells in self.rows]
+
+    def texts(self, column: str) -> list[str]:
+        """A missing cell is empty, and a number is its spelling."""
+        texts = []
+        for row, value in enumerate(self.values(column)):
+            if isinstance(value, list | dict | bytes):
+                raise InputError(
+                    f"{self.where(row)}: {column!r} holds {str(value)[:40]}, not one value; name "
+                    "another column"
+                )
+            texts.append("" if value is None or value != value else without_surrogates(str(value)))
+        return texts
+
+
+def _json_file(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path} ({error}); save the dataset again") from None
+
+
+def _listed(path: Path, key: str) -> list[Path]:
+    """What a `save_to_disk` index names, which must lie beside it."""
+    try:
+        names = [
+            item if isinstance(item, str) else item["filename"] for item in _json_file(path)[key]
+        ]
+        if all(Path(name).name == name != ".." for name in names):
+            return [path.parent / name for name in names]
+    except (KeyError, TypeError):
+        pass
+    raise InputError(f"{path} does not list {key} in its own folder; save the dataset again")
+
+
+def dataset_splits(pattern: str, wanted: str) -> list[Path] | None:
+    """If this is a `save_to_disk` folder of several splits, those whose names match."""
+    index = Path(pattern).expanduser() / "dataset_dict.json"
+    if not index.is_file():
+        return None
+    return [split for split in _listed(index, "splits") if re.fullmatch(wanted, split.name)]
+
+
+def find_tables(pattern: str, wanted_splits: str = TRAIN_SPLIT) -> list[Path]:
+    """Files, and `save_to_disk` folders of one split."""
+    splits = dataset_splits(pattern, wanted_splits)
+    if splits == []:
+        raise InputError(f"{pattern} has no split that fits; name one split's folder inside it")
+    if (Path(pattern).expanduser() / "state.json").is_file():
+        return [Path(pattern).expanduser()]
+    return splits or find_files([pattern], TABLE_SUFFIXES)
+
+
+def read_table(path: Path, flags: TableFlags, expected: Collection[str]) -> Table:
+    """`expected` holds column names that show which row is the header."""
+    kind = suffix(path)
+    if path.is_dir():
+        table = _arrow_table(path, _listed(path / "state.json", "_data_files"))
+    elif kind in (".parquet", ".arrow"):
+        table = _arrow_table(path, [path])
+    elif kind in (*JSON_SUFFIXES, *DELIMITED_SUFFIXES):
+        with open_text(path, ReadFlags(encoding=flags.encoding), INSPECTED_BYTES) as stream:
+            if kind in JSON_SUFFIXES:
+                table = _json_table(path, list(json_values(stream, path)))
+            else:
+                given = [flags.text_field, flags.pair_field, *expected]
+                names = {plain_name(name) for name in given if name and not name.isdigit()}
+                table = _delimited_table(path, stream.read(), flags, names)
+    else:
+        raise InputError(
+            f"{path}: cannot read this kind of file; save it as one of {', '.join(TABLE_SUFFIXES)}"
+        )
+    if not table.rows:
+        raise InputError(f"{path} holds no rows; check the file")
+    return table
+
+
+def _arrow_table(path: Path, files: Sequence[Path]) -> Table:
+    pyarrow = import_pyarrow(path)
+    try:
+        parts = [
+            pyarrow.parquet.ParquetFile(file).read()
+            if suffix(file) == ".parquet"
+            else pyarrow.ipc.open_stream(pyarrow.memory_map(str(file))).read_all()
+            for file in files
+        ]
+        whole = pyarrow.concat_tables(parts)
+        cells = zip(*(column.to_pylist() for column in whole.columns), strict=True)
+        table = Table(path, whole.column_names, list(enumerate(map(list, cells), 1)), "row")
+        info = json.loads((whole.schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise InputError(f"{path} is damaged or cut short ({error}); save it again") from None
+    if (path / "dataset_info.json").is_file():
+        info = _json_file(path / "dataset_info.json")
+    for column, feature in (info.get("features") or {}).items():
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+            table.class_names[column] = feature["names"]
+    return table
+
+
+def _records_of(value: dict[str, Any]) -> list[Any]:
+    """The records of a file that is one object: pandas' layouts, a wrapper, or one record."""
+    columns, data = value.get("columns"), value.get("data")
+    if (
+        isinstance(columns, list)
+        and isinstance(data, list)
+        and all(isinstance(r, list) for r in data)
+    ):
+        return [dict(zip(map(str, columns), row, strict=False)) for row in data]
+    lists = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+    if len(lists) == 1 and not {"question", "paragraphs"} & set(value):
+        return lists[0]
+    if all(isinstance(v, list) for v in value.values()) and len(set(map(len, value.values()))) == 1:
+        return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
+    if value and all(isinstance(v, dict) for v in value.values()):
+        rows = dict.fromkeys(key for column in value.values() for key in column)
+        if all(key.isdigit() for key in rows):
+            return [{name: column.get(key) for name, column in value.items()} for key in rows]
+        return list(value.values())
+    return [value]
+
+
+def _json_table(path: Path, values: list[tuple[int, Any]]) -> Table:
+    unit = "line"
+    if len(values) == 1 and isinstance(values[0][1], dict):
+        values, unit = list(enumerate(_records_of(values[0][1]), 1)), "record"
+    columns: dict[str, tuple[int, str]] = {}
+    rows = []
+    for number, record in values:
+        if isinstance(record, str):
+            record = {"text": record}
+        if not isinstance(record, dict | None):
+            raise InputError(
+                f"{path}, {unit} {number}: expected an object of named fields, not "
+                f"{json.dumps(record)[:40]}"
+            )
+        cells: dict[int, Any] = {}
+        for name, value in (record or {}).items():
+            index = columns.setdefault(plain_name(name), (len(columns), name))[0]
+            if index in cells:  # two spellings in one record are two columns
+                index = columns.setdefault(f" {name}", (len(columns), name))[0]
+            cells[index] = value
+        if cells:
+            rows.append((number, [cells.get(index) for index in range(len(columns))]))
+    return Table(path, [name for _, name in columns.values()], rows, unit)
+
+
+def _split(text: str, separator: str, quoted: bool, strict: bool = False) -> Iterator[Row]:
+    """The rows that are not blank. A quoted cell may span lines."""
+    csv.field_size_limit(2**31 - 1)
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(
+        io.StringIO(text),
+        delimiter=separator,
+        quoting=quoting,
+        strict=strict,
+        skipinitialspace=separator != " ",
+    )
+    line = 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error:
+        raise csv.Error(line) from None
+
+
+def _find_header(text: str, separators: Sequence[str], expected: set[str]) -> tuple[str, int, bool]:
+    """The separator, the line on which the table starts, and whether a known name stands there."""
+    heads = {s: list(itertools.islice(_split(text, s, s != "\t"), HEAD_ROWS)) for s in separators}
+    named = [
+        (line, -len(cells), separator)
+        for separator, rows in heads.items()
+        for line, cells in rows[:20]
+        if expected & set(map(plain_name, cells))
+    ]
+    best: tuple[float, str, int] = (0.5, NO_SEPARATOR, 0)
+    for separator, rows in heads.items():
+        width = statistics.mode([len(cells) for _, cells in rows] or [0])
+        # A title has one cell, even where a spreadsheet pads it with empty ones.
+        even = [line for line, cells in rows if len(cells) == width and sum(map(bool, cells)) > 1]
+        if even and len(even) / len(rows) > best[0]:
+            best = len(even) / len(rows), separator, even[0]
+    if named:
+        line, width, separator = min(
+            named, key=lambda n: (n[1] == -1, not _fills(heads[n[2]], n[0]), n)
+        )
+        if width == -1 and not (best[2] and best[2] < line):
+            return NO_SEPARATOR, line, True
+        # Lower down, a known name is only a text, such as the review "Review".
+        if not best[2] or line <= best[2] + 3:
+            return separator, line, True
+    return best[1], best[2] or 1, False
+
+
+def _fills(rows: list[Row], line: int) -> bool:
+    """Whether the row on this line has a cell for each column that the rows below it use."""
+    used = [
+        max(i for i, cell in enumerate(cells) if cell.strip()) for at, cells in rows if at >= line
+    ]
+    return used[0] >= statistics.median_low(used)
+
+
+def _rows(path: Path, text: str, separator: str, quoted: bool | None) -> tuple[list[Row], bool]:
+    """With whether quotes are CSV's. In GLUE's files they are text, and may be unbalanced."""
+    plain = list(_split(text, separator, False))
+    if quoted is False or '"' not in text:
+        return plain, False
+    even = all(len(cells) == len(plain[0][1]) for _, cells in plain)
+    try:
+        # Spaces that pad a closing quote are no fault.
+        padded = rf'" +(?=[{re.escape(separator)}\n]|$)'
+        try:
+            rows = list(_split(text, separator, True, strict=True))
+        except csv.Error:
+            rows = list(_split(re.sub(padded, '"', text), separator, True, strict=True))
+    except csv.Error as error:
+        if quoted or not (even or separator == "\t"):
+            raise InputError(
+                f"{path}, line {error}: a quote in this row is not closed where its cell ends. "
+                "Mend "
+                "it, or give --quoted false if quotes are plain text"
+            ) from None
+        return plain, False
+    if quoted or not even or any(cell.startswith('"') for cell in plain[0][1]):
+        return rows, True
+    # Both readings are tables. A CSV writer would have quoted any cell with a quote inside.
+    bare = any('"' in cell and cell[0] != '"' for _, cells in plain for cell in cells)
+    merged = [len(cells) for _, cells in rows] != [len(cells) for _, cells in plain]
+    doubled = any(cell.startswith('"') and '""' in cell for _, cells in plain for cell in cells)
+    if separator == "\t" and (not doubled if merged else bare):
+        return plain, False
+    return rows, True
+
+
+def _delimited_table(path: Path, text: str, flags: TableFlags, expected: set[str]) -> Table:
+    separators = (
+        [re.sub(r"^(tab|\\t)$", "\t", flags.separator)] if flags.separator else [*SEPARATORS]
+    )
+    if hint := re.match(r'"?sep=(.)"?\n', text):  # Excel's
+        text, separators = "\n" + text[hint.end() :], [hint[1]]
+    separator, first, named = _find_header(text, separators, expected)
+    text = "\n" * (first - 1) + text.split("\n", first - 1)[-1]
+    rows, quoted = _rows(path, text, separator, flags.quoted)
+    if not rows:
+        return Table(path, [], [])
+    header = [cell.strip() for cell in rows[0][1]]
+    body = [row for row in rows[1:] if [cell.strip().lstrip("\ufeff") for cell in row[1]] != header]
+    # Labels repeat, so a first row whose cell comes again below it is a row like the others.
+    repeats = any(
+        a and a == b.strip() for _, cells in body for a, b in zip(header, cells, strict=False)
+    )
+    if not named and (repeats or (flags.text_field or "").isdigit()):
+        say(f"{path} has no header, so its columns are named 1 to {len(header)}")
+        header, body = [str(i + 1) for i in range(len(header))], rows
+    if first > 1:
+        say(f"{path}: the table starts on line {first}")
+    for line, cells in body:
+        if any(cell.strip() for cell in cells[len(header) :]):
+            between = SEPARATORS.get(separator, repr(separator))
+            raise InputError(
+                f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}. Put a "
+                f"text that holds {between} in double quotes, or give --separator or --quoted"
+            )
+    if separator == "\t" and '"' in text and flags.quoted is None:
+        say(f"{path}: reading quotes as {'CSV does' if quoted else 'text'} (--quoted overrides it)")
+    return Table(path, header, body)

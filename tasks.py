@@ -1,0 +1,121 @@
+"""What the fine-tuning tasks share: their flags, their files, and what a recipe asks of them."""
+
+import re
+import zlib
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Protocol, TypeVar
+
+import numpy as np
+
+from errors import InputError, say
+from examples import Example
+from flags import Signed, require_positive
+from model import TaskHead
+from tables import VALID_SPLITS, TableFlags, dataset_splits, find_tables
+from tokenizer import Tokenizer
+
+Item = TypeVar("Item")
+Scores = dict[str, Any]  # of one validation set; `val_loss` and the metrics are floats
+HELD_OUT_SHARE = 0.1
+MAX_HELD_OUT = 2000
+SHARD_NUMBER = re.compile(r"-\d+-of-\d+.*|[_-]\d{4,}$")
+
+
+@dataclass(frozen=True)
+class TaskFlags(TableFlags):
+    train_data: tuple[str, ...] = ()  # labelled files, folders, globs or hf://datasets/ addresses
+    valid_data: tuple[str, ...] = ()  # one or more sets, each PATH or NAME=PATH; else rows held out
+    max_length: int = 512  # tokens in an example or a window, its marks included
+    label_field: str | None = None  # the column of the label, or of the answers; by default a guess
+    label_names: tuple[str, ...] = ()  # classify: the classes in order; they also name 0, 1, 2...
+    ignore_labels: tuple[str, ...] = ()  # classify: further spellings of "no label"
+    num_labels: int | None = None  # classify: refuse data with another number of classes
+    class_weights: tuple[
+        str, ...
+    ] = ()  # classify: one a class in order, NAME=WEIGHT, or `balanced`
+    pooling: Literal["cls", "mean"] | None = None  # classify: by default the head's own, or mean
+    doc_stride: int = 128  # qa: tokens that a window shares with the one before it
+    max_answer_length: int = 30  # qa: in tokens
+    no_answer_threshold: Signed | None = None  # qa: by default, the first validation set's best
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "max_answer_length")
+        if self.max_length < 8:
+            raise InputError("--max_length must be at least 8, to hold two texts and their marks")
+
+
+class Task(Protocol):
+    head: TaskHead
+    train: list[Example]
+    valid: dict[str, list[Example]]
+    counts: dict[str, int]  # of rows that were left out or cut
+    metrics: ClassVar[tuple[str, ...]]  # the first chooses the best checkpoint by default
+
+    def __init__(self, flags: TaskFlags, tokenizer: Tokenizer, trained: TaskHead | None):
+        """Reads the data. `trained` is the base model's head, if it has been tuned before."""
+
+    def score(self, logits: Mapping[str, list[np.ndarray]]) -> dict[str, Scores]:
+        """Of each validation set, given what `infer` made of its examples."""
+
+    def describe(self, scores: Scores) -> str:
+        """What the metrics alone do not show."""
+
+
+def find_data(flags: TaskFlags) -> tuple[list[Path], dict[str, list[Path]]]:
+    """The training files, and each validation set's. Numbered shards of one name are one set."""
+    train = [path for pattern in flags.train_data for path in find_tables(pattern)]
+    sets: dict[str, list[Path]] = {}
+    unnamed: list[Path] = []
+    for pattern in flags.valid_data:
+        named = re.fullmatch(r"([\w.-]+)=(.+)", pattern)
+        if named and not Path(pattern).exists():
+            sets.setdefault(named[1], []).extend(find_tables(named[2], VALID_SPLITS))
+        else:
+            unnamed += find_tables(pattern, VALID_SPLITS)
+    for pattern in [] if flags.valid_data else flags.train_data:
+        unnamed += dataset_splits(pattern, VALID_SPLITS) or []
+    groups: dict[tuple[Path, str], list[Path]] = {}
+    for path in dict.fromkeys(unnamed):
+        stem = SHARD_NUMBER.sub("", Path(path.name.removesuffix(".gz")).stem)
+        groups.setdefault((path.parent, stem), []).append(path)
+    uses = Counter([*sets, *(stem for _, stem in groups)])
+    for (folder, stem), paths in groups.items():
+        sets[stem if uses[stem] == 1 else str(folder / stem)] = paths
+
+    valid = {path.resolve() for paths in sets.values() for path in paths}
+    train = list({path.resolve(): path for path in train}.values())
+    rest = [path for path in train if path.resolve() not in valid]
+    if rest and len(rest) < len(train):
+        say(f"leaving {len(train) - len(rest)} validation file(s) out of the training data")
+    return rest or train, sets
+
+
+def hold_out(items: list[Item], key: Callable[[Item], bytes]) -> tuple[list[Item], list[Item]]:
+    """The same for every seed and order of rows. Items with equal keys stay on one side."""
+    keys = [zlib.crc32(key(item)) for item in items]
+    if len(set(keys)) < 2:
+        raise InputError("the training data is too small to hold some of it out; give --valid_data")
+    ordered, wanted = sorted(keys), max(1, min(MAX_HELD_OUT, round(HELD_OUT_SHARE * len(items))))
+    last = min(ordered[wanted - 1], sorted(set(keys))[-2])
+    held = [item for item, k in zip(items, keys, strict=True) if k <= last]
+    say(f"with no --valid_data, {len(held):,} of {len(items):,} rows are held out to validate on")
+    return [item for item, k in zip(items, keys, strict=True) if k > last], held
+
+
+def count(counts: dict[str, int], name: str, places: Sequence[str], what: str) -> None:
+    """Count rows of some kind under `name`, and say where the first few are."""
+    counts[name] = counts.get(name, 0) + len(places)
+    if places:
+        more = "; ..." if len(places) > 3 else ""
+        say(f"warning: {len(places):,} {what} ({'; '.join(places[:3])}{more})")
+
+
+def digest(examples: Sequence[Example], more: object = "") -> str:
+    crc = zlib.crc32(repr(more).encode())
+    for tokens, *target in examples:
+        crc = zlib.crc32(tokens.tobytes(), zlib.crc32(repr(target).encode(), crc))
+    return f"{len(examples)}:{crc:08x}"

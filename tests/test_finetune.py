@@ -1,0 +1,257 @@
+import json
+
+import pytest
+import torch
+import transformers
+from helpers import (
+    exported_weights,
+    launch,
+    losses,
+    refusal,
+    result_of,
+    reviews,
+    run_main,
+    write_squad,
+    write_tsv,
+)
+from safetensors.torch import load_file
+from torch._dynamo.utils import counters
+from torch.testing import assert_close
+
+import finetune
+import predict
+from task_classify import Classify
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("labelled")
+    for name, count in [("train", 300), ("dev", 40), ("tiny", 1)]:
+        write_tsv(folder / f"{name}.tsv", reviews(count, seed=count))
+        write_squad(folder / f"{name}.json", count, seed=count)
+    return folder
+
+
+@pytest.fixture(params=["ours", "modernbert"])
+def base(request, finished_run, modernbert):
+    return finished_run if request.param == "ours" else modernbert
+
+
+def words(base, files, out, task="classify"):
+    kind = "tsv" if task == "classify" else "json"
+    data = "--train_data", files / f"train.{kind}", "--valid_data", files / f"dev.{kind}"
+    return ["--preset", "smoke", "--task", task, "--base_model", base, "--output_dir", out, *data]
+
+
+def predicted(capsys, *flags):
+    capsys.readouterr()
+    run_main(predict, *flags)
+    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+
+def test_a_classifier_learns_and_its_export_predicts_the_same(base, files, tmp_path, capsys):
+    run_main(finetune, *words(base, files, tmp_path / "a"), "--num_steps", 40, "--lr", 0.01)
+    result, rows = result_of(tmp_path / "a"), reviews(40, seed=40)
+    ours = predicted(capsys, "--model", tmp_path / "a", "--input", files / "dev.tsv")
+    assert [p["input"] for p in ours] == [text for text, _ in rows]
+    assert (
+        result["accuracy"]
+        == sum(p["label"] == row[1] for p, row in zip(ours, rows, strict=True)) / 40
+        > 0.9
+    )
+
+    texts = ["the [SEP] fox " * 99, *(text for text, _ in rows)]
+    ours = predicted(capsys, "--model", tmp_path / "a", "--text", texts[0]) + ours
+    native = "modernbert" in str(base)
+    theirs = transformers.pipeline(
+        "text-classification", str(tmp_path / "a/model"), trust_remote_code=not native
+    )
+    for own, other in zip(ours, theirs(texts, truncation=True, batch_size=8), strict=True):
+        assert (own["label"], own["score"]) == (
+            other["label"],
+            pytest.approx(other["score"], abs=1e-4),
+        )
+    assert ours[0]["truncated"]
+
+    run_main(
+        finetune,
+        "--base_model",
+        tmp_path / "a",
+        "--valid_data",
+        files / "dev.tsv",
+        "--num_steps",
+        0,
+        "--precision",
+        "fp32",
+        "--output_dir",
+        tmp_path / "b",
+    )
+    assert result_of(tmp_path / "b")["val_loss"] == pytest.approx(result["val_loss"], abs=1e-5)
+
+
+def test_question_answering_learns_and_its_export_predicts_the_same(base, files, tmp_path, capsys):
+    run_main(
+        finetune,
+        *words(base, files, tmp_path, "qa"),
+        "--num_steps",
+        50,
+        "--lr",
+        0.01,
+        "--max_length",
+        32,
+    )
+    result = result_of(tmp_path)
+    paragraphs = json.loads((files / "dev.json").read_text())["data"][0]["paragraphs"]
+    ours = predicted(capsys, "--model", tmp_path, "--input", files / "dev.json")
+    truths = ["deep river" if "deep" in p["context"] else "" for p in paragraphs]
+    assert (
+        result["exact"]
+        == sum(p["answer"] == t for p, t in zip(ours, truths, strict=True)) / 40
+        > 0.9
+    )
+
+    asked = "The fox?", "The old mill hides deep river watches."
+    flags = "--model", tmp_path, "--question", asked[0], "--context", asked[1]
+    (own,) = predicted(capsys, *flags)
+    loading = {
+        "pretrained_model_name_or_path": tmp_path / "model",
+        "trust_remote_code": "modernbert" not in str(base),
+    }
+    encoded = transformers.AutoTokenizer.from_pretrained(**loading)(
+        [asked, (asked[0], asked[1] * 2)], padding=True, return_tensors="pt"
+    )
+    out = transformers.AutoModelForQuestionAnswering.from_pretrained(**loading)(**encoded)
+    starts, ends = (x[0, encoded.attention_mask[0] > 0].softmax(0) for x in out[:2])
+    span = (
+        encoded.token_to_chars(0, starts.argmax()).start,
+        encoded.token_to_chars(0, ends.argmax()).end,
+    )
+    assert (
+        own["answer"] == asked[1][slice(*span)].strip() == asked[1][own["start"] : own["end"]] != ""
+    )
+    assert own["score"] == pytest.approx((starts.max() * ends.max()).item(), abs=1e-4)
+    assert predicted(capsys, *flags, "--no_answer_threshold", -1000)[0]["answer"] == ""
+    assert "--pair" in refusal(capsys, predict, "--model", tmp_path, "--text", "Who?")
+
+
+def test_without_unanswerable_questions_it_always_answers(finished_run, tmp_path, capsys):
+    flags = (
+        "--preset",
+        "smoke",
+        "--task",
+        "qa",
+        "--base_model",
+        finished_run,
+        "--output_dir",
+        tmp_path / "a",
+    )
+    run_main(
+        finetune, *flags, "--train_data", write_squad(tmp_path / "v1.json", 30, impossible=False)
+    )
+    assert "no_answer_threshold" not in result_of(tmp_path / "a")
+    assert predicted(capsys, "--model", tmp_path / "a", "--text", "Who?", "--pair", "old mill")[0][
+        "answer"
+    ]
+
+
+def test_kberts_recipe_on_pairs_with_two_named_sets(finished_run, tmp_path, capsys):
+    rows, header = [("The fox", text, len(label)) for text, label in reviews(200)], ("Q", "A", "y")
+    paths = [write_tsv(tmp_path / f"{i}.tsv", rows[i::3], header) for i in range(3)]
+    run_main(
+        finetune, "--preset", "base", "--train.base_model", finished_run, "--train.num_steps", 2,
+        "--train.input_bin", paths[0], "--train.input_valid_bin", f"m={paths[1]}", f"mm={paths[2]}",
+        "--model.num_labels", 2, "--model.label_smoothing", 0.1, "--model.class_weights", 1, 2,
+        "--text_field", "q", "--pair_field", "a", "--compile", "false",
+        "--output_dir", tmp_path / "a",
+    )  # fmt: skip
+    result = result_of(tmp_path / "a")
+    assert (
+        "Muon" in capsys.readouterr().err and result["accuracy"] == result["sets"]["m"]["accuracy"]
+    )
+    assert [s["examples"] for s in result["sets"].values()] == [67, 66] and losses(
+        tmp_path / "a", "mm/f1"
+    )
+    first = predicted(capsys, "--model", tmp_path / "a", "--input", paths[1])[0]
+    assert (first["input"], first["pair"], list(first["scores"])) == (*rows[1][:2], ["3", "4"])
+    theirs = transformers.pipeline(
+        "text-classification", str(tmp_path / "a/model"), trust_remote_code=True
+    )
+    assert theirs({"text": first["input"], "text_pair": first["pair"]})["score"] == pytest.approx(
+        first["score"], abs=1e-4
+    )
+    assert "takes pairs" in refusal(capsys, predict, "--model", tmp_path / "a", "--text", "one")
+
+
+def test_the_best_weights_are_exported_even_across_a_resume(
+    finished_run, files, tmp_path, monkeypatch
+):
+    def run(name, *more):
+        flags = "--valid_loss_every", 2, "--head_dropout", 0.5, "--metric", "f1"
+        run_main(finetune, *words(finished_run, files, tmp_path / name), *flags, *more)
+
+    score, f1s = Classify.score, iter([0.1, 0.9, 0.2, 0.3, 0.4] * 2)
+    monkeypatch.setattr(Classify, "score", lambda *a: {"dev": score(*a)["dev"] | {"f1": next(f1s)}})
+    run("alone", "--save_every", 4, "--keep_checkpoints", 3)
+    run("resumed", "--exit_steps", 7)
+    run("resumed")
+    result, weights = result_of(tmp_path / "resumed"), exported_weights(tmp_path / "resumed")
+    assert (result["best_step"], result["f1"], result["resumed_from"]) == (4, 0.9, 7)
+    assert result["val_loss"] == dict(losses(tmp_path / "alone", "val_loss"))[4]
+    assert losses(tmp_path / "resumed") == losses(tmp_path / "alone")
+    at_four = load_file(tmp_path / "alone/checkpoints/step_000004.safetensors")
+    assert_close(
+        weights, {name: at_four[name.removeprefix("model.")] for name in weights}, atol=0, rtol=0
+    )
+
+
+@pytest.mark.parametrize("task", ["classify", "qa"])
+def test_three_ranks_equal_one(modernbert, files, tmp_path, task):
+    """Two rows a step, and a validation set of one example: some ranks have nothing."""
+    kind = "tsv" if task == "classify" else "json"
+    more = files / f"tiny.{kind}", "--batch_size", 256, "--max_grad_norm", 0.1, "--num_steps", 6
+    more += ("--class_weights", "wet=3") if task == "classify" else ()
+    run_main(
+        finetune,
+        *words(modernbert, files, tmp_path / "1", task),
+        *more,
+        "--grad_accum_per_device",
+        2,
+    )
+    launch("finetune.py", *words(modernbert, files, tmp_path / "3", task), *more, ranks=3)
+    for name in ("train_loss", "val_loss", "tiny/val_loss"):
+        assert_close(losses(tmp_path / "3", name), losses(tmp_path / "1", name), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("task", ["classify", "qa"])
+def test_a_compiled_run_is_one_graph(modernbert, files, tmp_path, monkeypatch, task):
+    torch.compiler.reset()
+    counters.clear()
+    compile_with = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **more: compile_with(f, backend="eager", **more)
+    )
+    run_main(
+        finetune, *words(modernbert, files, tmp_path, task), "--compile", "--head_dropout", 0.1
+    )
+    assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--num_layers", 2], "comes from --base_model"),
+        (["--doc_stride", 9], "is for --task qa"),
+        (["--metric", "exact"], "no --metric exact"),
+        (["--max_length", 300, "--row_length", 128], "does not fit"),
+        (["--head_dropout", 1], "less than 1"),
+        (["--label_field", "stars"], "no column 'stars'"),
+        (["--base_model", "none"], "give a --base_model"),
+        (["--train_data", "absent.csv"], "no data files"),
+        (["--task", "qa"], "no question among"),
+    ],
+)
+def test_bad_flags_get_one_message(finished_run, files, tmp_path, capsys, flags, expected):
+    assert expected in refusal(
+        capsys, finetune, *words(finished_run, files, tmp_path / "a"), *flags
+    )
+    assert not (tmp_path / "a").exists()
