@@ -4,9 +4,11 @@ import hashlib
 import itertools
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,6 +60,7 @@ LABEL_FIELDS = [
     "quality",
 ]
 KNOWN_FIELDS = [*itertools.chain(*PAIR_FIELDS), *TEXT_FIELDS, *LABEL_FIELDS]
+GAPS_AMONG_NUMBERS = {"na", "n/a", "null", "none", "?"}
 MARKER = 65535  # after a shard's label, and in place of a missing one
 LABELS_FILE, LABELS_VERSION = "labels.json", 1
 
@@ -73,8 +76,30 @@ class Labelled(NamedTuple):
 
 
 def tidy_label(label: str) -> str:
-    """A column of whole numbers with a gap in it often comes back as 1.0, 2.0."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(label.split()))
+    """Whole numbers often come back from a spreadsheet as 1.0 or 1E+00."""
+    label = " ".join(label.split())
+    if re.fullmatch(r"-?\d{1,9}([.,]0{1,2}|\.0+|(\.\d+)?[eE]\+0\d)", label):
+        number = float(label.replace(",", "."))
+        return str(int(number)) if number.is_integer() else label
+    return label
+
+
+@lru_cache(4096)
+def label_key(label: str) -> str:
+    """Equal for the spellings of one class."""
+    return unicodedata.normalize("NFKC", tidy_label(label)).casefold()
+
+
+def _no_label(rows: Sequence[Labelled], flags: TaskFlags) -> set[str]:
+    """Those of a file's labels that mean that there is none."""
+    sizes = Counter(label_key(row.label) for row in rows)
+    missing = {"", "nan", *map(label_key, flags.ignore_labels)}
+    missing |= {key for key in sizes if re.fullmatch(r"#(n/a|[a-z/0]+[!?])", key)}  # Excel's errors
+    if "+" not in sizes:
+        missing.add("-")  # SNLI's, where its labellers disagreed
+    if all(key.lstrip("-").isdigit() for key in set(sizes) - missing - GAPS_AMONG_NUMBERS):
+        missing |= GAPS_AMONG_NUMBERS
+    return missing - set(map(label_key, flags.label_names))
 
 
 def text_columns(table: Table, flags: TableFlags, earlier: Sequence[str] = ()) -> list[str]:
@@ -125,12 +150,10 @@ class LabelledReader:
         rows: list[Labelled] = []
         for path in paths:
             found = self._shard(path) if suffix(path) == ".bin" else self._table(path)
-            blank = {"", "nan", *(tidy_label(name).casefold() for name in self.flags.ignore_labels)}
-            if not any(row.label == "+" for row in found):
-                blank.add("-")  # SNLI's, where its labellers disagreed
-            unlabelled = [row.where for row in found if row.label.casefold() in blank]
+            blank = _no_label(found, self.flags)
+            unlabelled = [row.where for row in found if label_key(row.label) in blank]
             count(self.counts, "unlabelled", unlabelled, "row(s) with no label are left out")
-            found = [row for row in found if row.label.casefold() not in blank]
+            found = [row for row in found if label_key(row.label) not in blank]
             empty = [row.where for row in found if not any(map(len, row.ids))]
             count(self.counts, "empty", empty, "row(s) with no text are left out")
             if len(empty) == len(found):
@@ -179,6 +202,9 @@ class LabelledReader:
             f"labels in {label!r}"
         )
         labels = self._named(table.texts(label), table.class_names.get(label, []))
+        last = {label_key(str(cell)).rstrip(":") for cell in table.rows[-1][1]}
+        if last & {"total", "sum"} and labels[-1].isdigit() and labels.count(labels[-1]) == 1:
+            labels[-1] = ""  # a spreadsheet's sum of the labels
         ids = [[self.tokenizer.encode(text.strip()) for text in table.texts(c)] for c in texts]
         rows = enumerate(zip(zip(*ids, strict=True), labels, strict=True))
         return [Labelled(pair, name, table.where(i)) for i, (pair, name) in rows]
@@ -225,7 +251,7 @@ def class_spellings(rows: Sequence[Labelled]) -> tuple[str, ...]:
     """Each class in its commonest spelling: numbers in their order, then names in theirs."""
     spellings: dict[str, list[str]] = {}
     for label, _ in Counter(row.label for row in rows).most_common():
-        spellings.setdefault(label.casefold(), []).append(label)
+        spellings.setdefault(label_key(label), []).append(label)
     for same in spellings.values():
         if len(same) > 1:
             say(f"warning: the labels {', '.join(map(repr, same))} count as one, {same[0]!r}")
@@ -258,10 +284,10 @@ def write_labelled_shards(
     """Returns the SHA-256 of the tokens. No example crosses shards."""
     if len(labels) >= MARKER:
         raise InputError(f"shards hold fewer than {MARKER:,} classes; check --label_field")
-    numbers, sha256 = {label.casefold(): i for i, label in enumerate(labels)}, hashlib.sha256()
+    numbers, sha256 = {label_key(label): i for i, label in enumerate(labels)}, hashlib.sha256()
     writers: list[ShardWriter] = []
     for row in rows:
-        tokens = np.insert(tokenizer.frame(*row.ids), 1, [numbers[row.label.casefold()], MARKER])
+        tokens = np.insert(tokenizer.frame(*row.ids), 1, [numbers[label_key(row.label)], MARKER])
         if not writers or writers[-1].length + len(tokens) > shard_tokens:
             for writer in writers[-1:]:
                 writer.close()

@@ -10,7 +10,7 @@ import numpy as np
 
 from errors import InputError, say
 from examples import Example, infer, log_softmax
-from labelled import Labelled, LabelledReader, class_spellings, tidy_label
+from labelled import Labelled, LabelledReader, class_spellings, label_key, tidy_label
 from model import TaskHead, Transformer
 from tasks import Scores, TaskFlags, count, find_data, hold_out
 from tokenizer import Tokenizer
@@ -47,11 +47,11 @@ def classification_metrics(confusion: np.ndarray) -> dict[str, float]:
 def class_weights(words: Sequence[str], labels: Sequence[str], sizes: Sequence[int]) -> list[float]:
     if list(words) == ["balanced"]:
         return [sum(sizes) / (len(sizes) * max(1, size)) for size in sizes]
-    weights, keys = [1.0] * len(labels), [label.casefold() for label in labels]
+    weights, keys = [1.0] * len(labels), [label_key(label) for label in labels]
     try:
         if all("=" in word for word in words):
             for name, _, number in (word.rpartition("=") for word in words):
-                weights[keys.index(tidy_label(name).casefold())] = float(number)
+                weights[keys.index(label_key(name))] = float(number)
         else:
             weights = [float(word) for word in re.findall(r"[^\s,\[\]]+", " ".join(words))]
     except ValueError:
@@ -77,9 +77,9 @@ def choose_labels(
     for names in lists:
         labels, keys = (
             tuple(map(tidy_label, names)),
-            {tidy_label(name).casefold() for name in names},
+            {label_key(name) for name in names},
         )
-        stray = next((row for row in rows if row.label.casefold() not in keys), None)
+        stray = next((row for row in rows if label_key(row.label) not in keys), None)
         if labels and stray is None:
             break
     if stray:
@@ -132,13 +132,13 @@ class Classify:
         )
         self.counts = reader.counts
 
-        numbers = {label.casefold(): i for i, label in enumerate(labels)}
-        sizes = Counter(numbers[row.label.casefold()] for row in train)
+        numbers = {label_key(label): i for i, label in enumerate(labels)}
+        sizes = Counter(numbers[label_key(row.label)] for row in train)
         weights = class_weights(flags.class_weights, labels, [sizes[i] for i in range(len(labels))])
         if train:
             shown = enumerate(labels[:MAX_SHOWN_CLASSES])
             say("classes: " + ", ".join(f"{label} ({sizes[i]:,})" for i, label in shown))
-            lone = [row.where for row in train if sizes[numbers[row.label.casefold()]] == 1]
+            lone = [row.where for row in train if sizes[numbers[label_key(row.label)]] == 1]
             count(self.counts, "lone_labels", lone, "label(s) stand in one training row only")
         self.train = self._examples(train, "training", tokenizer, numbers, weights)
 
@@ -146,7 +146,7 @@ class Classify:
         self.names, self.valid, known = list(labels), {}, {row.key for row in train}
         for name, rows in sets.items():
             strays = [
-                row for row in rows if numbers.get(row.label.casefold(), len(labels)) >= len(labels)
+                row for row in rows if numbers.get(label_key(row.label), len(labels)) >= len(labels)
             ]
             if len(strays) == len(rows):
                 raise InputError(
@@ -155,7 +155,7 @@ class Classify:
                     "stand for names, give --label_names"
                 )
             unseen = [
-                row for row in rows if train and not sizes[numbers.get(row.label.casefold(), -1)]
+                row for row in rows if train and not sizes[numbers.get(label_key(row.label), -1)]
             ] or strays
             places = [f"{row.label!r} at {row.where}" for row in unseen]
             count(
@@ -165,7 +165,7 @@ class Classify:
                 f"row(s) of {name} have a label that training lacks",
             )
             for row in strays:
-                if numbers.setdefault(row.label.casefold(), len(self.names)) == len(self.names):
+                if numbers.setdefault(label_key(row.label), len(self.names)) == len(self.names):
                     self.names.append(row.label)
             leaked = [row.where for row in rows if row.key in known]
             count(
@@ -185,7 +185,7 @@ class Classify:
         for row in rows:
             (tokens, was_cut), number = (
                 framed(row.ids, tokenizer, self.head.max_length),
-                numbers[row.label.casefold()],
+                numbers[label_key(row.label)],
             )
             examples.append(Example(tokens, number, 0, weights[number]))
             cut += [row.where] if was_cut else []

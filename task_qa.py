@@ -27,6 +27,7 @@ class Window(NamedTuple):
 
     tokens: np.ndarray
     first: int
+    offset: int  # of the stretch, in tokens of the context
     spans: np.ndarray  # (context tokens, 2): the characters of each
 
 
@@ -61,6 +62,7 @@ class Cutter:
             Window(
                 self.tokenizer.frame(asked, ids[at : at + room]).astype(np.int32),
                 len(asked) + 2,
+                at,
                 spans[at : at + room],
             )
             for at in range(0, max(1, len(ids) - overlap), room - overlap)
@@ -69,20 +71,15 @@ class Cutter:
 
 def labelled(windows: Sequence[Window], span: tuple[int, int] | None) -> list[Example]:
     """A window that lacks any part of the answer points at its own first token."""
-    examples = [Example(window.tokens) for window in windows]
-    if span is not None:
-        inside = [
-            np.flatnonzero((w.spans[:, 1] > span[0]) & (w.spans[:, 0] < span[1])) for w in windows
-        ]
-        found = [w.spans[at] for w, at in zip(windows, inside, strict=True) if len(at)]
-        for i, (window, at) in enumerate(zip(windows, inside, strict=True)):
-            # Several tokens may share a character, so the count matters besides the two ends.
-            if len(at) == max(map(len, inside)) > 0 and (
-                window.spans[at[0], 0],
-                window.spans[at[-1], 1],
-            ) == (found[0][0, 0], found[-1][-1, 1]):
-                examples[i] = Example(window.tokens, int(at[-1] - at[0]), window.first + int(at[0]))
-    return examples
+    start, end = span or (0, 0)
+    inside = [np.flatnonzero((w.spans[:, 1] > start) & (w.spans[:, 0] < end)) for w in windows]
+    length = len({w.offset + i for w, at in zip(windows, inside, strict=True) for i in at.tolist()})
+    return [
+        Example(w.tokens, length - 1, w.first + int(at[0]))
+        if len(at) == length > 0
+        else Example(w.tokens)
+        for w, at in zip(windows, inside, strict=True)
+    ]
 
 
 def best_answer(
@@ -214,14 +211,10 @@ class QuestionAnswering:
         moved, lost, cut = [], [], []
         for question, own in zip(questions, windows, strict=True):
             answers = question.answers or []
-            spans = [(locate(question.context, text, start), start) for text, start in answers]
-            span, stated = next(((s, start) for s, start in spans if s), (None, None))
+            places = ((locate(question.context, *one), *one) for one in answers)
+            span, text, stated = next((place for place in places if place[0]), (None, "", None))
             made = labelled(own, span)
-            if (
-                span
-                and stated is not None
-                and question.context[stated : span[0]].strip() + " " * (stated > span[0])
-            ):
+            if stated is not None and not question.context.startswith(text, stated):
                 moved.append(question.where)
             if len(self.cutter.tokenizer.encode(question.text)) > self.cutter.question_length:
                 cut.append(question.where)

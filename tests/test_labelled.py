@@ -14,7 +14,7 @@ from helpers import SHARED, needs_shared, refusal, run_main, write_shard, write_
 
 import prepare
 from errors import InputError
-from labelled import LabelledReader, class_spellings
+from labelled import LabelledReader, class_spellings, label_key
 from tables import TableFlags, read_table
 from tasks import TaskFlags, find_data
 
@@ -51,7 +51,7 @@ SAVED = {
     "named title.csv": "Review\n" + delimited(),
     "blank rows.csv": "\n" + delimited().replace("\n", "\n,\n \n"),
     "case.csv": delimited(header=(" TEXT", "Label "), rows=[(t, f" {c} ") for t, c in ROWS]),
-    "label case.csv": delimited(rows=[*ROWS[:-1], (ROWS[-1][0], "GOOD")]),
+    "label case.csv": delimited(rows=[*ROWS[:-1], (ROWS[-1][0], "ＧOOD")]),
     "index.csv": delimited(
         header=("", "label", "text", ""), rows=[(i, c, t, "") for i, (t, c) in enumerate(ROWS)]
     ),
@@ -88,7 +88,7 @@ def saved(tmp_path, name, content):
 @pytest.mark.parametrize("name", SAVED)
 def test_every_way_of_saving_gives_the_same_rows(tmp_path, tokenizer, name):
     rows = LabelledReader(TaskFlags(), tokenizer).read([saved(tmp_path, name, SAVED[name])])
-    assert [(tokenizer.decode(row.ids[0]), row.label.lower()) for row in rows] == ROWS
+    assert [(tokenizer.decode(row.ids[0]), label_key(row.label)) for row in rows] == ROWS
     assert class_spellings(rows) == ("bad", "good")
     assert all(tokenizer.is_ordinary[row.ids[0]].all() for row in rows)
 
@@ -131,15 +131,17 @@ def test_unclear_files_are_refused_with_the_place(tmp_path, tokenizer, content, 
 
 
 def test_rows_without_a_label_are_counted(tmp_path, tokenizer, capsys):
-    labels = [1, "1.0", -1, "", "-", "NaN", "unsure", "none"]
-    path = write_tsv(tmp_path / "t.tsv", [*(("a", label) for label in labels), ("", 1), ("short",)])
+    labels = [1, "1.0", -1, "", "-", "NaN", "unsure", "n/a", "#DIV/0!", "1E+00"]
+    path = write_tsv(
+        tmp_path / "t.tsv", [*(("a", label) for label in labels), ("", 1), ("short",), ("Total", 3)]
+    )
     reader = LabelledReader(TaskFlags(ignore_labels=("Unsure",)), tokenizer)
-    assert [row.label for row in reader.read([path])] == ["1", "1", "-1", "none"]
+    assert [row.label for row in reader.read([path])] == ["1", "1", "-1", "1"]
     assert (
-        reader.counts == {"unlabelled": 5, "empty": 1}
+        reader.counts == {"unlabelled": 8, "empty": 1}
         and "t.tsv, line 5" in capsys.readouterr().err
     )
-    signs = [("a", "+"), ("b", "-")]
+    signs = [("a", "+"), ("b", "-"), ("c", "none")]
     assert read(tokenizer, write_tsv(path, signs)) == signs
 
 
