@@ -50,10 +50,11 @@ def our_steps(
     plan = plan_steps(flags, reader.rows_per_epoch)
     optimizer = Optimizer(model, flags, len(plan), world)
     shape = warm_up(optimizer, flags, flags, (reader.most_per_row,), flags.options)
+    counter = ExampleReader(examples, row, flags.seed)  # a loading thread may be using the other
     for step, (batch,) in finetune.training_steps(reader, plan, 0, shape, world):
         model(batch, flags.options).backward()
         optimizer.step(step, batch.target_weight.sum())
-        yield len(reader.chosen(step))
+        yield len(counter.chosen(step))
 
 
 def peer_steps(

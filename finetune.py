@@ -31,6 +31,7 @@ from tasks import Task, TaskFlags, digest
 from tokenizer import load_tokenizer
 from warmup import warm_up
 
+Metric = Literal["accuracy", "f1", "matthews", "exact", "val_loss"]
 MAX_VALIDATIONS = 4  # in a run, unless --valid_loss_every is given
 FEW_STEPS = 30
 
@@ -40,9 +41,7 @@ class Finetune(OptimFlags, StepFlags, TaskFlags, RunFlags):
     task: Literal["classify", "qa"] = "classify"  # what to learn
     tokenizer: str | None = None  # only checked: the base model brings its own
     valid_loss_every: int | None = None  # steps between validations; by default up to four a run
-    metric: Literal["accuracy", "f1", "matthews", "exact", "val_loss"] | None = (
-        None  # picks the export
-    )
+    metric: Metric | None = None  # that picks the export; by default accuracy, or F1
     head_dropout: float = 0.0  # before the head
     label_smoothing: float = 0.0  # classify: share of each label that is spread over all classes
 
@@ -112,27 +111,44 @@ COMMAND = Command(
 
 def lengths(values: dict[str, Any], given: dict[str, Any]) -> dict[str, int]:
     """Those of the sizes that the user left out follow those that were given."""
-    row = max(given.get("max_length", 0), values["row_length"])
-    if given.get("batch_size", row) % row:
-        row = given["batch_size"]
-    row = given.get("row_length", row)
+    row = given.get("row_length") or max(given.get("max_length", 0), values["row_length"])
     longest = given.get("max_length", min(row, 384 if given.get("task") == "qa" else 512))
-    batch = row * math.ceil(values["batch_size"] / max(1, row))
-    return {
-        "row_length": row,
-        "batch_size": batch,
-        "max_length": longest,
-        "doc_stride": min(128, longest // 3),
-    }
+    batch = given.get("batch_size") or row * math.ceil(values["batch_size"] / row)
+    if batch < longest:
+        raise InputError(
+            f"--batch_size counts tokens, not examples, and {batch} is less than --max_length "
+            f"{longest}; raise the one, or lower the other"
+        )
+    if "row_length" not in given:
+        row = batch // next(
+            rows for rows in range(max(1, batch // row), 0, -1) if batch % rows == 0
+        )
+    stride = min(128, longest // 3)
+    return {"row_length": row, "batch_size": batch, "max_length": longest, "doc_stride": stride}
+
+
+def inherited(given: dict[str, Any]) -> dict[str, Any]:
+    """A base model that was tuned here for the same task goes on cutting text as it did."""
+    head = hf.load_task(given["base_model"]) if given.get("base_model") else None
+    if (
+        head is None
+        or head.kind != given.get("task", "classify")
+        or {"max_length", "row_length"} & set(given)
+    ):
+        return {}
+    return {name: getattr(head, name) for name in ("max_length", "doc_stride", "max_answer_length")}
 
 
 def configure(words: Sequence[str]) -> Finetune:
     """The preset, overridden by what the user gave."""
     given = COMMAND.parse([word for word in words if word not in ("--help", "-h")])
     preset = given.get("preset", "gpu" if torch.cuda.is_available() else "cpu")
-    values = PRESETS[preset] | lengths(PRESETS[preset], given) | {"preset": preset}
+    earlier = inherited(given)
+    values = (
+        PRESETS[preset] | lengths(PRESETS[preset], earlier | given) | earlier | {"preset": preset}
+    )
     COMMAND.exit_if_help(words, values | given)
-    if {"num_steps", "epochs", "max_epochs"} & set(given):
+    if {"num_steps", "epochs"} & set(given):
         values |= {"epochs": None, "max_epochs": None}
     refuse_together(given, "num_steps", "epochs")
     refuse_optimizer_conflicts(given)
@@ -156,15 +172,28 @@ def configure(words: Sequence[str]) -> Finetune:
     return build(Finetune, values | given)
 
 
-def fit_head(model: Transformer, head: TaskHead, seed: int) -> None:
+def fit_head(model: Transformer, head: TaskHead, flags: Finetune) -> None:
     """A base model that was tuned for the same task and classes keeps its head."""
-    if model.task and (model.task.kind, model.task.labels) == (head.kind, head.labels):
+    old = model.task if model.task and model.task.kind == head.kind else None
+    if (
+        old
+        and flags.label_names
+        and old.labels == tuple(f"LABEL_{i}" for i in range(len(head.labels)))
+    ):
+        old = head  # transformers' placeholders get their names
+    if old and sorted(old.labels) == sorted(head.labels):
+        if old.labels != head.labels:
+            order = [old.labels.index(label) for label in head.labels]
+            for name in ("head.weight", "head_bias"):
+                model.get_parameter(name).data = model.get_parameter(name).data[order]
         model.task = head
         say("keeping the base model's head")
         return
     if model.task:
         say("the base model's head is for another task or other classes, so a new one starts")
-    torch.manual_seed(seed)
+    if flags.num_steps == 0:
+        say("warning: with no steps, the head that is scored and exported is a random one")
+    torch.manual_seed(flags.seed)
     model.replace_head(head)
 
 
@@ -243,7 +272,7 @@ def finetune(flags: Finetune, world: World) -> int:
         "tokenizer": tokenizer.fingerprint,
         "base model": checksum(model.state_dict()),
     }
-    fit_head(model, task.head, flags.seed)
+    fit_head(model, task.head, flags)
     reader = ExampleReader(task.train, flags.row_length, flags.seed)
     plan = plan_steps(flags, reader.rows_per_epoch)
     if flags.valid_loss_every is None:
@@ -263,6 +292,8 @@ def finetune(flags: Finetune, world: World) -> int:
             f"steps at a rate of {flags.rate('hidden'):g}, {epochs:.1%} of {len(task.train):,} "
             f"examples, into {run.path}"
         )
+        if flags.batch_size // flags.row_length < world.size:
+            say("warning: a step has fewer rows than there are ranks; raise --batch_size")
         if 0 < len(plan) < FEW_STEPS and flags.preset != "smoke":
             say("warning: so few steps learn little; raise --epochs, or lower --batch_size")
         shape = warm_up(optimizer, flags, flags, (reader.most_per_row,), flags.options)

@@ -178,14 +178,28 @@ def load_config(name: str) -> ModelConfig:
         return config
 
 
+def _own_task(stored: Mapping[str, Any]) -> TaskHead | None:
+    """transformers may have renamed the classes since, or tuned another head."""
+    own = stored.get("lmsprint_task")
+    if not own or not stored["architectures"][0].endswith(HEAD_CLASSES[own["kind"]]):
+        return None
+    names = stored.get("id2label") or dict(zip("01", own["labels"], strict=False))
+    labels = tuple(names[str(i)] for i in range(len(names))) if own["kind"] == "classify" else ()
+    return TaskHead(**own | {"labels": labels, "fields": tuple(own["fields"])})
+
+
+def load_task(name: str) -> TaskHead | None:
+    with _config_of(name) as (stored, _):
+        return _own_task(stored)
+
+
 def load_model(name: str, needs_head: bool = True) -> tuple[Transformer, Tokenizer]:
     """Builds the model from this checkout's model.py. No code in the folder is run."""
-    with _config_of(name) as (stored, config):
-        native, task = stored["model_type"] == "modernbert", None
-        if own := stored.get("lmsprint_task"):
-            task = TaskHead(**own | {key: tuple(own[key]) for key in ("labels", "fields")})
-        elif native:
+    with _config_of(name) as (stored, config), torch.random.fork_rng(devices=[]):
+        native, task = stored["model_type"] == "modernbert", _own_task(stored)
+        if native and task is None:
             task = families.task_from_theirs(stored, config)
+        torch.default_generator.manual_seed(0)  # a head that the file lacks is the same each time
         model = Transformer(config, task)
     tokenizer = load_tokenizer(str(_find_file(name, "tokenizer.json")))
     tokenizer.name = name

@@ -31,6 +31,7 @@ PAIR_FIELDS = [
     ("text1", "text2"),
     ("text_a", "text_b"),
     ("text", "text_pair"),
+    ("text", "hypothesis"),
     ("1 string", "2 string"),
     ("question", "sentence"),
     ("question", "passage"),
@@ -78,8 +79,8 @@ class Labelled(NamedTuple):
 def tidy_label(label: str) -> str:
     """Whole numbers often come back from a spreadsheet as 1.0 or 1E+00."""
     label = " ".join(label.split())
-    if re.fullmatch(r"-?\d{1,9}([.,]0{1,2}|\.0+|(\.\d+)?[eE]\+0\d)", label):
-        number = float(label.replace(",", "."))
+    if re.fullmatch(r"-?\d{1,9}(\.0+|(\.\d+)?[eE]\+0\d)", label):
+        number = float(label)
         return str(int(number)) if number.is_integer() else label
     return label
 
@@ -119,12 +120,12 @@ def text_columns(table: Table, flags: TableFlags, earlier: Sequence[str] = ()) -
 
 
 def _guess_by_content(
-    table: Table, texts: list[str], label: str | None
+    table: Table, texts: list[str], label: str | None, but: str = ""
 ) -> tuple[list[str], str | None]:
     """Obvious only if one column alone has a few values that repeat, and one alone is prose."""
     others = {}
     for column in table.columns:
-        if column not in (*texts, label) and table.columns.count(column) == 1:
+        if column not in (*texts, label, but) and table.columns.count(column) == 1:
             others[column] = [str(v).strip() for v in table.values(column) if v not in (None, "")]
     few = [c for c, values in others.items() if 1 < len(set(values)) <= len(values) / 2]
     prose = [c for c, values in others.items() if sum(" " in v for v in values) > len(values) / 2]
@@ -172,14 +173,24 @@ class LabelledReader:
             )
         self.fields = self.fields or tuple(fields)
 
-    def _named(self, labels: Iterable[str], names: Sequence[str]) -> list[str]:
-        """Where classes have names, numbers stand for them, and -1 for no label."""
-        self.class_names = self.class_names or tuple(names)
-        names = self.flags.label_names or names or self.class_names
-        numbers = {str(i): name for i, name in enumerate(names)} | ({"-1": ""} if names else {})
-        if any(name.lstrip("-").isdigit() for name in self.flags.label_names):
-            numbers = {}  # these give only the order
-        return [tidy_label(numbers.get(label, label)) for label in map(tidy_label, labels)]
+    def _named(self, path: Path, labels: Iterable[str], own_names: Sequence[str]) -> list[str]:
+        """Where classes have names, numbers stand for them, and -1 for no label. A file's own
+        names come first; then the training data's, or the flag's, unless they are numbers too."""
+
+        def spelled(labels: Iterable[str], names: Sequence[str]) -> list[str]:
+            numbers = {str(i): name for i, name in enumerate(names)} | ({"-1": ""} if names else {})
+            return [tidy_label(numbers.get(label, label)) for label in map(tidy_label, labels)]
+
+        self.class_names = self.class_names or tuple(own_names)
+        labels = spelled(labels, own_names)
+        lists = [self.class_names, self.flags.label_names]
+        names = next((n for n in lists if n and not any(x.lstrip("-").isdigit() for x in n)), ())
+        if names and set(labels) - {""} == {str(i - 1) for i in range(len(names))}:
+            raise InputError(
+                f"the labels of {path} run from -1, but names stand for 0, 1, 2 and so on; drop "
+                "--label_names, or renumber the labels"
+            )
+        return spelled(labels, names)
 
     def _table(self, path: Path) -> list[Labelled]:
         flags = self.flags
@@ -195,13 +206,16 @@ class LabelledReader:
             raise table.lacks("obvious column of text", "--text_field (and --pair_field)")
         if not label or label in texts:
             raise table.lacks("obvious column of labels", "--label_field")
+        if not (self.fields or flags.text_field or len(texts) > 1):
+            for other in _guess_by_content(table, [], label, but=texts[0])[0]:
+                say(f"warning: {path} has more text in {other!r}; --pair_field would add it")
         self._settle(path, texts)
         self.label_field = self.label_field or label
         say(
             f"{path}: {len(table.rows):,} rows, with text in {' and '.join(map(repr, texts))} and "
             f"labels in {label!r}"
         )
-        labels = self._named(table.texts(label), table.class_names.get(label, []))
+        labels = self._named(path, table.texts(label), table.class_names.get(label, []))
         last = {label_key(str(cell)).rstrip(":") for cell in table.rows[-1][1]}
         if last & {"total", "sum"} and labels[-1].isdigit() and labels.count(labels[-1]) == 1:
             labels[-1] = ""  # a spreadsheet's sum of the labels
@@ -227,7 +241,7 @@ class LabelledReader:
         numbers = [
             "" if tokens[start + 1] == MARKER else str(tokens[start + 1]) for start in starts
         ]
-        labels, rows = self._named(numbers, _stored_names(path)), []
+        labels, rows = self._named(path, numbers, _stored_names(path)), []
         for i, (start, stop) in enumerate(itertools.pairwise([*starts, len(tokens)])):
             text, where = tokens[start + 3 : stop], f"{path}, example {i + 1}"
             if text.max(initial=0) >= tokenizer.size:

@@ -28,7 +28,7 @@ from flags import Command, build, refuse_together, require_positive
 from labelled import LABELS_FILE, LabelledReader, write_labelled_shards
 from readers import ReadFlags, find_files, read_documents
 from shards import ShardWriter, open_shard
-from tables import find_tables
+from tables import TableFlags, find_tables
 from task_classify import choose_labels
 from tasks import TaskFlags
 from tokenizer import Tokenizer, load_tokenizer, train_bpe
@@ -43,15 +43,16 @@ MAX_UNKNOWN_SHARE = 0.01
 
 
 @dataclass(frozen=True)
-class Prepare(ReadFlags):
+class Prepare(ReadFlags, TableFlags):
     files: tuple[str, ...] = ()  # files, folders, globs or hf://datasets/ addresses
     output_dir: str | None = None  # where the shards and their tokenizer.json go
     overwrite_output_dir: bool = False  # replace the shards that the folder already holds
     tokenizer: str = "gpt2"  # a tiktoken name, a Hub id, a tokenizer.json or its folder
     train_bpe: int | None = None  # instead, train a byte-level BPE of this size on a sample
     task: Literal["text", "classify"] = "text"  # what the files hold: documents, or labelled rows
-    pair_field: str | None = None  # classify: the column of a second text; by default a guess
-    label_field: str | None = None  # classify: that of the label
+    label_field: str | None = None  # classify: the column of the label; by default a guess
+    label_names: tuple[str, ...] = ()  # classify: the classes in order
+    ignore_labels: tuple[str, ...] = ()  # classify: further spellings of "no label"
     shard_tokens: int = SHARD_TOKENS  # tokens in each shard but the last
     workers: int | None = None  # threads; by default one a core
 
@@ -207,8 +208,8 @@ def main(words: Sequence[str]) -> None:
         if "tokenizer" not in given:
             raise InputError("--task classify needs the base model as --tokenizer")
         files = [path for pattern in flags.files for path in find_tables(pattern)]
-    elif flags.pair_field or flags.label_field:
-        raise InputError("--pair_field and --label_field are for --task classify")
+    elif stray := set(given) & (set(vars(TaskFlags())) - set(vars(ReadFlags()))):
+        raise InputError(f"--{min(stray)} is for --task classify")
     else:
         files = find_files(flags.files)
     if folder.exists() and not folder.is_dir():

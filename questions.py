@@ -1,5 +1,6 @@
 """Questions with their contexts and answers, from SQuAD's nested layout or from flat tables."""
 
+import ast
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ from tables import Table, TableFlags, read_table
 QUESTION_FIELDS = ["question", "query"]
 CONTEXT_FIELDS = ["context", "passage", "paragraph", "text", "document"]
 ANSWER_FIELDS = ["answers", "answer", "answer_text"]
+
+SAVED_STRUCTURE = re.compile(r"""\{['"].*\}|\[(\{['"].*\}|['"].*['"])?\]""", re.DOTALL)
 
 
 class Question(NamedTuple):
@@ -44,8 +47,10 @@ def _flattened(table: Table) -> Table:
 
 def _answers(value: Any, start: Any) -> list[tuple[str, int | None]] | None:
     """From a list of objects or texts, an object of lists, or one text with its start."""
-    if value is None:
+    if value is None or value != value:
         return None
+    if isinstance(value, str) and SAVED_STRUCTURE.fullmatch(value.strip()):
+        value = ast.literal_eval(value.strip())  # a list or an object that was saved in a cell
     if isinstance(value, dict) and isinstance(value["text"], list):
         pairs = list(
             zip(
@@ -95,11 +100,16 @@ def read_questions(
         table.values(answer) if answer else nothing,
         starts,
     )
+    impossible = table.texts(name) if (name := table.find("is_impossible")) else nothing
     questions = []
     for row, (id_, text, passage, value, start) in enumerate(zip(*cells, strict=True)):
         try:
-            answers = _answers(value, start)
-        except (KeyError, TypeError, ValueError, OverflowError):
+            answers = (
+                []
+                if str(impossible[row]).strip().lower() in ("true", "1")
+                else _answers(value, start)
+            )
+        except (KeyError, TypeError, ValueError, OverflowError, SyntaxError, RecursionError):
             raise InputError(
                 f"{table.where(row)}: cannot read the answers {str(value)[:60]}; each needs a "
                 "`text`, and may have a whole number as `answer_start`"

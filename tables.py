@@ -7,9 +7,10 @@ import json
 import re
 import statistics
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from errors import InputError, say
 from readers import (
@@ -28,8 +29,14 @@ TABLE_SUFFIXES = (*DELIMITED_SUFFIXES, *JSON_SUFFIXES, ".parquet", ".arrow")
 SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars"}
 NO_SEPARATOR = "\x1f"
 HEAD_ROWS = 200  # that decide the separator and the header
+MAX_TITLE_ROWS = 20
 INSPECTED_BYTES = 2**28  # that decide the encoding
-TRAIN_SPLIT, VALID_SPLITS = "train", r"(valid|val|dev|eval).*"
+Split = Literal["train", "valid", "test"]
+SPLIT_WORDS: dict[Split, set[str]] = {
+    "train": {"train", "training"},
+    "valid": {"valid", "validation", "val", "dev", "eval"},
+    "test": {"test"},
+}
 
 Row = tuple[int, list[Any]]  # where it starts, and its cells
 
@@ -125,22 +132,41 @@ def _listed(path: Path, key: str) -> list[Path]:
     raise InputError(f"{path} does not list {key} in its own folder; save the dataset again")
 
 
-def dataset_splits(pattern: str, wanted: str) -> list[Path] | None:
-    """If this is a `save_to_disk` folder of several splits, those whose names match."""
-    index = Path(pattern).expanduser() / "dataset_dict.json"
-    if not index.is_file():
-        return None
-    return [split for split in _listed(index, "splits") if re.fullmatch(wanted, split.name)]
+def split_of(path: Path) -> Split | None:
+    """By a word of its name, or else by its folder's."""
+    for split, words in SPLIT_WORDS.items():
+        if words & set(re.findall("[a-z]+", path.name.lower())):
+            return split
+    return next((s for s, words in SPLIT_WORDS.items() if path.parent.name in words), None)
 
 
-def find_tables(pattern: str, wanted_splits: str = TRAIN_SPLIT) -> list[Path]:
-    """Files, and `save_to_disk` folders of one split."""
-    splits = dataset_splits(pattern, wanted_splits)
-    if splits == []:
-        raise InputError(f"{pattern} has no split that fits; name one split's folder inside it")
-    if (Path(pattern).expanduser() / "state.json").is_file():
-        return [Path(pattern).expanduser()]
-    return splits or find_files([pattern], TABLE_SUFFIXES)
+def find_splits(pattern: str) -> dict[Split | None, list[Path]]:
+    """Files, and `save_to_disk` folders of one split. They count as splits only where training
+    data lies beside other splits."""
+    folder = Path(pattern).expanduser()
+    if (folder / "state.json").is_file():
+        return {None: [folder]}
+    if (folder / "dataset_dict.json").is_file():
+        paths = _listed(folder / "dataset_dict.json", "splits")
+    else:
+        paths = find_files([pattern], TABLE_SUFFIXES)
+    splits: dict[Split | None, list[Path]] = {}
+    for path in paths:
+        splits.setdefault(split_of(path), []).append(path)
+    return splits if "train" in splits and {"valid", "test"} & set(splits) else {None: paths}
+
+
+def find_tables(pattern: str, wanted: Split = "train") -> list[Path]:
+    splits = find_splits(pattern)
+    if "train" not in splits:
+        return splits[None]
+    if wanted not in splits:
+        raise InputError(f"{pattern} has no {wanted} split; name the files or the folder to use")
+    say(
+        f"{pattern}: taking {', '.join(path.name for path in splits[wanted][:3])} as its {wanted} "
+        "split"
+    )
+    return splits[wanted]
 
 
 def read_table(path: Path, flags: TableFlags, expected: Collection[str]) -> Table:
@@ -237,61 +263,77 @@ def _json_table(path: Path, values: list[tuple[int, Any]]) -> Table:
     return Table(path, [name for _, name in columns.values()], rows, unit)
 
 
-def _split(text: str, separator: str, quoted: bool, strict: bool = False) -> Iterator[Row]:
+def _split(text: str, separator: str, quoted: bool, **dialect: Any) -> Iterator[Row]:
     """The rows that are not blank. A quoted cell may span lines."""
     csv.field_size_limit(2**31 - 1)
-    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(
-        io.StringIO(text),
-        delimiter=separator,
-        quoting=quoting,
-        strict=strict,
-        skipinitialspace=separator != " ",
-    )
-    line = 1
+    dialect |= {"quoting": csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE, "delimiter": separator}
+    reader, line = csv.reader(io.StringIO(text), skipinitialspace=separator != " ", **dialect), 1
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
+            if _filled(cells):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error:
         raise csv.Error(line) from None
 
 
+def _filled(cells: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _evenness(rows: Sequence[Row]) -> float:
+    """The share of the rows that have as many cells as most do, if that is more than one."""
+    widths = [len(cells) for _, cells in rows] or [0]
+    usual = statistics.mode(widths)
+    return widths.count(usual) / len(widths) if usual > 1 else 0.0
+
+
+def _recurs(first: Sequence[str], rows: Sequence[Row]) -> bool:
+    """Labels repeat, so a row whose cell comes again below it is no header."""
+    others = (cells for _, cells in rows if cells != first)
+    return any(
+        a.strip() and a.strip() == b.strip() for c in others for a, b in zip(first, c, strict=False)
+    )
+
+
 def _find_header(text: str, separators: Sequence[str], expected: set[str]) -> tuple[str, int, bool]:
-    """The separator, the line on which the table starts, and whether a known name stands there."""
-    heads = {s: list(itertools.islice(_split(text, s, s != "\t"), HEAD_ROWS)) for s in separators}
-    named = [
-        (line, -len(cells), separator)
-        for separator, rows in heads.items()
-        for line, cells in rows[:20]
-        if expected & set(map(plain_name, cells))
-    ]
-    best: tuple[float, str, int] = (0.5, NO_SEPARATOR, 0)
+    """The separator, the line on which the table starts, and whether known names stand there."""
+
+    def head(separator: str, quoted: bool) -> list[Row]:
+        return list(itertools.islice(_split(text, separator, quoted), HEAD_ROWS))
+
+    heads = {s: max(head(s, True), head(s, s != "\t"), key=_evenness) for s in separators}
+    best = max(heads, key=lambda separator: _evenness(heads[separator]))
+    named = []
     for separator, rows in heads.items():
-        width = statistics.mode([len(cells) for _, cells in rows] or [0])
-        # A title has one cell, even where a spreadsheet pads it with empty ones.
-        even = [line for line, cells in rows if len(cells) == width and sum(map(bool, cells)) > 1]
-        if even and len(even) / len(rows) > best[0]:
-            best = len(even) / len(rows), separator, even[0]
+        for i, (line, cells) in enumerate(rows[:MAX_TITLE_ROWS]):
+            known, evenness = len(expected & set(map(plain_name, cells))), _evenness(rows[i:])
+            # One known word may be a text or a label, so it needs the look of a header too.
+            fits = len(cells) > 1 and evenness >= max(0.6, _evenness(heads[best]) - 0.2)
+            under_title = all(_filled(above) < _filled(cells) for _, above in rows[:i])
+            if known > 1 or (known and fits and under_title and not _recurs(cells, rows[i:])):
+                named.append((-min(known, 2), -evenness, line, separator))
     if named:
-        line, width, separator = min(
-            named, key=lambda n: (n[1] == -1, not _fills(heads[n[2]], n[0]), n)
-        )
-        if width == -1 and not (best[2] and best[2] < line):
-            return NO_SEPARATOR, line, True
-        # Lower down, a known name is only a text, such as the review "Review".
-        if not best[2] or line <= best[2] + 3:
-            return separator, line, True
-    return best[1], best[2] or 1, False
+        *_, line, separator = min(named)
+        return separator, line, True
+    rows, even = heads[best], _evenness(heads[best]) > 0.5
+    if rows and plain_name(best.join(rows[0][1])) in expected and (best == "," or not even):
+        return NO_SEPARATOR, rows[0][0], True
+    if not even:
+        return NO_SEPARATOR, 1, False
+    width = statistics.mode(len(cells) for _, cells in rows)
+    # A title has one cell, even where a spreadsheet pads it with empty ones.
+    return best, next((at for at, c in rows if len(c) == width and _filled(c) > 1), 1), False
 
 
-def _fills(rows: list[Row], line: int) -> bool:
-    """Whether the row on this line has a cell for each column that the rows below it use."""
-    used = [
-        max(i for i, cell in enumerate(cells) if cell.strip()) for at, cells in rows if at >= line
-    ]
-    return used[0] >= statistics.median_low(used)
+def _quoted_rows(text: str, separator: str) -> list[Row]:
+    """Spaces may pad a closing quote, and R and Spark escape a quote with a backslash."""
+    unpadded = re.sub(rf'" +(?=[{re.escape(separator)}\n]|$)', '"', text)
+    with suppress(csv.Error):
+        return list(_split(text, separator, True, strict=True))
+    with suppress(csv.Error):
+        return list(_split(text.replace('\\"', '""'), separator, True, strict=True))
+    return list(_split(unpadded, separator, True, strict=True))
 
 
 def _rows(path: Path, text: str, separator: str, quoted: bool | None) -> tuple[list[Row], bool]:
@@ -300,30 +342,25 @@ def _rows(path: Path, text: str, separator: str, quoted: bool | None) -> tuple[l
     if quoted is False or '"' not in text:
         return plain, False
     even = all(len(cells) == len(plain[0][1]) for _, cells in plain)
+    quoted = quoted or all(re.fullmatch(r'"[^"]*"|', cell.strip()) for cell in plain[0][1])
     try:
-        # Spaces that pad a closing quote are no fault.
-        padded = rf'" +(?=[{re.escape(separator)}\n]|$)'
-        try:
-            rows = list(_split(text, separator, True, strict=True))
-        except csv.Error:
-            rows = list(_split(re.sub(padded, '"', text), separator, True, strict=True))
+        rows = _quoted_rows(text, separator)
     except csv.Error as error:
         if quoted or not (even or separator == "\t"):
             raise InputError(
                 f"{path}, line {error}: a quote in this row is not closed where its cell ends. "
-                "Mend "
-                "it, or give --quoted false if quotes are plain text"
+                "Mend it, or give --quoted false if quotes are plain text"
             ) from None
         return plain, False
-    if quoted or not even or any(cell.startswith('"') for cell in plain[0][1]):
+    if quoted or not even or separator != "\t":
         return rows, True
-    # Both readings are tables. A CSV writer would have quoted any cell with a quote inside.
-    bare = any('"' in cell and cell[0] != '"' for _, cells in plain for cell in cells)
-    merged = [len(cells) for _, cells in rows] != [len(cells) for _, cells in plain]
-    doubled = any(cell.startswith('"') and '""' in cell for _, cells in plain for cell in cells)
-    if separator == "\t" and (not doubled if merged else bare):
-        return plain, False
-    return rows, True
+    # Both readings are tables. A CSV writer quotes any cell with a quote inside, and doubles that.
+    with_quotes = [cell for _, cells in plain for cell in cells if '"' in cell]
+    if [len(cells) for _, cells in rows] == [len(cells) for _, cells in plain]:
+        quoted = all(cell[0] == '"' for cell in with_quotes)
+    else:
+        quoted = any(cell[0] == '"' and '""' in cell for cell in with_quotes)
+    return rows if quoted else plain, quoted
 
 
 def _delimited_table(path: Path, text: str, flags: TableFlags, expected: set[str]) -> Table:
@@ -338,12 +375,10 @@ def _delimited_table(path: Path, text: str, flags: TableFlags, expected: set[str
     if not rows:
         return Table(path, [], [])
     header = [cell.strip() for cell in rows[0][1]]
-    body = [row for row in rows[1:] if [cell.strip().lstrip("\ufeff") for cell in row[1]] != header]
-    # Labels repeat, so a first row whose cell comes again below it is a row like the others.
-    repeats = any(
-        a and a == b.strip() for _, cells in body for a, b in zip(header, cells, strict=False)
-    )
-    if not named and (repeats or (flags.text_field or "").isdigit()):
+    body = rows[1:]
+    if len(header) > 1:  # files that were joined repeat it
+        body = [row for row in body if [c.strip().lstrip("\ufeff") for c in row[1]] != header]
+    if not named and (_recurs(header, body) or (flags.text_field or "").isdigit()):
         say(f"{path} has no header, so its columns are named 1 to {len(header)}")
         header, body = [str(i + 1) for i in range(len(header))], rows
     if first > 1:

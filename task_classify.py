@@ -73,6 +73,8 @@ def choose_labels(
 ) -> tuple[str, ...]:
     """The flag's classes; else the base model's, or the files' own list, if they cover the rows."""
     found = class_spellings(rows)
+    if rows and len(trained) != len(found):  # the base model's are another task's
+        trained = ()
     lists = [flags.label_names] if flags.label_names else [trained, stated, found]
     for names in lists:
         labels, keys = (
@@ -126,7 +128,7 @@ class Classify:
         labels = choose_labels(
             flags, everything, reader.class_names, trained.labels if trained else ()
         )
-        own_pooling = trained.pooling if trained and trained.labels == labels else "mean"
+        own_pooling = trained.pooling if trained and len(trained.labels) == len(labels) else "mean"
         self.head = TaskHead(
             "classify", flags.max_length, labels, flags.pooling or own_pooling, reader.fields
         )

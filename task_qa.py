@@ -165,11 +165,6 @@ class QuestionAnswering:
         self.train = self._examples(
             train, "training", [self.cutter.windows(q) for q in train], drop=True
         )
-        if train and not self.train:
-            raise InputError(
-                f"no answer of {train_files[0]} stands in its context; check --pair_field and "
-                "--label_field"
-            )
         self.windows = {
             name: [self.cutter.windows(q) for q in qs] for name, qs in self.questions.items()
         }
@@ -222,6 +217,11 @@ class QuestionAnswering:
                 lost.append(question.where)
                 made = [] if drop else [example._replace(weight=0.0) for example in made]
             examples += made
+        if lost and len(lost) == sum(bool(question.answers) for question in questions):
+            raise InputError(
+                f"no answer of {name} stands in its context (see {lost[0]}); check --pair_field "
+                "and --label_field"
+            )
         count(
             self.counts,
             "moved_answers",

@@ -14,14 +14,14 @@ from errors import InputError, say
 from examples import Example
 from flags import Signed, require_positive
 from model import TaskHead
-from tables import VALID_SPLITS, TableFlags, dataset_splits, find_tables
+from tables import TableFlags, find_splits, find_tables
 from tokenizer import Tokenizer
 
 Item = TypeVar("Item")
 Scores = dict[str, Any]  # of one validation set; `val_loss` and the metrics are floats
 HELD_OUT_SHARE = 0.1
 MAX_HELD_OUT = 2000
-SHARD_NUMBER = re.compile(r"-\d+-of-\d+.*|[_-]\d{4,}$")
+SHARD_NUMBER = re.compile(r"-\d+-of-\d+.*|[_-]0\d{3,}$")
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,7 @@ class TaskFlags(TableFlags):
     label_names: tuple[str, ...] = ()  # classify: the classes in order; they also name 0, 1, 2...
     ignore_labels: tuple[str, ...] = ()  # classify: further spellings of "no label"
     num_labels: int | None = None  # classify: refuse data with another number of classes
-    class_weights: tuple[
-        str, ...
-    ] = ()  # classify: one a class in order, NAME=WEIGHT, or `balanced`
+    class_weights: tuple[str, ...] = ()  # classify: one a class, NAME=WEIGHT, or `balanced`
     pooling: Literal["cls", "mean"] | None = None  # classify: by default the head's own, or mean
     doc_stride: int = 128  # qa: tokens that a window shares with the one before it
     max_answer_length: int = 30  # qa: in tokens
@@ -68,23 +66,21 @@ class Task(Protocol):
 def find_data(flags: TaskFlags) -> tuple[list[Path], dict[str, list[Path]]]:
     """The training files, and each validation set's. Numbered shards of one name are one set."""
     train = [path for pattern in flags.train_data for path in find_tables(pattern)]
-    sets: dict[str, list[Path]] = {}
-    unnamed: list[Path] = []
+    found: list[tuple[str | None, Path]] = []
     for pattern in flags.valid_data:
-        named = re.fullmatch(r"([\w.-]+)=(.+)", pattern)
-        if named and not Path(pattern).exists():
-            sets.setdefault(named[1], []).extend(find_tables(named[2], VALID_SPLITS))
-        else:
-            unnamed += find_tables(pattern, VALID_SPLITS)
+        named = None if Path(pattern).exists() else re.fullmatch(r"([\w.-]+)=(.+)", pattern)
+        name, pattern = named.groups() if named else (None, pattern)
+        found += [(name, path) for path in find_tables(pattern, "valid")]
     for pattern in [] if flags.valid_data else flags.train_data:
-        unnamed += dataset_splits(pattern, VALID_SPLITS) or []
+        found += [(None, path) for path in find_splits(pattern).get("valid", [])]
     groups: dict[tuple[Path, str], list[Path]] = {}
-    for path in dict.fromkeys(unnamed):
+    for name, path in dict.fromkeys(found):
         stem = SHARD_NUMBER.sub("", Path(path.name.removesuffix(".gz")).stem)
-        groups.setdefault((path.parent, stem), []).append(path)
-    uses = Counter([*sets, *(stem for _, stem in groups)])
-    for (folder, stem), paths in groups.items():
-        sets[stem if uses[stem] == 1 else str(folder / stem)] = paths
+        groups.setdefault((Path(), name) if name else (path.parent, stem), []).append(path)
+    uses = Counter(name for _, name in groups)
+    sets = {
+        name if uses[name] == 1 else str(at / name): paths for (at, name), paths in groups.items()
+    }
 
     valid = {path.resolve() for paths in sets.values() for path in paths}
     train = list({path.resolve(): path for path in train}.values())

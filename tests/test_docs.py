@@ -23,6 +23,7 @@ def commands(page, script):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere_and_training_commands_parse(page, monkeypatch):
     monkeypatch.setattr(hf, "load_config", lambda name: ModelConfig())
+    monkeypatch.setattr(hf, "load_task", lambda name: None)
     for target in re.findall(r"\]\(([^)#]+)[^)]*\)", page.read_text()):
         assert (page.parent / target).exists(), target
     for script in (train_mlm, finetune):

@@ -114,6 +114,9 @@ def test_models_tuned_elsewhere_load_with_their_heads(modernbert, tmp_path, toke
     assert (model.task.labels, model.task.pooling) == (("no", "yes"), "cls")
     assert_close(hf.document_logits(model, IDS), theirs(IDS[None]).logits)
     bare, _ = hf.load_model(str(tmp_path / "AutoModel"), needs_head=False)
+    assert_close(
+        bare.state_dict(), hf.load_model(str(tmp_path / "AutoModel"), False)[0].state_dict()
+    )
     assert_close(bare.blocks.state_dict(), model.blocks.state_dict())
     assert "no head" in refusal(
         capsys, predict, "--model", tmp_path / "AutoModel", "--text", "[MASK]"
@@ -126,7 +129,7 @@ def test_pretraining_goes_on_from_a_modernbert(modernbert, shard_folder, tmp_pat
     run_main(
         train_mlm, *flags, "--preset", "smoke", "--valid_loss_every", 10, "--sampled_logits", 200
     )
-    assert "with AdamW at" in capsys.readouterr().err
+    assert "with --optimizer adamw" in capsys.readouterr().err
     (_, before), (_, after) = losses(tmp_path, "val_loss")
     old, new = (
         transformers.AutoModelForMaskedLM.from_pretrained(f)

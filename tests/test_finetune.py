@@ -81,6 +81,8 @@ def test_a_classifier_learns_and_its_export_predicts_the_same(base, files, tmp_p
         files / "dev.tsv",
         "--num_steps",
         0,
+        "--label_names",
+        *["wild", "calm", "wet"],
         "--precision",
         "fp32",
         "--output_dir",
@@ -243,6 +245,7 @@ def test_a_compiled_run_is_one_graph(modernbert, files, tmp_path, monkeypatch, t
         (["--doc_stride", 9], "is for --task qa"),
         (["--metric", "exact"], "no --metric exact"),
         (["--max_length", 300, "--row_length", 128], "does not fit"),
+        (["--batch_size", 32], "counts tokens"),
         (["--head_dropout", 1], "less than 1"),
         (["--label_field", "stars"], "no column 'stars'"),
         (["--base_model", "none"], "give a --base_model"),
@@ -255,3 +258,9 @@ def test_bad_flags_get_one_message(finished_run, files, tmp_path, capsys, flags,
         capsys, finetune, *words(finished_run, files, tmp_path / "a"), *flags
     )
     assert not (tmp_path / "a").exists()
+
+
+def test_sizes_and_length_follow_what_was_given(finished_run):
+    flags = "--preset gpu --train_data x --max_epochs 2 --max_length 768 --batch_size 32768"
+    made = finetune.configure([*flags.split(), "--base_model", str(finished_run)])
+    assert (made.epochs, made.max_epochs, made.row_length) == (3, 2, 1024)

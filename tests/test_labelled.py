@@ -14,7 +14,7 @@ from helpers import SHARED, needs_shared, refusal, run_main, write_shard, write_
 
 import prepare
 from errors import InputError
-from labelled import LabelledReader, class_spellings, label_key
+from labelled import KNOWN_FIELDS, LabelledReader, class_spellings, label_key
 from tables import TableFlags, read_table
 from tasks import TaskFlags, find_data
 
@@ -41,6 +41,7 @@ SAVED = {
     "glue.tsv": GLUE,
     "quoted.tsv": delimited("\t"),
     "all quoted [1].csv": delimited(quoting=csv.QUOTE_ALL),
+    "from R.tsv": delimited("\t", quoting=csv.QUOTE_ALL, doublequote=False, escapechar="\\"),
     "semicolons.csv": delimited(";"),
     "bars.txt": delimited("|"),
     "tabs.csv": delimited("\t"),
@@ -217,3 +218,60 @@ def test_real_files_equal_the_csv_modules_reading(tokenizer, name, count, column
         ]
     assert len(rows) == count
     assert read(tokenizer, SHARED / name) == [row for row in rows if row[-1] not in ("", "-")]
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "columns", "count"),
+    [
+        ("text\ngood\nbad\nno, comment\ntext\nfine", {}, ["text"], 5),
+        ("text\nGreat price, quality, and service\nbad", {}, ["text"], 2),
+        ("ok\tx\nGreat price, quality, and service\ty\nbad\tx", {}, ["1", "2"], 3),
+        (
+            "utterance,act\nit is,statement\nis it,question\nwho,question",
+            {},
+            ["utterance", "act"],
+            3,
+        ),
+        ("it is,statement\nis it,question\nwho,question", {"text_field": "1"}, ["1", "2"], 3),
+        ("exported,monday\ntext,label\na,x", {}, ["text", "label"], 1),
+    ],
+)
+def test_a_known_word_in_a_row_makes_no_header(tmp_path, content, flags, columns, count):
+    table = read_table(saved(tmp_path, "t.csv", content), TableFlags(**flags), KNOWN_FIELDS)
+    assert (table.columns, len(table.rows)) == (columns, count)
+
+
+def test_names_never_shift_or_swap_labels(tmp_path, tokenizer, shard_folder):
+    for name, labels, order in [("stars", "123", ()), ("words", "xyz", ("z", "x", "y"))]:
+        rows = list(zip("abc", labels, strict=True))
+        table = write_tsv(tmp_path / "t.tsv", rows)
+        run_main(
+            prepare,
+            table,
+            "--task",
+            "classify",
+            "--tokenizer",
+            shard_folder,
+            "--output_dir",
+            tmp_path / name,
+        )
+        assert (
+            read(tokenizer, tmp_path / name / "shard_000000.bin", table, label_names=order)
+            == rows * 2
+        )
+    with pytest.raises(InputError, match="run from -1"):
+        read(
+            tokenizer,
+            write_tsv(table, zip("abc", (-1, 0, 1), strict=True)),
+            label_names=tuple("xyz"),
+        )
+
+
+def test_a_folder_of_splits_never_trains_on_its_test_file(tmp_path):
+    train, dev, old, _ = (
+        write_tsv(tmp_path / f"{n}.tsv", ROWS) for n in ("train", "dev_2023", "dev_2024", "test")
+    )
+    assert find_data(TaskFlags(train_data=(str(tmp_path),))) == (
+        [train],
+        {"dev_2023": [dev], "dev_2024": [old]},
+    )

@@ -116,7 +116,8 @@ def test_flat_layouts_equal_the_nested_one(tmp_path):
     (tmp_path / "flat.jsonl").write_text("\n".join(map(json.dumps, records)))
     rows = [(q.id, q.text, q.context, *(q.answers or [("", "")])[0]) for q in nested]
     write_tsv(tmp_path / "flat.tsv", rows, ("ID", "Question", "Context", "Answer", "Answer start"))
-    for name in ("flat.jsonl", "flat.tsv"):
+    write_tsv(tmp_path / "cells.tsv", [record.values() for record in records], records[0])
+    for name in ("flat.jsonl", "flat.tsv", "cells.tsv"):
         assert [q[:4] for q in read_questions(tmp_path / name, TableFlags())] == [
             q[:4] for q in nested
         ]
