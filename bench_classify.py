@@ -17,7 +17,8 @@ from data import plan_steps
 from examples import Example, ExampleReader
 from families import MODERNBERT
 from flags import build
-from model import ModelConfig, TaskHead, Transformer
+from layers import ModelConfig
+from model import TaskHead, Transformer
 from optim import Optimizer
 from runtime import World
 from tokenizer import Tokenizer
@@ -28,8 +29,10 @@ RATE = 1e-5
 
 
 def random_modernbert(tokenizer: Tokenizer, layers: int, width: int) -> Transformer:
-    sizes = tokenizer.padded_size, layers, width, max(1, width // 64), width * 3 // 2
-    return Transformer(ModelConfig(*sizes, **MODERNBERT, layer_pattern="GLL"))
+    sizes = tokenizer.padded_size, layers, width, max(1, width // 64)
+    return Transformer(
+        ModelConfig(*sizes, **MODERNBERT, intermediate_dim=width * 3 // 2, layer_pattern="GLL")
+    )
 
 
 def our_steps(
@@ -49,7 +52,7 @@ def our_steps(
     reader = ExampleReader(examples, row, flags.seed)
     plan = plan_steps(flags, reader.rows_per_epoch)
     optimizer = Optimizer(model, flags, len(plan), world)
-    shape = warm_up(optimizer, flags, flags, (reader.most_per_row,), flags.options)
+    shape = warm_up(optimizer, flags, flags, reader.shape, flags.options)
     counter = ExampleReader(examples, row, flags.seed)  # a loading thread may be using the other
     for step, (batch,) in finetune.training_steps(reader, plan, 0, shape, world):
         model(batch, flags.options).backward()

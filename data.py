@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -122,11 +122,23 @@ def share(rows: range, world: World) -> range:
     ]
 
 
-def _capped_at_one(weights: np.ndarray, total: int) -> np.ndarray:
-    """Chances in proportion to `weights` as far as they can be, which add up to `total`."""
-    descending = np.sort(weights)[::-1]
-    scales = (total - np.arange(total)) / descending[::-1].cumsum()[::-1][:total]  # if i are capped
-    return np.minimum(1, weights * scales.max())
+class Shortlists:
+    """Each step's sample of the vocabulary, for tokens that have these counts as targets."""
+
+    def __init__(self, counts: np.ndarray, always: int, size: int, seed: int):
+        self.size, self.seed, weights = size, seed, counts**0.75
+        # A tied head starts out predicting the input, so one that is no target needs refuting.
+        weights[always] = weights.sum()
+        descending = np.sort(weights)[::-1]
+        scales = (size - np.arange(size)) / descending[::-1].cumsum()[::-1][:size]  # if i reach 1
+        self.chances = np.minimum(1, weights * scales.max())
+
+    def draw(self, step: int) -> Shortlist:
+        """The chances lie end to end on a line of length `size`, and a comb at a random offset
+        picks from it, so no token is picked twice."""
+        offset = np.random.PCG64([self.seed, SHORTLIST, step]).random_raw() / 2**64
+        ids = np.searchsorted(self.chances.cumsum()[:-1], offset + np.arange(self.size), "right")
+        return Shortlist(torch.from_numpy(ids), torch.from_numpy(np.log(self.chances[ids])).float())
 
 
 class RowReader:
@@ -143,7 +155,7 @@ class RowReader:
         self.text_length = row_length - tokenizer.marks(1)
         self.rows_per_epoch = -(-len(stream) // self.text_length)
         self._order, self._ordered = np.zeros(0, np.int64), range(0)
-        self._chances: dict[int, np.ndarray] = {}
+        self._shortlists: dict[int, Shortlists] = {}
 
     def read(self, rows: range) -> np.ndarray:
         """(len(rows), row_length). Rows are numbered through the whole run."""
@@ -170,17 +182,10 @@ class RowReader:
         return np.bincount(tokens.ravel(), minlength=len(is_ordinary)) * is_ordinary + 0.5
 
     def shortlist(self, size: int, step: int, vocab_size: int) -> Shortlist:
-        """A step's sample of the vocabulary. The chances lie end to end on a line of length
-        `size`, and a comb at a random offset picks from it, so no token is picked twice."""
-        if size not in self._chances:
-            weights = self.token_counts[:vocab_size] ** 0.75
-            # A tied head starts out predicting the input, so the mask needs refuting at every step.
-            weights[self.tokenizer.mask] = weights.sum()
-            self._chances[size] = _capped_at_one(weights, size)
-        chances = self._chances[size]
-        offset = np.random.PCG64([self.seed, SHORTLIST, step]).random_raw() / 2**64
-        ids = np.searchsorted(chances.cumsum()[:-1], offset + np.arange(size), "right")
-        return Shortlist(torch.from_numpy(ids), torch.from_numpy(np.log(chances[ids])).float())
+        if size not in self._shortlists:
+            counts = self.token_counts[:vocab_size]
+            self._shortlists[size] = Shortlists(counts, self.tokenizer.mask, size, self.seed)
+        return self._shortlists[size].draw(step)
 
     def document_length(self) -> float:
         """The length of the document that a token lies in, on average over the first rows."""
@@ -214,9 +219,23 @@ def capacities(target_counts: Iterable[int]) -> tuple[int, ...]:
     return tuple(sorted({max(count for count in counts if count <= limit) for limit in limits}))
 
 
+class Shape(Protocol):
+    """The static shapes of micro-batches, each of which costs a compilation."""
+
+    @property
+    def rows(self) -> int:
+        """That a micro-batch is sized for."""
+
+    def batches(self, rows: Any) -> list[Batch]:
+        """Micro-batches on the host, of what an objective made of some rows."""
+
+    def examples(self) -> list[Batch]:
+        """One of each shape."""
+
+
 @dataclass(frozen=True)
 class BatchShape:
-    """The static shapes of micro-batches, each of which costs a compilation."""
+    """Of whole rows, with a few capacities for their targets."""
 
     rows: int
     row_length: int
@@ -229,10 +248,15 @@ class BatchShape:
         )
 
     def batches(self, rows: Rows) -> list[Batch]:
-        """Micro-batches on the host. Empty rows fill the last."""
+        """Empty rows fill the last."""
         return [
             self._batch(rows.take(i, i + self.rows)) for i in range(0, len(rows.tokens), self.rows)
         ]
+
+    def examples(self) -> list[Batch]:
+        zeros = np.zeros((self.rows, self.row_length), np.int64)
+        scored = (zeros + (np.arange(self.row_length) < count) for count in self.targets_per_row)
+        return [self._batch(Rows(zeros, zeros > 0, zeros, weights)) for weights in scored]
 
     def _batch(self, rows: Rows) -> Batch:
         size, used = self.rows * self.row_length, rows.tokens.size
@@ -253,14 +277,14 @@ class BatchShape:
         value[: len(targets)] = rows.labels.ravel()[targets]
         weight[: len(targets)] = rows.weights.ravel()[targets]
         arrays = tokens, positions, doc_start, doc_stop, index, value, weight
-        return Batch(*map(torch.from_numpy, arrays))
+        return Batch._make([*map(torch.from_numpy, arrays), None])
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
-    return Batch(*(tensor.to(device, non_blocking=True) for tensor in batch))
+    return batch.map(lambda tensor: tensor.to(device, non_blocking=True))
 
 
-def load(steps: Iterable[Rows], shape: BatchShape, device: torch.device) -> Iterator[list[Batch]]:
+def load(steps: Iterable[Any], shape: Shape, device: torch.device) -> Iterator[list[Batch]]:
     """Each step's micro-batches. For a GPU, a thread packs and pins them ahead of time; on a CPU
     such a thread would only take a core from the model."""
     packed: Iterator[list[Batch]] = (shape.batches(rows) for rows in steps)
@@ -271,7 +295,7 @@ def load(steps: Iterable[Rows], shape: BatchShape, device: torch.device) -> Iter
 
 def _pinned(batches: list[Batch], device: torch.device) -> list[Batch]:
     with torch.cuda.device(device):  # a new thread starts on GPU 0, and would open a context there
-        return [Batch(*(tensor.pin_memory() for tensor in batch)) for batch in batches]
+        return [batch.map(torch.Tensor.pin_memory) for batch in batches]
 
 
 def prefetch(items: Iterator[Item]) -> Iterator[Item]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from data import SHUFFLE, Rows, shuffled
+from data import SHUFFLE, BatchShape, Rows, shuffled
 from model import Transformer, unpadded_batch
 
 OPEN_ROWS = 16  # that an example may still join; more would fill them no better
@@ -76,6 +76,9 @@ class ExampleReader:
                 at += len(tokens)
             made.opens[i, at : at + 1] = True  # the unused tail is a document too
         return made
+
+    def shape(self, rows: int) -> BatchShape:
+        return BatchShape(rows, self.row_length, (self.most_per_row,))
 
     def document_length(self) -> float:
         """The length of the example that a token lies in, on average."""

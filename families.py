@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from errors import InputError, say
-from model import ModelConfig, TaskHead, Transformer
+from layers import ModelConfig
+from model import TaskHead, Transformer
 from tokenizer import Tokenizer
 
 # fmt: off
 MODERNBERT: dict[str, Any] = dict(
     mlp="geglu", rope="whole", norm="layer", norm_gain=True, first_norm=False, qk_norm=False,
     input_mix=False, value_residual=False, unet=False, neighbours=0, logit_softcap=0.0,
-    head_projection=True, head_gelu=True,
+    head_projection=True, head_gelu=True, embedding_norm=True, scale_scores=True,
+    scale_logits=False, head_size=None, kv_heads=None, num_experts=1, causal=False,
 )
 # fmt: on
 SAME_MEANING = {  # theirs: ours, and their default

@@ -21,7 +21,8 @@ from errors import InputError, clean_exit, say
 from examples import ExampleReader, infer
 from flags import Command, build, refuse_together
 from folder import refuse_foreign
-from model import Batch, ModelConfig, StepOptions, TaskHead, Transformer
+from layers import ModelConfig
+from model import Batch, StepOptions, TaskHead, Transformer
 from optim import OptimFlags, Optimizer, gentle_rate, refuse_optimizer_conflicts
 from run import Run, RunFlags
 from runtime import World, start_world
@@ -296,7 +297,7 @@ def finetune(flags: Finetune, world: World) -> int:
             say("warning: a step has fewer rows than there are ranks; raise --batch_size")
         if 0 < len(plan) < FEW_STEPS and flags.preset != "smoke":
             say("warning: so few steps learn little; raise --epochs, or lower --batch_size")
-        shape = warm_up(optimizer, flags, flags, (reader.most_per_row,), flags.options)
+        shape = warm_up(optimizer, flags, flags, reader.shape, flags.options)
         run.resume()
         steps = training_steps(reader, plan, run.progress.step, shape, world)
         train(run, flags, task, steps, [len(rows) * flags.row_length for rows in plan])

@@ -19,12 +19,13 @@ import families
 import hub
 from checkpoint import save_tensors, write_json
 from errors import InputError, RunError, say
-from model import ModelConfig, TaskHead, Transformer, unpadded_batch
+from layers import ModelConfig
+from model import TaskHead, Transformer, unpadded_batch
 from model_card import model_card
 from tokenizer import Tokenizer, load_tokenizer
 
 FORMAT_VERSION = 1
-CODE_FILES = ["model.py", "ops.py", "modeling_lmsprint.py"]
+CODE_FILES = ["model.py", "layers.py", "ops.py", "modeling_lmsprint.py"]
 MODEL_FILES = ["config.json", "model.safetensors", "tokenizer.json"]
 EXPORT_FILES = [*MODEL_FILES, "tokenizer_config.json", "README.md", *CODE_FILES]
 PREFIX = "model."  # the wrapper's name for the Transformer
@@ -94,7 +95,9 @@ def export(
     (folder / "README.md").write_text(card, encoding="utf-8")
     for name in [] if native else CODE_FILES:
         code = source.get(name) or Path(__file__).with_name(name).read_text(encoding="utf-8")
-        relative = re.sub(r"^from (ops|model) import", r"from .\1 import", code, flags=re.MULTILINE)
+        relative = re.sub(
+            r"^from (ops|layers|model) import", r"from .\1 import", code, flags=re.MULTILINE
+        )
         (folder / name).write_text(relative, encoding="utf-8")
 
 

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel, modeling_outputs
 
-from model import Batch, ModelConfig, TaskHead, Transformer, unpadded_batch
+from layers import ModelConfig
+from model import Batch, TaskHead, Transformer, unpadded_batch
 
 # transformers copies only the files that this one imports itself.
 from ops import attend  # noqa: F401

@@ -49,35 +49,47 @@ def make_layout(
     max_window: int | None = None,
     causal: bool = False,
     flex: bool = False,
+    slots: Tensor | None = None,
 ) -> Layout:
     """Let each token see those of its own document that lie fewer than `window` places away.
 
     `doc_start` and `doc_stop` give each token the offsets of its document. Shapes depend on
-    `max_window` alone, so a window that grows up to it causes no recompilation.
+    `max_window` alone, so a window that grows up to it causes no recompilation. With a cache of
+    keys, `slots` are the tokens' places in it.
     """
     index = torch.arange(len(doc_start), device=doc_start.device, dtype=doc_start.dtype)
+    index = index if slots is None else slots.to(index.dtype)
     first, stop = doc_start, index + 1 if causal else doc_stop
     if window is not None:
         first, stop = torch.maximum(first, index - window + 1), torch.minimum(stop, index + window)
     if flex:
-        return Layout(first, stop, block_mask=_block_mask(first, stop))
+        return Layout(first, stop, block_mask=_block_mask(first, stop, len(first)))
     widest = max_window or window
-    if widest is not None and widest <= MAX_BANDED_WINDOW:
+    if slots is None and widest is not None and widest <= MAX_BANDED_WINDOW:
         return Layout(first, stop, band_mask=_band_mask(first, stop, reach=widest - 1))
     return Layout(first, stop)
 
 
+def cross_layout(first: Tensor, stop: Tensor, keys: int, flex: bool) -> Layout:
+    """For queries that see runs of another sequence, which has `keys` tokens."""
+    return Layout(first, stop, block_mask=_block_mask(first, stop, keys) if flex else None)
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
-    """Softmax attention over packed documents. Takes and returns (T, H, D)."""
+    """Softmax attention over packed documents. Takes and returns (T, H, D). Keys and values may
+    have fewer heads, each of which serves a run of the queries' heads."""
     if len(q) != len(layout.first):
         raise ValueError(f"the layout was made for {len(layout.first)} tokens, not {len(q)}")
+    group = q.shape[1] // k.shape[1]
     if layout.block_mask is not None:
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-        out: Any = flex_attention(q, k, v, block_mask=layout.block_mask)
+        out: Any = flex_attention(q, k, v, block_mask=layout.block_mask, enable_gqa=group > 1)
         return out[0].transpose(0, 1)
     # Blocked SDPA is written out in products and a softmax: on a CPU in bf16, torch's fused
     # kernel is several times slower than that.
     q = q * q.shape[-1] ** -0.5
+    if group > 1:
+        k, v = (x[:, :, None].expand(-1, -1, group, -1).flatten(1, 2) for x in (k, v))
     if layout.band_mask is not None:
         return _attend_banded(q, k, v, layout.band_mask)
     q, k, v = (x.transpose(0, 1) for x in (q, k, v))
@@ -89,11 +101,11 @@ def _in_blocks(bound: Tensor, block: int) -> Tensor:
     return torch.cat([bound, bound[-1:].expand(-len(bound) % block)]).view(-1, block)
 
 
-def _block_mask(first: Tensor, stop: Tensor) -> BlockMask:
+def _block_mask(first: Tensor, stop: Tensor, keys: int) -> BlockMask:
     """Flex attention's block lists, in O(T + blocks^2) and with no host synchronisation."""
     length = len(first)
     first, stop = _in_blocks(first, FLEX_BLOCK), _in_blocks(stop, FLEX_BLOCK)
-    key_start = torch.arange(len(first), device=first.device) * FLEX_BLOCK
+    key_start = torch.arange(0, keys, FLEX_BLOCK, device=first.device)
     key_stop = key_start + FLEX_BLOCK
     touched = (key_stop > first[:, :1]) & (key_start < stop[:, -1:])  # (q blocks, key blocks)
     full = (key_start >= first[:, -1:]) & (key_stop <= stop[:, :1])
@@ -108,7 +120,7 @@ def _block_mask(first: Tensor, stop: Tensor) -> BlockMask:
 
     partial = touched & ~full
     forward, backward = lists(partial) + lists(full), lists(partial.T) + lists(full.T)
-    return BlockMask((length, length), *forward, *backward, (FLEX_BLOCK, FLEX_BLOCK), visible)
+    return BlockMask((length, keys), *forward, *backward, (FLEX_BLOCK, FLEX_BLOCK), visible)
 
 
 def _additive_mask(key: Tensor, first: Tensor, stop: Tensor, dtype: torch.dtype) -> Tensor:
@@ -194,6 +206,51 @@ _attend_chunks_backward.register_fake(lambda _, saved: [x.new_empty(x.shape) for
 _attend_chunks.register_autograd(
     lambda ctx, grad: (*_attend_chunks_backward(grad, list(ctx.saved_tensors)), None, None),
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+# ---------------------------------------------------------------------------- experts
+
+
+def grouped_product(x: Tensor, matrices: Tensor, ends: Tensor, kernels: bool = False) -> Tensor:
+    """Rows of x from ends[i - 1] to ends[i], times matrices[i].T. Shapes never depend on `ends`."""
+    if (
+        kernels
+        and x.dtype == torch.bfloat16
+        and matrices.shape[1] % 8 == matrices.shape[2] % 8 == 0
+    ):
+        return F.grouped_mm(x, matrices.mT, offs=ends)
+    return _grouped_plain(x, matrices, ends)
+
+
+def _groups(x: Tensor, ends: Tensor) -> tuple[Tensor, ...]:
+    return x.tensor_split(ends[:-1].tolist())
+
+
+@torch.library.custom_op(f"{NAMESPACE}::grouped_plain", mutates_args=())
+def _grouped_plain(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    return torch.cat(
+        [rows @ matrix.T for rows, matrix in zip(_groups(x, ends), matrices, strict=True)]
+    )
+
+
+@torch.library.custom_op(f"{NAMESPACE}::grouped_outer", mutates_args=())
+def _grouped_outer(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+    return torch.stack(
+        [g.T @ rows for g, rows in zip(_groups(grad, ends), _groups(x, ends), strict=True)]
+    )
+
+
+def _grouped_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    x, matrices, ends = ctx.saved_tensors
+    return _grouped_plain(grad, matrices.mT, ends), _grouped_outer(grad, x, ends), None
+
+
+_grouped_plain.register_fake(lambda x, matrices, _: x.new_empty(len(x), matrices.shape[1]))
+_grouped_outer.register_fake(
+    lambda grad, x, ends: x.new_empty(len(ends), grad.shape[1], x.shape[1])
+)
+_grouped_plain.register_autograd(
+    _grouped_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
 )
 
 # ---------------------------------------------------------------------------- the loss

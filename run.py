@@ -53,6 +53,7 @@ class RunFlags:
     exit_steps: int | None = None  # save and stop after this step, with the schedule unchanged
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is bf16 where the hardware has it
     compile: bool = True  # use torch.compile
+    gradient_checkpointing: bool = False  # save memory by running each block again in backward
     kernels: bool = True  # on a GPU, use the Triton kernels and not their plain twins
     hf_model_name: str | None = None  # upload the export to this Hub repository
 

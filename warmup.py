@@ -3,20 +3,21 @@
 import gc
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from typing import TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 import ops
-from data import BatchShape, Rows, StepFlags, to_device
+from data import Shape, StepFlags, to_device
 from errors import InputError, say
-from model import Batch, ModelConfig, StepOptions, Transformer
+from layers import ModelConfig
+from model import StepOptions, Transformer
 from optim import Optimizer, orthogonalise
 from run import RunFlags
 from runtime import World, has_fast_bf16
 
+AnyShape = TypeVar("AnyShape", bound=Shape)
 TOLERANCE = {
     torch.float32: 1e-2,
     torch.bfloat16: 6e-2,
@@ -68,6 +69,18 @@ def check_muon_kernel(config: ModelConfig, like: Tensor) -> float:
     return relative_error(ours, [orthogonalise(stack) for stack in stacks])
 
 
+def check_experts(config: ModelConfig, like: Tensor) -> float:
+    width = config.model_dim
+    inputs = [_randn(100, width, like=like), _randn(4, config.intermediate_dim, width, like=like)]
+    ends = torch.tensor([3, 3, 70, 100], dtype=torch.int32, device=like.device)  # one has no token
+
+    def outputs(kernels: bool) -> list[Tensor]:
+        out = ops.grouped_product(inputs[0], inputs[1], ends, kernels)
+        return [out, *torch.autograd.grad(out, inputs, out.detach())]
+
+    return relative_error(outputs(True), outputs(False))
+
+
 def check_flex(config: ModelConfig, like: Tensor) -> float:
     length = 1025  # full, partial and ragged blocks
     index = torch.arange(length, device=like.device, dtype=torch.int32)
@@ -77,8 +90,11 @@ def check_flex(config: ModelConfig, like: Tensor) -> float:
 
     def outputs(attend: Callable[..., Tensor], flex: bool) -> list[Tensor]:
         layout = ops.make_layout(bounds[document - 1], bounds[document], 400, flex=flex)
-        out = attend(*inputs[:3], layout)
-        return [out, *torch.autograd.grad(out, inputs, inputs[3].detach())[0][:3]]
+        if config.encoder_layers:  # cross-attention's mask is not square
+            layout = ops.cross_layout(layout.first[:700], layout.stop[:700], length, flex)
+        queries, groups = len(layout.first), config.kv_heads
+        out = attend(inputs[0, :queries], inputs[1, :, :groups], inputs[2, :, :groups], layout)
+        return [out, *torch.autograd.grad(out, inputs, inputs[3, :queries].detach())[0][:3]]
 
     compiled = torch.compile(ops.attend, fullgraph=True, dynamic=False)
     return relative_error(outputs(compiled, True), outputs(ops.attend, False))
@@ -125,6 +141,10 @@ def choose_path(model: Transformer, flags: RunFlags, world: World) -> bool:
         flags.kernels
         and _passes(check_loss_kernel, "the loss kernel", model, world)
         and (not bf16 or _passes(check_muon_kernel, "Muon's kernel", model, world))
+        and (
+            model.config.num_experts == 1
+            or _passes(check_experts, "the experts' product", model, world)
+        )
     )
     model.flex = flags.compile and _passes(check_flex, "flex attention", model, world)
     return model.flex  # on a GPU, SDPA reads the layout on the host, which one graph cannot hold
@@ -139,29 +159,25 @@ def micro_batch_rows(model: Transformer, flags: StepFlags, world: World) -> int:
     if world.device.type == "cuda":
         config, memory = model.config, torch.cuda.get_device_properties(world.device).total_memory
         fixed = 20 * sum(p.numel() for p in model.parameters()) + 4 * ops.LOGITS_AT_ONCE
-        per_token = config.num_layers * (12 * config.model_dim + 3 * config.intermediate_dim)
+        per_token: float = 12 * config.model_dim + 3 * config.intermediate_dim * config.topk_experts
+        per_token *= max(config.num_layers, config.encoder_layers) * (
+            1 + bool(config.encoder_layers) / 2
+        )
         tokens = min(
-            tokens, int(0.85 * memory - fixed) // (per_token * model.compute_dtype.itemsize)
+            tokens, int((0.85 * memory - fixed) / (per_token * model.compute_dtype.itemsize))
         )
     fitting = max(1, min(world.gather(tokens)) // flags.row_length)
     return math.ceil(rows / math.ceil(rows / fitting))
 
 
-def example_batches(shape: BatchShape) -> list[Batch]:
-    """One for each capacity."""
-    zeros = np.zeros((shape.rows, shape.row_length), np.int64)
-    scored = (zeros + (np.arange(shape.row_length) < count) for count in shape.targets_per_row)
-    return [shape.batches(Rows(zeros, zeros > 0, zeros, weights))[0] for weights in scored]
-
-
 def _try_step(
-    model: Transformer, shape: BatchShape, options: StepOptions, world: World
+    model: Transformer, shape: Shape, options: StepOptions, world: World
 ) -> tuple[str, str] | None:
     """What went wrong, if anything. No collective runs here, so one rank may fail alone."""
     from torch._dynamo.exc import ShortenTraceback as CompilerError  # slow to import
 
     try:
-        for batch in reversed(example_batches(shape)):
+        for batch in reversed(shape.examples()):
             model(to_device(batch, world.device), options).backward()
     except (torch.OutOfMemoryError, CompilerError) as error:
         memory = isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
@@ -173,14 +189,14 @@ def warm_up(
     optimizer: Optimizer,
     flags: RunFlags,
     steps: StepFlags,
-    targets_per_row: tuple[int, ...],
+    shape_for: Callable[[int], AnyShape],
     options: StepOptions,
-) -> BatchShape:
-    """Returns the shape of the micro-batches. Weights and optimizer state stay as they were."""
+) -> AnyShape:
+    """Returns the shape for as many rows as fit. Weights and optimizer state stay as they were."""
     model, world = optimizer.model, optimizer.world
-    compiled = choose_path(model, flags, world)
+    compiled, model.recompute = choose_path(model, flags, world), flags.gradient_checkpointing
     optimizer.warm_up()  # first, so that NCCL takes its buffers while memory is free
-    shape = BatchShape(micro_batch_rows(model, steps, world), steps.row_length, targets_per_row)
+    shape = shape_for(micro_batch_rows(model, steps, world))
     while True:
         vars(model).pop("loss", None)
         if compiled:
@@ -195,10 +211,10 @@ def warm_up(
         elif "memory" in faults:
             if shape.rows == 1:
                 raise InputError(
-                    f"one row of {shape.row_length} tokens does not fit in memory; lower "
+                    f"one row of {steps.row_length} tokens does not fit in memory; lower "
                     "--row_length or the model's size"
                 )
-            shape = replace(shape, rows=math.ceil(shape.rows / 2))
+            shape = shape_for(math.ceil(shape.rows / 2))
             say(f"warning: out of memory; all ranks halve the micro-batch to {shape.rows} row(s)")
         else:
             break
@@ -208,11 +224,11 @@ def warm_up(
     head = (
         f"softmax sampled at {len(options.shortlist.ids)}" if options.shortlist else "full softmax"
     )
-    head = f"{model.task.kind} head" if model.task else head
+    head = f"{model.task.kind} head" if model.task and not model.encoder else head
     say(
         f"path: {describe_path(model)}, {head}, "
         f"{'Muon' if optimizer.flags.uses_muon else 'AdamW only'}, "
-        f"micro-batches of {shape.rows} x {shape.row_length} tokens"
+        f"micro-batches of {shape.rows} x {steps.row_length} tokens"
     )
     return shape
 

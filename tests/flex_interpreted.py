@@ -14,7 +14,7 @@ from helpers import allowed_pairs, bounds, dense_attention, with_grads
 
 import ops
 import warmup
-from model import ModelConfig
+from layers import ModelConfig
 
 torch._inductor.config.cpu_backend = "triton"
 torch._inductor.config.force_disable_caches = True

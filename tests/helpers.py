@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 
 from data import BatchShape, Rows
 from errors import clean_exit
-from model import ModelConfig, Transformer
+from layers import ModelConfig
+from model import Transformer
 from runtime import World
 
 ROOT = Path(__file__).parents[1]

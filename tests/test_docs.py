@@ -9,7 +9,7 @@ import hf
 import predict
 import prepare
 import train_mlm
-from model import ModelConfig
+from layers import ModelConfig
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "records/README.md"]
 

@@ -84,7 +84,7 @@ def test_modernbert_base_gives_transformers_logits(from_hub, monkeypatch):
         )
 
     monkeypatch.setattr(model, "rotation", rotation)
-    monkeypatch.setattr("model.attend", fused_attention)
+    monkeypatch.setattr("layers.attend", fused_attention)
     assert_close(hf.document_logits(model, ids), expected, atol=1e-4, rtol=0)
 
 

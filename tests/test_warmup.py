@@ -17,7 +17,8 @@ import ops
 import train_mlm
 import warmup
 from data import BatchShape, StepFlags, load, noise
-from model import ModelConfig, Transformer
+from layers import ModelConfig
+from model import Transformer
 from optim import Optimizer
 from run import RunFlags
 from runtime import World
@@ -145,8 +146,8 @@ def test_nothing_compiles_after_warm_up(tmp_path, smoke, monkeypatch):
     run_main(train_mlm, *flags, "--output_dir", tmp_path / "a", "--valid_loss_every", 7)
     assert len(losses(tmp_path / "a")) >= 15
     assert counters["stats"]["unique_graphs"] == 3 + 1 and not counters["graph_break"]
-    example_batches = warmup.example_batches
-    monkeypatch.setattr(warmup, "example_batches", lambda shape: example_batches(shape)[-1:])
+    examples = BatchShape.examples
+    monkeypatch.setattr(BatchShape, "examples", lambda shape: examples(shape)[-1:])
     with pytest.raises(RuntimeError, match="fail_on_recompile"):
         run_main(train_mlm, *flags, "--output_dir", tmp_path / "b")
 
