@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import finetune
 import hf
-from contestants import interleaved, median_and_range
+from contestants import interleaved, median_and_range, require_transformers
 from data import plan_steps
 from examples import Example, ExampleReader
 from families import MODERNBERT
@@ -64,9 +64,8 @@ def peer_steps(
     folder: Path, examples: Sequence[Example], dtype: torch.dtype, world: World
 ) -> Iterator[int]:
     """The same weights in transformers, with SDPA, clipping and fused AdamW."""
-    from transformers import AutoModelForSequenceClassification
-
-    model = AutoModelForSequenceClassification.from_pretrained(folder).to(world.device).train()
+    auto = require_transformers().AutoModelForSequenceClassification
+    model = auto.from_pretrained(folder).to(world.device).train()
     optimizer = torch.optim.AdamW(model.parameters(), RATE, (0.9, 0.98), weight_decay=0, fused=True)
     order = itertools.cycle(np.random.default_rng(0).permutation(len(examples)))
     while True:

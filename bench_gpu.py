@@ -35,6 +35,7 @@ from contestants import (
     peer_of_same_shape,
     seconds,
 )
+from contestants_ul2 import OursUl2, t5_of_same_size
 from corpus import Corpus
 from errors import InputError, say
 from examples import Example
@@ -243,6 +244,21 @@ class Stages:
         precision = "bf16" if self.dtype == torch.bfloat16 else "fp32"
         yield from classify_speed(model, tokenizer, head, examples, precision, 3, self.world)
 
+    def ul2(self) -> Results:
+        """Two layers a side, for a short compilation. Warm-up checks what experts and grouped
+        heads add, and the path says whether those checks passed."""
+        settings = {
+            "preset": self.flags.preset,
+            "num_layers": 2,
+            "kv_heads": 2,
+            "num_experts": 4,
+            "aux_loss": True,
+            "num_steps": 1000,
+        }
+        ours = OursUl2(settings, self.corpus, self.world)
+        for row in side_by_side(ours, t5_of_same_size(ours), self.world, 3, 1):
+            yield {"recipe": "ul2, top-1 of 4 experts"} | row
+
     def peer(self) -> Results:
         """Uncompiled first, so that there is a figure if its compilation runs out of time."""
         assert self.ours is not None, "the step did not run"
@@ -291,6 +307,7 @@ def gpu(flags: Gpu, world: World) -> Results:
             stages.step,
             stages.profile,
             stages.classifier,
+            stages.ul2,
             stages.peer,
         ):
             try:

@@ -1,4 +1,5 @@
 """Time to the same validation loss: our recipe, KBERT's, and transformers' ModernBERT with AdamW.
+With --recipe ul2, the one rival is transformers' T5.
 
 Each rival tunes itself in trials of equal time, then trains for --peer_tokens. Ours trains for
 shorter and shorter budgets until it misses that loss. Every schedule ends at its budget.
@@ -11,12 +12,15 @@ import statistics
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
+import train_mlm
+import train_ul2
 from checkpoint import write_json
 from contestants import (
     Contestant,
@@ -28,16 +32,18 @@ from contestants import (
     score,
     seconds,
 )
+from contestants_ul2 import T5, OursUl2, T5Settings, Ul2Scorer
 from corpus import DataFlags, load_corpus
 from errors import InputError, say
 from flags import require_positive
 from folder import source_files
 from runtime import World, device_name, has_fast_bf16
-from train_mlm import configure
 from validation import validation_rows
 
 Settings = dict[str, Any]
 PEER, KBERT, OURS = "transformers ModernBERT", "KBERT's recipe", "lmsprint"
+T5_PEER = "transformers T5"
+RIVALS = {"mlm": (PEER, KBERT), "ul2": (T5_PEER,)}
 # KBERT's recipe at the peer's scale. Its layers come in fours, and all share one window.
 KBERT_START: Settings = {
     "preset": "base",
@@ -72,11 +78,12 @@ CURVE_POINTS = 8
 
 @dataclass(frozen=True)
 class Race(DataFlags):
+    recipe: Literal["mlm", "ul2"] = "mlm"  # which of ours runs
     peer_tokens: int = 8_000_000  # the length of each rival's final run
     trial_tokens: int = 1_000_000  # of its first trial; later trials get as much time
     trials: int = 8  # for each rival
     compile: bool = True  # in final runs; trials are never compiled
-    output_dir: str = "runs/race"  # for the picture, and finished runs, which are not repeated
+    output_dir: str | None = None  # of the picture and finished runs; by default runs/race_RECIPE
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -99,7 +106,8 @@ def tune(start: Settings, trial: Callable[[Settings], float], trials: int) -> Se
     if trials == 0:
         return start
     best, best_loss = start, trial(start)
-    knobs = [knob for knob in KNOBS if knob != "depth" or "preset" not in start]
+    knobs = [knob for knob, (names, _) in KNOBS.items() if start.keys() & set(names)]
+    knobs = [knob for knob in knobs if knob != "depth" or "preset" not in start]
     turns = [(0, knob, KNOBS[knob][1]) for knob in knobs]  # the lowest number goes first
     for _ in range(trials - 1):
         if not turns:
@@ -136,14 +144,20 @@ class Racetrack:
     def __init__(self, flags: Race, world: World):
         self.flags, self.world = flags, world
         self.corpus = load_corpus(flags, flags.peer_tokens)
-        self.valid = validation_rows(self.corpus, flags.valid_tokens, 128, keep_tails=False)
-        self.folder = Path(flags.output_dir).expanduser()
+        self.score: Callable[[Contestant], float]
+        if flags.recipe == "ul2":
+            self.score = Ul2Scorer(self.corpus, flags.valid_tokens)
+        else:
+            valid = validation_rows(self.corpus, flags.valid_tokens, 128, keep_tails=False)
+            self.score = partial(score, valid=valid, world=world)
+        self.folder = Path(flags.output_dir or f"runs/race_{flags.recipe}").expanduser()
         self.folder.mkdir(parents=True, exist_ok=True)
         self.code = [
             zlib.crc32(str(source_files()).encode()),
             version("torch"),
             version("transformers"),
             torch.get_num_threads(),
+            flags.recipe,
         ]
         self.made: set[str] = set()
         self.trials: list[Settings] = []
@@ -166,7 +180,8 @@ class Racetrack:
         return known()[key]
 
     def enter(self, settings: Settings) -> Contestant:
-        return (Ours if "preset" in settings else Peer)(settings, self.corpus, self.world)
+        ours, peer = (OursUl2, T5) if self.flags.recipe == "ul2" else (Ours, Peer)
+        return (ours if "preset" in settings else peer)(settings, self.corpus, self.world)
 
     def train(self, settings: Settings, points: int) -> Settings:
         """The clock leaves out warm-up and scoring."""
@@ -177,7 +192,7 @@ class Racetrack:
                 {math.ceil(contestant.num_steps * (i + 1) / points) for i in range(points)}
             ):
                 clock += (stop - done) * seconds(contestant.step, self.world, stop - done)
-                curve.append((clock, score(contestant, self.valid, self.world)))
+                curve.append((clock, self.score(contestant)))
                 done = stop
             return {
                 "settings": settings,
@@ -194,7 +209,10 @@ class Racetrack:
 
     def tuned(self, name: str) -> Settings:
         """The settings that won a rival's trials."""
-        start = KBERT_START if name == KBERT else self.fastest_peer(vars(PeerSettings()), False)
+        if name == PEER:
+            start = self.fastest_peer(vars(PeerSettings()), False)
+        else:
+            start = KBERT_START if name == KBERT else self.fastest_t5()
         start = start | {
             "compile": False,
             "num_steps": math.ceil(self.flags.trial_tokens / start["batch_size"]),
@@ -228,7 +246,7 @@ class Racetrack:
         final = (
             self.fastest_peer(best, self.flags.compile)
             if name == PEER
-            else best | {"compile": self.flags.compile}
+            else best | {"compile": self.flags.compile and name == KBERT}
         )
         return self.train(final, CURVE_POINTS)
 
@@ -242,11 +260,21 @@ class Racetrack:
 
         return self.remembered(["fastest", settings, may_compile], choose)
 
+    def fastest_t5(self) -> Settings:
+        precisions = ["fp32", "bf16"] if has_fast_bf16(self.world.device) else ["fp32"]
+
+        def choose() -> str:
+            steps = {p: self.enter({"precision": p}).step for p in precisions}
+            times = interleaved(steps, self.world, rounds=5)
+            return min(times, key=lambda precision: min(times[precision]))
+
+        return vars(T5Settings(precision=self.remembered(["fastest T5"], choose)))
+
     def chase(self, target: float, first_tokens: int) -> Settings | None:
         """Our shortest run that ends at or under the target."""
-        preset, _ = configure(["--preset", "cpu"])
+        preset = (train_ul2 if self.flags.recipe == "ul2" else train_mlm).PRESETS["cpu"]
         runs: dict[int, Settings] = {}
-        first = math.ceil(first_tokens / preset.batch_size)
+        first = math.ceil(first_tokens / preset["batch_size"])
         for steps in budgets(first, lambda steps: runs[steps]["loss"] - target):
             runs[steps] = self.train(
                 {"preset": "cpu", "compile": self.flags.compile, "num_steps": steps}, CURVE_POINTS
@@ -266,7 +294,7 @@ def draw(runs: dict[str, Settings], path: Path, title: str) -> None:
     for name, run in runs.items():
         label = f"{name}: {run['loss']:.2f} in {run['seconds']:.0f} s"
         (line,) = axes.plot(*zip(*run["curve"], strict=True), marker="o", markersize=3, label=label)
-        if name in (PEER, KBERT):
+        if not name.startswith(OURS):
             axes.axhline(run["loss"], color=line.get_color(), linestyle=":", linewidth=1)
     axes.set(xlabel="seconds of training", ylabel="validation loss", title=title, xlim=(0, None))
     axes.spines[["top", "right"]].set_visible(False)
@@ -278,8 +306,8 @@ def race(flags: Race, world: World) -> Iterator[dict[str, Any]]:
     if not all(map(importlib.util.find_spec, ["matplotlib", "transformers"])):
         raise InputError("the race needs matplotlib and transformers; run `pip install '.[bench]'`")
     track = Racetrack(flags, world)
-    runs = {name: track.rival(name) for name in (PEER, KBERT)}
-    for name in (PEER, KBERT):
+    runs = {name: track.rival(name) for name in RIVALS[flags.recipe]}
+    for name in RIVALS[flags.recipe]:
         rival = runs[name]
         ours = track.chase(rival["loss"], flags.peer_tokens // 5)
         row = {"rival": name, "loss": rival["loss"], "its seconds": rival["seconds"]}
@@ -294,5 +322,9 @@ def race(flags: Race, world: World) -> Iterator[dict[str, Any]]:
             row["note"] = "we did not reach its loss"
         trials = [trial for trial in track.trials if trial["rival"] == name]
         yield row | {"details": {"its run": rival, "its trials": trials, "our run": ours}}
-    draw(runs, track.folder / "race.png", f"Masked-LM pretraining on {device_name(world.device)}")
+    draw(
+        runs,
+        track.folder / "race.png",
+        f"{flags.recipe.upper()} pretraining on {device_name(world.device)}",
+    )
     say(f"drew {track.folder / 'race.png'}")

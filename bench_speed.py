@@ -1,7 +1,7 @@
 """Throughput and memory beside transformers' ModernBERT of the same shape and precision.
 
-Also how time grows with the micro-batch, the speed of the loader and of prepare.py, and that of
-fine-tuning a classifier on --labelled_data.
+Also how time grows with the micro-batch, the speed of the loader and of prepare.py, that of
+fine-tuning a classifier on --labelled_data, and that of UL2 beside T5.
 """
 
 import itertools
@@ -20,6 +20,7 @@ from bench_classify import classify_speed, random_modernbert
 from contestants import (
     Contestant,
     Ours,
+    Recipe,
     fastest_peer,
     interleaved,
     median_and_range,
@@ -27,6 +28,7 @@ from contestants import (
     peer_of_same_shape,
     seconds,
 )
+from contestants_ul2 import OursUl2, t5_of_same_size
 from corpus import Corpus, DataFlags, load_corpus
 from data import BatchShape, RowReader, plan_steps
 from errors import InputError, say
@@ -40,7 +42,7 @@ from task_classify import Classify
 from tasks import TaskFlags
 from tokenizer import load_tokenizer
 
-Part = Literal["step", "scaling", "loader", "prepare", "classify"]
+Part = Literal["step", "scaling", "loader", "prepare", "classify", "ul2"]
 PREPARE_BYTES = 2**25  # of input files, as they lie on disk
 
 
@@ -99,7 +101,7 @@ def product_ceiling(dtype: torch.dtype, world: World) -> float:
 
 
 def side_by_side(
-    ours: Ours, peer: Contestant, world: World, rounds: int, repeats: int
+    ours: Recipe, peer: Contestant, world: World, rounds: int, repeats: int
 ) -> Iterator[dict[str, Any]]:
     """A row for each. Speeds are for one device."""
     sides: dict[str, Contestant] = {"lmsprint": ours, "transformers": peer}
@@ -222,6 +224,26 @@ def classify(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, A
     )
 
 
+def ul2(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
+    """ROT5's architecture and AdamW beside T5, at the first length and the last batch size."""
+    settings = {
+        "preset": "base",
+        "num_layers": flags.num_layers,
+        "model_dim": flags.model_dim,
+        "num_attention_heads": max(1, flags.model_dim // 64),
+        "head_size": min(64, flags.model_dim),
+        "intermediate_dim": 4 * flags.model_dim,
+        "dropout": 0,
+        "row_length": flags.lengths[0],
+        "batch_size": max(flags.lengths[0], flags.batch_sizes[-1]),
+        "precision": flags.precision,
+        "compile": flags.compile,
+    }
+    ours, repeats = OursUl2(settings, corpus, world), 10 if world.device.type == "cuda" else 1
+    for row in side_by_side(ours, t5_of_same_size(ours), world, flags.rounds, repeats):
+        yield {"recipe": "ul2"} | row
+
+
 def speed(flags: Speed, world: World) -> Iterator[dict[str, Any]]:
     corpus = load_corpus(flags, 10**8)
     say(corpus.description)
@@ -231,6 +253,7 @@ def speed(flags: Speed, world: World) -> Iterator[dict[str, Any]]:
         "loader": loader,
         "prepare": prepare,
         "classify": classify,
+        "ul2": ul2,
     }
     for part in flags.parts:
         yield from parts[part](flags, corpus, world)

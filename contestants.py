@@ -4,7 +4,8 @@ import importlib.util
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
@@ -17,12 +18,13 @@ import train_mlm
 from corpus import Corpus
 from data import RowReader, Rows, noise, plan_steps, share
 from errors import InputError, say
-from model import unpadded_batch
+from model import Batch, StepOptions, Transformer, unpadded_batch
 from optim import OptimFlags, Optimizer, rate_factor
 from runtime import World
 from warmup import describe_path
 
 Name = TypeVar("Name")
+PEER_SCHEDULE = OptimFlags(warmup_fraction=0.05, cooldown_fraction=0.4)
 MAX_EAGER_ATTENTION = 1024  # past this row length, transformers' whole score matrices only lose
 
 
@@ -33,9 +35,6 @@ class Contestant(Protocol):
     def step(self) -> int:
         """Load data, and take the next optimizer step. Returns its tokens on all ranks."""
 
-    def logits(self, ids: Tensor, real: Tensor, wanted: Tensor) -> Tensor:
-        """At the `wanted` positions of padded rows. All three are (rows, length)."""
-
     def held_bytes(self) -> int:
         """What stays allocated between steps."""
 
@@ -44,8 +43,37 @@ def as_words(settings: Mapping[str, Any]) -> list[str]:
     return [word for name, value in settings.items() for word in (f"--{name}", str(value))]
 
 
-class Ours:
-    """train_mlm.py under the given flags, without its output folder."""
+class Recipe(ABC):
+    """One of ours under some flags, without its output folder."""
+
+    flags: Any
+    model: Transformer
+    optimizer: Optimizer
+    plan: list[range]
+    steps: Iterator[tuple[int, list[Batch], StepOptions]]
+    world: World
+    num_steps: int
+    path: str
+
+    def step(self) -> int:
+        step, batches, options = next(self.steps)
+        weight = torch.zeros((), device=self.world.device)
+        for batch in batches:
+            self.model(batch, options).backward()
+            weight += batch.target_weight.sum()
+        self.optimizer.step(step, self.world.sum(weight))
+        return len(self.plan[step]) * self.flags.row_length
+
+    def held_bytes(self) -> int:
+        buckets = self.optimizer.buckets
+        return sum(x.nbytes for b in buckets for x in (b.weights, b.grads, *b.state.values()))
+
+    @abstractmethod
+    def flops_per_token(self) -> float: ...
+
+
+class Ours(Recipe):
+    """train_mlm.py."""
 
     def __init__(self, settings: Mapping[str, Any], corpus: Corpus, world: World):
         self.flags, config = train_mlm.configure(as_words(settings))
@@ -62,26 +90,27 @@ class Ours:
             self.flags, self.model.config, self.reader, self.plan, 0, self.shape, world
         )
 
-    def step(self) -> int:
-        step, batches, options = next(self.steps)
-        weight = torch.zeros((), device=self.world.device)
-        for batch in batches:
-            self.model(batch, options).backward()
-            weight += batch.target_weight.sum()
-        self.optimizer.step(step, self.world.sum(weight))
-        return len(self.plan[step]) * self.flags.row_length
-
     def logits(self, ids: Tensor, real: Tensor, wanted: Tensor) -> Tensor:
         model, batch = self.model, unpadded_batch(ids[real], real.sum(dim=1))
         geometry = model.geometry(batch, flex=False)
         return model.logits(model.encode(batch, geometry, keep=wanted[real].nonzero()[:, 0]))
 
-    def held_bytes(self) -> int:
-        buckets = self.optimizer.buckets
-        return sum(x.nbytes for b in buckets for x in (b.weights, b.grads, *b.state.values()))
-
     def flops_per_token(self) -> float:
         return train_mlm.flops_per_token(self.model, self.flags, self.reader)
+
+
+def require_transformers() -> Any:
+    if importlib.util.find_spec("transformers") is None:
+        raise InputError("the peer needs transformers; run `pip install '.[bench]'`")
+    return importlib.import_module("transformers")
+
+
+def update_peer(optimizer: torch.optim.Optimizer, rate: float, step: int, num_steps: int) -> None:
+    (group,) = optimizer.param_groups
+    torch.nn.utils.clip_grad_norm_(group["params"], 1.0)
+    group["lr"] = rate * rate_factor(PEER_SCHEDULE, step, num_steps)
+    optimizer.step()
+    optimizer.zero_grad()
 
 
 @dataclass(frozen=True)
@@ -111,17 +140,12 @@ class Peer:
     It runs on one device: under torchrun each rank has its own, which pays for no communication.
     """
 
-    SCHEDULE = OptimFlags(warmup_fraction=0.05, cooldown_fraction=0.4)
-
     def __init__(self, settings: Mapping[str, Any], corpus: Corpus, world: World):
-        if importlib.util.find_spec("transformers") is None:
-            raise InputError("the peer needs transformers; run `pip install '.[bench]'`")
-        from transformers import AutoConfig, AutoModelForMaskedLM
-
+        transformers = require_transformers()
         self.settings = s = PeerSettings(**settings)
         self.device, self.num_steps, self.taken = world.device, s.num_steps, 0
         self.reader = RowReader(corpus.train, corpus.tokenizer, s.row_length, s.seed)
-        config = AutoConfig.for_model(
+        config = transformers.AutoConfig.for_model(
             "modernbert",
             vocab_size=corpus.tokenizer.padded_size,
             hidden_size=s.model_dim,
@@ -133,9 +157,9 @@ class Peer:
             **{f"{role}_token_id": None for role in ("pad", "bos", "eos", "cls", "sep")},
         )
         torch.manual_seed(s.seed)
-        self.model = AutoModelForMaskedLM.from_config(config, attn_implementation=s.attention).to(
-            self.device
-        )
+        self.model = transformers.AutoModelForMaskedLM.from_config(
+            config, attn_implementation=s.attention
+        ).to(self.device)
         if s.compile:  # the body only: sparse prediction has a shape that depends on the data
             self.model.model.compile(dynamic=False)
         self.optimizer = torch.optim.AdamW(
@@ -173,11 +197,7 @@ class Peer:
 
     def step(self) -> int:
         self._backward(self.taken)
-        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
-        factor = rate_factor(self.SCHEDULE, self.taken, self.num_steps)
-        self.optimizer.param_groups[0]["lr"] = factor * self.settings.learning_rate
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        update_peer(self.optimizer, self.settings.learning_rate, self.taken, self.num_steps)
         self.taken += 1
         return self.settings.batch_size
 
@@ -289,7 +309,7 @@ def peak_bytes(contestant: Contestant, world: World) -> int:
 
 
 @torch.no_grad()
-def score(contestant: Contestant, valid: Rows, world: World) -> float:
+def score(contestant: Any, valid: Rows, world: World) -> float:
     """The one scorer: it shows each validation piece as a padded row, and takes the loss itself."""
     starts = np.flatnonzero(valid.opens)
     lengths = np.diff(starts, append=valid.opens.size)

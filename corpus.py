@@ -22,6 +22,7 @@ from docstrings import write_docstrings
 from errors import InputError, say
 from prepare import SHARD_PATTERN, sample_texts, write_shards
 from readers import ReadFlags, find_files, suffix
+from saved_datasets import arrow_files, is_saved_split, saved_splits, write_dataset_shards
 from shards import Shard, TokenStream, open_shard
 from tokenizer import Tokenizer, load_tokenizer, train_bpe
 
@@ -96,10 +97,10 @@ def load_corpus(
                 f"--tokenizer {flags.tokenizer} is not the base model's; drop the flag"
             )
         tokenizer = tokenizer or chosen
-    valid_files = find_files(flags.valid_data)
+    valid_files = _find(flags.valid_data)
     if flags.train_data:
         train_files, origin = (
-            _without(find_files(flags.train_data), valid_files),
+            _without(_find(flags.train_data), valid_files),
             " ".join(flags.train_data),
         )
     elif flags.default_data == "docstrings":
@@ -148,6 +149,19 @@ def load_corpus(
     return Corpus(tokenizer, train, valid, description, digests)
 
 
+def _find(patterns: Sequence[str]) -> list[Path]:
+    """Files; of a `save_to_disk` folder, those that its index lists."""
+    files: list[Path] = []
+    for pattern in patterns:
+        path = Path(pattern).expanduser()
+        if splits := saved_splits(path):
+            raise InputError(
+                f"{path} holds several splits; name the folder of one, such as {splits[0]}"
+            )
+        files += arrow_files(path) if is_saved_split(path) else find_files([pattern])
+    return list({file.resolve(): file for file in files}.values())
+
+
 def _without(train_files: list[Path], valid_files: list[Path]) -> list[Path]:
     valid = {path.resolve() for path in valid_files}
     rest = [path for path in train_files if path.resolve() not in valid]
@@ -175,6 +189,8 @@ def _download(
 
 def _default_tokenizer(files: list[Path], flags: DataFlags) -> Tokenizer:
     """For shards, the one saved beside them. Small presets train a BPE on raw text."""
+    if arrows := [path for path in files if suffix(path) == ".arrow"]:
+        raise InputError(f"{arrows[0].parent} holds ids; name the --tokenizer that made them")
     shards = [path for path in files if suffix(path) == ".bin"]
     if shards and flags.train_bpe is not None:
         raise InputError(f"--train_bpe needs raw text, but {shards[0]} is already tokenized")
@@ -198,12 +214,16 @@ def _default_tokenizer(files: list[Path], flags: DataFlags) -> Tokenizer:
 
 def _stream(files: list[Path], tokenizer: Tokenizer, flags: DataFlags) -> TokenStream:
     paths = [path for path in files if suffix(path) == ".bin"]
-    if raw := [path for path in files if suffix(path) != ".bin"]:
-        key = f"{_files_key(raw, flags)} {tokenizer.inner.to_str()}"
-        folder = _cached(
-            flags.cache, "shards", key, lambda to: write_shards(raw, to, tokenizer, flags)
-        )
-        paths += sorted(folder.glob(SHARD_PATTERN))
+    arrows = [path for path in files if suffix(path) == ".arrow"]
+    raw = [path for path in files if suffix(path) not in (".bin", ".arrow")]
+    writers = [
+        (raw, lambda to: write_shards(raw, to, tokenizer, flags)),
+        (arrows, lambda to: write_dataset_shards(arrows, to, tokenizer)),
+    ]
+    for sources, write in writers:
+        if sources:
+            key = f"{_files_key(sources, flags)} {tokenizer.inner.to_str()}"
+            paths += sorted(_cached(flags.cache, "shards", key, write).glob(SHARD_PATTERN))
     shards = [open_shard(path, flags.token_dtype) for path in paths]
     for shard in shards:
         _check_tokenizer(shard, tokenizer)

@@ -24,7 +24,7 @@ from shards import TokenStream
 from tokenizer import Tokenizer
 
 Item = TypeVar("Item")
-SHUFFLE, NOISE, SHORTLIST, DROPOUT = range(4)  # independent uses of one seed
+SHUFFLE, NOISE, SHORTLIST, DROPOUT, DENOISER = range(5)  # independent uses of one seed
 MAX_CAPACITIES = 3
 PREFETCHED_STEPS = 2
 

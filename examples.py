@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from data import SHUFFLE, BatchShape, Rows, shuffled
-from model import Transformer, unpadded_batch
+from model import StepOptions, Transformer, unpadded_batch
 
 OPEN_ROWS = 16  # that an example may still join; more would fill them no better
 INFERENCE_TOKENS = {"cpu": 2**11, "cuda": 2**15}
@@ -80,9 +80,9 @@ class ExampleReader:
     def shape(self, rows: int) -> BatchShape:
         return BatchShape(rows, self.row_length, (self.most_per_row,))
 
-    def document_length(self) -> float:
-        """The length of the example that a token lies in, on average."""
-        return float(np.average(self.lengths, weights=self.lengths))
+    def flops_per_token(self, model: Transformer, options: StepOptions) -> float:
+        length = float(np.average(self.lengths, weights=self.lengths))  # that a token lies in
+        return model.flops_per_token(1.0, length, options)
 
 
 def _runs(documents: Sequence[np.ndarray], tokens: int) -> Iterator[Sequence[np.ndarray]]:

@@ -1,6 +1,5 @@
 """Architectures that transformers has a class for: their config.json and their weights' names."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -58,7 +57,7 @@ WEIGHTS = {
 
 
 def is_modernbert(config: ModelConfig) -> bool:
-    return config == dataclasses.replace(config, **MODERNBERT)
+    return all(getattr(config, name) == value for name, value in MODERNBERT.items())
 
 
 def config_from_theirs(stored: Mapping[str, Any], where: str) -> ModelConfig:

@@ -1,7 +1,8 @@
-"""Fine-tune an encoder to classify texts or pairs, or to answer questions from a context.
+"""Fine-tune an encoder to classify or to answer questions, or an encoder-decoder to rewrite text.
 
 python finetune.py --task classify --base_model answerdotai/ModernBERT-base --train_data train.csv
 python finetune.py --task qa --base_model runs/wiki --train_data train.json --valid_data dev.json
+python finetune.py --task seq2seq --base_model runs/ul2 --train_data pairs.jsonl
 """
 
 import dataclasses
@@ -16,9 +17,9 @@ import torch
 
 import hf
 from checkpoint import checksum
-from data import BatchShape, StepFlags, load, plan_steps, seed_dropout, share
+from data import Shape, StepFlags, load, plan_steps, seed_dropout, share
 from errors import InputError, clean_exit, say
-from examples import ExampleReader, infer
+from examples import ExampleReader
 from flags import Command, build, refuse_together
 from folder import refuse_foreign
 from layers import ModelConfig
@@ -28,38 +29,48 @@ from run import Run, RunFlags
 from runtime import World, start_world
 from task_classify import Classify
 from task_qa import QuestionAnswering
+from task_seq2seq import Seq2Seq
 from tasks import Task, TaskFlags, digest
 from tokenizer import load_tokenizer
 from warmup import warm_up
 
-Metric = Literal["accuracy", "f1", "matthews", "exact", "val_loss"]
+Metric = Literal["accuracy", "f1", "matthews", "exact", "rouge_l", "val_loss"]
 MAX_VALIDATIONS = 4  # in a run, unless --valid_loss_every is given
 FEW_STEPS = 30
+AUX_LOSS = 0.001  # keeps the experts of a model that has them in use
 
 
 @dataclass(frozen=True)
 class Finetune(OptimFlags, StepFlags, TaskFlags, RunFlags):
-    task: Literal["classify", "qa"] = "classify"  # what to learn
+    task: Literal["classify", "qa", "seq2seq"] = "classify"  # what to learn
     tokenizer: str | None = None  # only checked: the base model brings its own
     valid_loss_every: int | None = None  # steps between validations; by default up to four a run
-    metric: Metric | None = None  # that picks the export; by default accuracy, or F1
+    metric: Metric | None = None  # that picks the export; by default accuracy, F1 or ROUGE-L
+    dropout: float = 0.0  # seq2seq: as in train_ul2.py
     head_dropout: float = 0.0  # before the head
     label_smoothing: float = 0.0  # classify: share of each label that is spread over all classes
 
     def __post_init__(self) -> None:
         for flags in Finetune.__bases__:
             flags.__post_init__(self)  # type: ignore[attr-defined]
-        for name in ("head_dropout", "label_smoothing"):
+        for name in ("dropout", "head_dropout", "label_smoothing"):
             if getattr(self, name) >= 1:
                 raise InputError(f"--{name} must be less than 1")
-        if self.max_length > self.row_length:
+        longest = self.max_length + self.max_answer_length * (self.task == "seq2seq")
+        if longest > self.row_length:
             raise InputError(
-                f"--max_length {self.max_length} does not fit in --row_length {self.row_length}"
+                f"an example of {longest} tokens does not fit in --row_length {self.row_length}; "
+                "lower --max_length"
             )
 
     @property
     def options(self) -> StepOptions:
-        return StepOptions(head_dropout=self.head_dropout, label_smoothing=self.label_smoothing)
+        return StepOptions(
+            dropout=self.dropout,
+            aux_loss=AUX_LOSS,
+            head_dropout=self.head_dropout,
+            label_smoothing=self.label_smoothing,
+        )
 
 
 # fmt: off
@@ -81,13 +92,15 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
 }
 ONLY_FOR = {
-    "classify": [
-        "label_names", "ignore_labels", "num_labels", "class_weights", "pooling", "label_smoothing",
-    ],
-    "qa": ["doc_stride", "max_answer_length", "no_answer_threshold"],
+    **dict.fromkeys(["label_names", "ignore_labels", "num_labels", "class_weights"], ("classify",)),
+    **dict.fromkeys(["pooling", "label_smoothing"], ("classify",)),
+    **dict.fromkeys(["doc_stride", "no_answer_threshold"], ("qa",)),
+    **dict.fromkeys(["pair_field", "head_dropout"], ("classify", "qa")),
+    "max_answer_length": ("qa", "seq2seq"),
+    "dropout": ("seq2seq",),
 }
 # fmt: on
-TASKS: dict[str, type[Task]] = {"classify": Classify, "qa": QuestionAnswering}
+TASKS: dict[str, type[Task]] = {"classify": Classify, "qa": QuestionAnswering, "seq2seq": Seq2Seq}
 
 COMMAND = Command(
     __doc__,
@@ -98,6 +111,9 @@ COMMAND = Command(
         "input_valid_bin": "valid_data",
         "tokenizer_uri": "tokenizer",
         "lr": "learning_rate",
+        "max_target_length": "max_answer_length",
+        "source_field": "text_field",
+        "target_field": "label_field",
     },
     refused={
         "objective": "--task says what to learn",
@@ -112,20 +128,23 @@ COMMAND = Command(
 
 def lengths(values: dict[str, Any], given: dict[str, Any]) -> dict[str, int]:
     """Those of the sizes that the user left out follow those that were given."""
-    row = given.get("row_length") or max(given.get("max_length", 0), values["row_length"])
-    longest = given.get("max_length", min(row, 384 if given.get("task") == "qa" else 512))
+    task, usual = given.get("task"), given.get("row_length") or values["row_length"]
+    target = given.get("max_answer_length", min(128, usual // 4)) if task == "seq2seq" else 0
+    longest = given.get("max_length", min(max(8, usual - target), 384 if task == "qa" else 512))
+    row = given.get("row_length") or max(longest + target, usual)
     batch = given.get("batch_size") or row * math.ceil(values["batch_size"] / row)
-    if batch < longest:
+    if batch < longest + target:
         raise InputError(
-            f"--batch_size counts tokens, not examples, and {batch} is less than --max_length "
-            f"{longest}; raise the one, or lower the other"
+            "--batch_size counts tokens, not examples, and an example may have "
+            f"{longest + target}; "
+            "raise it, or lower --max_length"
         )
     if "row_length" not in given:
         row = batch // next(
             rows for rows in range(max(1, batch // row), 0, -1) if batch % rows == 0
         )
-    stride = min(128, longest // 3)
-    return {"row_length": row, "batch_size": batch, "max_length": longest, "doc_stride": stride}
+    sizes = {"row_length": row, "batch_size": batch, "max_length": longest}
+    return sizes | {"doc_stride": min(128, longest // 3), "max_answer_length": target or 30}
 
 
 def inherited(given: dict[str, Any]) -> dict[str, Any]:
@@ -154,9 +173,9 @@ def configure(words: Sequence[str]) -> Finetune:
     refuse_together(given, "num_steps", "epochs")
     refuse_optimizer_conflicts(given)
     flags = build(Finetune, values | given)
-    for task, names in ONLY_FOR.items():
-        if task != flags.task and (stray := [name for name in names if name in given]):
-            raise InputError(f"--{stray[0]} is for --task {task}")
+    for name, tasks in ONLY_FOR.items():
+        if name in given and flags.task not in tasks:
+            raise InputError(f"--{name} is for --task {' or '.join(tasks)}")
     if flags.metric not in (None, "val_loss", *TASKS[flags.task].metrics):
         raise InputError(f"--task {flags.task} has no --metric {flags.metric}")
     if not flags.base_model:
@@ -165,16 +184,22 @@ def configure(words: Sequence[str]) -> Finetune:
         )
     if not flags.train_data and (flags.num_steps or not flags.valid_data):
         raise InputError("give --train_data, or --valid_data with --num_steps 0 to evaluate only")
+    config = hf.load_config(flags.base_model)
+    if bool(config.encoder_layers) != (flags.task == "seq2seq"):
+        needed = "an encoder-decoder" if flags.task == "seq2seq" else "an encoder"
+        raise InputError(f"--task {flags.task} needs {needed}, which {flags.base_model} is not")
     if "lr_hidden" not in values:
-        rate = gentle_rate(hf.load_config(flags.base_model))
-        values |= dict.fromkeys(["lr_hidden", "lr_embed", "lr_scalar"], rate) | {
-            "lr_head": 10 * rate
-        }
+        rate = gentle_rate(config)
+        values |= dict.fromkeys(["lr_hidden", "lr_embed", "lr_scalar"], rate)
+        values["lr_head"] = rate if flags.task == "seq2seq" else 10 * rate
     return build(Finetune, values | given)
 
 
 def fit_head(model: Transformer, head: TaskHead, flags: Finetune) -> None:
     """A base model that was tuned for the same task and classes keeps its head."""
+    if head.kind == "seq2seq":
+        model.task = head
+        return
     old = model.task if model.task and model.task.kind == head.kind else None
     if (
         old
@@ -206,7 +231,7 @@ def steps_between_validations(flags: Finetune, task: Task, num_steps: int) -> in
 
 
 def training_steps(
-    reader: ExampleReader, plan: list[range], first: int, shape: BatchShape, world: World
+    reader: ExampleReader, plan: list[range], first: int, shape: Shape, world: World
 ) -> Iterator[tuple[int, list[Batch]]]:
     """From step `first` on: its number, and this rank's micro-batches."""
     rows = (reader.read(share(rows, world)) for rows in plan[first:])
@@ -215,11 +240,11 @@ def training_steps(
 
 def validate(run: Run, task: Task, metric: str) -> None:
     """The first set gives the headline figures, and chooses the best weights."""
-    logits = {}
+    outputs = {}
     for name, examples in task.valid.items():
-        own = [examples[i].tokens for i in share(range(len(examples)), run.world)]
-        logits[name] = [x for part in run.world.gather(list(infer(run.model, own))) for x in part]
-    sets = task.score(logits)
+        own = task.outputs(run.model, [examples[i] for i in share(range(len(examples)), run.world)])
+        outputs[name] = [output for part in run.world.gather(list(own)) for output in part]
+    sets = task.score(outputs)
     first = next(iter(sets.values()))
     logged = {name: first[name] for name in task.metrics}
     for name, scores in sets.items() if len(sets) > 1 else []:
@@ -274,7 +299,7 @@ def finetune(flags: Finetune, world: World) -> int:
         "base model": checksum(model.state_dict()),
     }
     fit_head(model, task.head, flags)
-    reader = ExampleReader(task.train, flags.row_length, flags.seed)
+    reader = task.reader(flags.row_length, flags.seed)
     plan = plan_steps(flags, reader.rows_per_epoch)
     if flags.valid_loss_every is None:
         flags = dataclasses.replace(
@@ -287,11 +312,8 @@ def finetune(flags: Finetune, world: World) -> int:
             run.report_finished()
             return 0
         epochs = plan[-1].stop / reader.rows_per_epoch if plan else 0.0
-        say(
-            f"preset {flags.preset} on {run.hardware}: {run.parameters:,} parameters, "
-            f"{len(plan):,} "
-            f"steps at a rate of {flags.rate('hidden'):g}, {epochs:.1%} of {len(task.train):,} "
-            f"examples, into {run.path}"
+        run.announce(
+            f"{epochs:.1%} of {len(task.train):,} examples at a rate of {flags.rate('hidden'):g}"
         )
         if flags.batch_size // flags.row_length < world.size:
             say("warning: a step has fewer rows than there are ranks; raise --batch_size")
@@ -310,9 +332,7 @@ def finetune(flags: Finetune, world: World) -> int:
             )
             for name, scores in best["sets"].items():
                 say(f"{name}, at step {best['best_step']}:\n{task.describe(scores)}")
-            flops = (
-                model.flops_per_token(1.0, reader.document_length(), flags.options) if plan else 0.0
-            )
+            flops = reader.flops_per_token(model, flags.options) if plan else 0.0
             result = run.write_result(flops, epochs=epochs, **best, rows=task.counts)
             run.export(tokenizer, result)
             print(json.dumps(result))

@@ -120,7 +120,7 @@ def require_positive(flags: object, *names: str) -> None:
 
 def require_fraction(flags: object, *names: str) -> None:
     for name in names:
-        if (value := getattr(flags, name)) > 1:
+        if (value := getattr(flags, name) or 0) > 1:
             raise InputError(f"--{name} is a fraction from 0 to 1, not {value}")
 
 

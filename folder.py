@@ -1,6 +1,7 @@
 """A run's output folder: whose it is, whether it resumes, and its logs."""
 
 import fcntl
+import filecmp
 import hashlib
 import json
 import platform
@@ -64,6 +65,22 @@ def refuse_foreign(path: Path | None, overwrite: bool, base_model: str | None = 
             f"{path} holds files that are not a run's, such as {others[0]}. Choose another "
             "--output_dir, or add --overwrite_output_dir, which replaces only the run's own files"
         )
+
+
+def refuse_other_export(name: str | None, output_dir: Path | None, overwrite: bool) -> None:
+    """Before training, so that a copy to --final_output_dir replaces nothing but its own."""
+    if name is None:
+        return
+    final = Path(name).expanduser()
+    if final.exists() and not final.is_dir():
+        raise InputError(f"--final_output_dir {final} is a file; name a folder")
+    for file in [] if overwrite else filter(Path.exists, (final / n for n in EXPORT_FILES)):
+        own = output_dir and output_dir / "model" / file.name
+        if not (own and own.exists() and filecmp.cmp(own, file, shallow=False)):
+            raise InputError(
+                f"the export would replace {file}; choose another --final_output_dir, or add "
+                "--overwrite_output_dir"
+            )
 
 
 class RunFolder:

@@ -18,26 +18,43 @@ from torch import Tensor
 import families
 import hub
 from checkpoint import save_tensors, write_json
+from denoisers import Control
 from errors import InputError, RunError, say
 from layers import ModelConfig
-from model import TaskHead, Transformer, unpadded_batch
+from model import TaskHead, Transformer, unpadded_batch, with_source
 from model_card import model_card
 from tokenizer import Tokenizer, load_tokenizer
 
 FORMAT_VERSION = 1
 CODE_FILES = ["model.py", "layers.py", "ops.py", "modeling_lmsprint.py"]
 MODEL_FILES = ["config.json", "model.safetensors", "tokenizer.json"]
-EXPORT_FILES = [*MODEL_FILES, "tokenizer_config.json", "README.md", *CODE_FILES]
+EXPORT_FILES = [
+    *MODEL_FILES,
+    "tokenizer_config.json",
+    "generation_config.json",
+    "README.md",
+    *CODE_FILES,
+]
 PREFIX = "model."  # the wrapper's name for the Transformer
 HEAD_CLASSES = {
     None: "ForMaskedLM",
     "classify": "ForSequenceClassification",
     "qa": "ForQuestionAnswering",
+    "seq2seq": "ForSeq2SeqLM",
 }
 
 
 def _head_class(model: Transformer) -> str:
-    return HEAD_CLASSES[model.task.kind if model.task else None]
+    return HEAD_CLASSES["seq2seq" if model.encoder else model.task.kind if model.task else None]
+
+
+def _generation_ids(tokenizer: Tokenizer) -> dict[str, Any]:
+    control, pad = Control(tokenizer), tokenizer.inner.token_to_id(tokenizer.special["pad"])
+    return {
+        "decoder_start_token_id": control.start,
+        "eos_token_id": control.end,
+        "pad_token_id": pad,
+    }
 
 
 def _config_json(model: Transformer, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -53,6 +70,9 @@ def _config_json(model: Transformer, tokenizer: Tokenizer) -> dict[str, Any]:
             "auto_map": {auto: f"modeling_lmsprint.Lmsprint{own}" for auto, own in classes.items()},
             **dataclasses.asdict(model.config),
         }
+    if model.encoder:
+        del config["auto_map"]["AutoModel"]
+        config |= {"is_encoder_decoder": True, **_generation_ids(tokenizer)}
     if task:
         config["lmsprint_task"] = dataclasses.asdict(task)
     if task and task.kind == "classify":
@@ -78,20 +98,25 @@ def export(
         weights = {PREFIX + name: p.to("cpu", copy=True) for name, p in model.state_dict().items()}
     save_tensors(folder / "model.safetensors", weights, {"format": "pt"})
     write_json(folder / "config.json", _config_json(model, tokenizer))
+    if model.encoder:
+        unused = list(range(tokenizer.size, model.config.vocab_size)) or None
+        most = model.task.max_answer_length if model.task else 64
+        generation = {"use_cache": False, "max_new_tokens": most, "suppress_tokens": unused}
+        write_json(folder / "generation_config.json", generation | _generation_ids(tokenizer))
     tokenizer.save(folder)
-    tokenizer_config = {
+    tokenizer_config: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": ["input_ids", "attention_mask"],
         **{f"{role}_token": token for role, token in tokenizer.special.items()},
-        # A user's text stays text. A masked LM's must be able to spell the mask.
-        **(
-            {"model_max_length": model.task.max_length, "split_special_tokens": True}
-            if model.task
-            else {}
-        ),
     }
+    if model.task:  # a user's text stays text, unless it must spell a mask or a mode's prefix
+        prefixed = model.encoder is not None and Control(tokenizer).prefixes
+        tokenizer_config |= {
+            "model_max_length": model.task.max_length,
+            "split_special_tokens": not prefixed,
+        }
     write_json(folder / "tokenizer_config.json", tokenizer_config)
-    card = model_card(model.task, tokenizer, result, native)
+    card = model_card(model, tokenizer, result, native)
     (folder / "README.md").write_text(card, encoding="utf-8")
     for name in [] if native else CODE_FILES:
         code = source.get(name) or Path(__file__).with_name(name).read_text(encoding="utf-8")
@@ -102,9 +127,11 @@ def export(
 
 
 def document_logits(model: Transformer, tokens: Tensor) -> Tensor:
-    """Whatever the head predicts for one framed document."""
+    """Whatever the head predicts for one framed document, which an encoder reads too."""
     batch = unpadded_batch(tokens, torch.tensor([len(tokens)]))
-    if model.task:
+    if model.encoder:
+        batch = with_source(batch, batch, torch.zeros_like(tokens))
+    elif model.task:
         return model.task_logits(batch, model.geometry(batch), torch.tensor([0]))
     return model.logits(model.encode(batch, model.geometry(batch)))
 
@@ -123,8 +150,9 @@ def check_export(folder: Path, model: Transformer, tokenizer: Tokenizer) -> None
         import transformers
 
         transformers.logging.disable_progress_bar()
+        more = {"decoder_input_ids": tokens[None]} if model.encoder else {}
         auto = getattr(transformers, f"AutoModel{_head_class(model)}")
-        outputs = auto.from_pretrained(folder, trust_remote_code=True)(tokens[None])
+        outputs = auto.from_pretrained(folder, trust_remote_code=True)(tokens[None], **more)
         through = "transformers"
         reloaded = outputs.logits[0] if "logits" in outputs else torch.cat(outputs[:2]).T
     live = document_logits(model, tokens)

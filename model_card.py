@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from model import TaskHead
+from model import Transformer
 from tokenizer import Tokenizer
 
 CARD = """---
@@ -37,12 +37,25 @@ model = AutoModelForQuestionAnswering.from_pretrained("FOLDER_OR_HUB_ID"{trust})
 tokenizer = AutoTokenizer.from_pretrained("FOLDER_OR_HUB_ID"{trust})
 outputs = model(**tokenizer("A question?", "Its context.", return_tensors="pt"))
 print(outputs.start_logits, outputs.end_logits)"""
+WRITING = """from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+model = AutoModelForSeq2SeqLM.from_pretrained("FOLDER_OR_HUB_ID"{trust})
+tokenizer = AutoTokenizer.from_pretrained("FOLDER_OR_HUB_ID"{trust})
+inputs = tokenizer({example}, return_tensors="pt")
+print(tokenizer.decode(model.generate(**inputs)[0]))"""
 
 
 def model_card(
-    task: TaskHead | None, tokenizer: Tokenizer, result: Mapping[str, Any], native: bool
+    model: Transformer, tokenizer: Tokenizer, result: Mapping[str, Any], native: bool
 ) -> str:
-    if task is None:
+    task = model.task
+    if model.encoder:
+        title, tag, usage = "An encoder-decoder", "text-generation", WRITING
+        example = repr("A source." if task else "The capital of France is [MASK-0]")
+        if "[S2S]" in tokenizer.inner.get_vocab():
+            example = f"{'[S2S]' if task else '[NLU]'!r} + {example}"
+        names = {"val_loss": "Cross-entropy", "rouge_l": "ROUGE-L", "exact": "Exact match"}
+    elif task is None:
         title, tag, usage = "A masked language model", "fill-mask", PIPELINE
         example = f'"The capital of France is {tokenizer.special["mask"]}."'
         names = {"val_loss": "Cross-entropy, with 15% of the tokens masked"}
@@ -65,5 +78,5 @@ def model_card(
         ),
         architecture="The architecture is ModernBERT's."
         if native
-        else "The architecture is in `model.py` and `ops.py`, and its settings in `config.json`.",
+        else "The architecture is in `model.py` and `layers.py`, its settings in `config.json`.",
     )

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import PretrainedConfig, PreTrainedModel, modeling_outputs
+from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel, modeling_outputs
 
 from layers import ModelConfig
-from model import Batch, TaskHead, Transformer, unpadded_batch
+from model import Batch, TaskHead, Transformer, unpadded_batch, with_source
 
 # transformers copies only the files that this one imports itself.
 from ops import attend  # noqa: F401
@@ -107,3 +107,50 @@ class LmsprintForQuestionAnswering(LmsprintModel):
         if start_positions is not None and end_positions is not None:
             loss = (mean_loss(ends[0], start_positions) + mean_loss(ends[1], end_positions)) / 2
         return modeling_outputs.QuestionAnsweringModelOutput(loss, *ends)
+
+
+class Encoder(torch.nn.Module):
+    """What `generate` asks for. It holds no weights of its own."""
+
+    def __init__(self, whole: LmsprintModel):
+        super().__init__()
+        self.pack, self.transformer = whole.pack, lambda: whole.model
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any) -> Any:
+        model, (source, real) = self.transformer(), self.pack(input_ids, attention_mask)
+        geometry = model.stack_geometry(model.config.encoder, source, None, flex=False)
+        hidden: Any = padded(model.run_encoder(source, geometry)[0], real)
+        return modeling_outputs.BaseModelOutput(last_hidden_state=hidden)
+
+
+class LmsprintForSeq2SeqLM(LmsprintModel, GenerationMixin):  # type: ignore[misc]
+    """It keeps no cache: each step of `generate` runs the decoder on all that it has written."""
+
+    def get_encoder(self, modality: str | None = None) -> Encoder:
+        return Encoder(self)
+
+    def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> Any:  # type: ignore[override]
+        kept = {name: kwargs.get(name) for name in ("attention_mask", "encoder_outputs")}
+        return kept | {"decoder_input_ids": input_ids}
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        decoder_input_ids: Tensor | None = None,
+        encoder_outputs: Any = None,
+        labels: Tensor | None = None,
+        **_: Any,
+    ) -> Any:
+        hidden = (encoder_outputs or self.get_encoder()(input_ids, attention_mask))[0]
+        source, real = self.pack(hidden.new_zeros(hidden.shape[:2]), attention_mask)
+        if decoder_input_ids is None:
+            if labels is None:
+                raise ValueError("give decoder_input_ids or labels")
+            start = self.config.decoder_start_token_id
+            decoder_input_ids = F.pad(labels[:, :-1].clamp(min=0), (1, 0), value=start)
+        batch, everywhere = self.pack(decoder_input_ids, None)
+        batch = with_source(batch, source, everywhere.nonzero()[:, 0])
+        decoded = self.model.run_stacks(batch, self.model.geometry(batch), memory=hidden[real])[0]
+        logits: Any = padded(self.model.logits(decoded), everywhere)
+        return modeling_outputs.Seq2SeqLMOutput(mean_loss(logits, labels), logits)

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import shutil
 import signal
 import sys
 import time
@@ -23,7 +24,7 @@ import hub
 from corpus import DataFlags
 from errors import InputError, RunError, say
 from flags import require_positive
-from folder import RunFolder
+from folder import RunFolder, refuse_other_export
 from model import Transformer
 from optim import Optimizer
 from runtime import World, device_name, peak_flops, process_seconds
@@ -55,6 +56,7 @@ class RunFlags:
     compile: bool = True  # use torch.compile
     gradient_checkpointing: bool = False  # save memory by running each block again in backward
     kernels: bool = True  # on a GPU, use the Triton kernels and not their plain twins
+    final_output_dir: str | None = None  # also copy the export to this folder
     hf_model_name: str | None = None  # upload the export to this Hub repository
 
     def __post_init__(self) -> None:
@@ -83,6 +85,7 @@ class Progress:
     wall_seconds: float = 0.0
     val_loss: float | None = None
     seconds_to_target: float | None = None
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)  # of the last validation
     best: dict[str, Any] | None = None  # the score, step and report of the best validation
 
 
@@ -120,6 +123,9 @@ class Run:
         verdict: tuple[Path, bool] | InputError | None = None
         if world.rank == 0:
             try:
+                refuse_other_export(
+                    flags.final_output_dir, flags.output_path, flags.overwrite_output_dir
+                )
                 if flags.hf_model_name:
                     hub.create_repo(flags.hf_model_name)
                 self.folder = RunFolder(
@@ -148,6 +154,12 @@ class Run:
                     self.folder.log(*([f"stopped: {error!r}"] if error else []))
             finally:
                 self.folder.close()
+
+    def announce(self, data: str) -> None:
+        say(
+            f"preset {self.flags.preset} on {self.hardware}: {self.parameters:,} parameters, "
+            f"{self.num_steps:,} steps, {data}, into {self.path}"
+        )
 
     def resume(self) -> None:
         """Load the newest checkpoint, if there is one, and begin the logs."""
@@ -279,10 +291,10 @@ class Run:
         step, every = self.progress.step, self.flags.valid_loss_every
         return step == self.num_steps or bool(every and step % every == 0)
 
-    def log_validation(self, loss: float, **metrics: float) -> None:
-        progress, target = self.progress, self.flags.target_loss
+    def log_validation(self, val_loss: float, **metrics: float) -> None:
+        progress, target, loss = self.progress, self.flags.target_loss, val_loss
         self._require_finite(math.isfinite(loss), "validation loss", progress.step)
-        progress.val_loss = loss
+        progress.val_loss, progress.metrics = loss, metrics
         self._add_metrics(
             progress.step, progress.tokens, progress.train_seconds, val_loss=loss, **metrics
         )
@@ -383,17 +395,25 @@ class Run:
         hf.export(self.path / "model", self.model, tokenizer, result, self.folder.source)
         hf.check_export(self.path / "model", self.model, tokenizer)
         self.folder.mark_finished()
-        self._upload()
+        self._publish()
 
     def report_finished(self) -> None:
-        """The run had finished already. Only an upload, which may have failed, is done again."""
+        """The run had finished already. Only the copies, which may have failed, are made again."""
         if self.folder:
             say(f"{self.path} is finished; --overwrite_output_dir would run it again")
-            self._upload()
+            self._publish()
             print(json.dumps(json.loads((self.path / "result.json").read_bytes())))
 
-    def _upload(self) -> None:
+    def _publish(self) -> None:
+        export = self.path / "model"
+        names = [name for name in hf.EXPORT_FILES if (export / name).exists()]
+        final = Path(self.flags.final_output_dir or export).expanduser()
+        if final.resolve() != export.resolve():
+            final.mkdir(parents=True, exist_ok=True)
+            for name in names:
+                with checkpoint.atomically(final / name) as partial:
+                    shutil.copyfile(export / name, partial)
+            say(f"copied the export to {final}")
         if self.flags.hf_model_name:
-            names = [name for name in hf.EXPORT_FILES if (self.path / "model" / name).exists()]
-            hub.upload(self.flags.hf_model_name, self.path / "model", names)
+            hub.upload(self.flags.hf_model_name, export, names)
             say(f"uploaded to {self.flags.hf_model_name}")

@@ -23,6 +23,7 @@ from readers import (
     suffix,
     without_surrogates,
 )
+from saved_datasets import arrow_files, is_saved_split, read_index, saved_splits
 
 DELIMITED_SUFFIXES = (".tsv", ".csv", ".tab", ".txt")
 TABLE_SUFFIXES = (*DELIMITED_SUFFIXES, *JSON_SUFFIXES, ".parquet", ".arrow")
@@ -112,26 +113,6 @@ class Table:
         return texts
 
 
-def _json_file(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {path} ({error}); save the dataset again") from None
-
-
-def _listed(path: Path, key: str) -> list[Path]:
-    """What a `save_to_disk` index names, which must lie beside it."""
-    try:
-        names = [
-            item if isinstance(item, str) else item["filename"] for item in _json_file(path)[key]
-        ]
-        if all(Path(name).name == name != ".." for name in names):
-            return [path.parent / name for name in names]
-    except (KeyError, TypeError):
-        pass
-    raise InputError(f"{path} does not list {key} in its own folder; save the dataset again")
-
-
 def split_of(path: Path) -> Split | None:
     """By a word of its name, or else by its folder's."""
     for split, words in SPLIT_WORDS.items():
@@ -144,12 +125,9 @@ def find_splits(pattern: str) -> dict[Split | None, list[Path]]:
     """Files, and `save_to_disk` folders of one split. They count as splits only where training
     data lies beside other splits."""
     folder = Path(pattern).expanduser()
-    if (folder / "state.json").is_file():
+    if is_saved_split(folder):
         return {None: [folder]}
-    if (folder / "dataset_dict.json").is_file():
-        paths = _listed(folder / "dataset_dict.json", "splits")
-    else:
-        paths = find_files([pattern], TABLE_SUFFIXES)
+    paths = saved_splits(folder) or find_files([pattern], TABLE_SUFFIXES)
     splits: dict[Split | None, list[Path]] = {}
     for path in paths:
         splits.setdefault(split_of(path), []).append(path)
@@ -173,7 +151,7 @@ def read_table(path: Path, flags: TableFlags, expected: Collection[str]) -> Tabl
     """`expected` holds column names that show which row is the header."""
     kind = suffix(path)
     if path.is_dir():
-        table = _arrow_table(path, _listed(path / "state.json", "_data_files"))
+        table = _arrow_table(path, arrow_files(path))
     elif kind in (".parquet", ".arrow"):
         table = _arrow_table(path, [path])
     elif kind in (*JSON_SUFFIXES, *DELIMITED_SUFFIXES):
@@ -209,7 +187,7 @@ def _arrow_table(path: Path, files: Sequence[Path]) -> Table:
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{path} is damaged or cut short ({error}); save it again") from None
     if (path / "dataset_info.json").is_file():
-        info = _json_file(path / "dataset_info.json")
+        info = read_index(path / "dataset_info.json")
     for column, feature in (info.get("features") or {}).items():
         if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
             table.class_names[column] = feature["names"]

@@ -12,7 +12,7 @@ from errors import InputError, say
 from examples import Example, infer, log_softmax
 from labelled import Labelled, LabelledReader, class_spellings, label_key, tidy_label
 from model import TaskHead, Transformer
-from tasks import Scores, TaskFlags, count, find_data, hold_out
+from tasks import Scores, Task, TaskFlags, count, find_data, hold_out
 from tokenizer import Tokenizer
 
 MAX_SHOWN_CLASSES = 20
@@ -114,7 +114,7 @@ def choose_labels(
     return labels
 
 
-class Classify:
+class Classify(Task):
     metrics: ClassVar[tuple[str, ...]] = ("accuracy", "f1", "matthews")
 
     def __init__(self, flags: TaskFlags, tokenizer: Tokenizer, trained: TaskHead | None):

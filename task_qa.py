@@ -16,7 +16,7 @@ from errors import InputError
 from examples import Example, infer, log_softmax
 from model import TaskHead, Transformer
 from questions import Question, locate, read_questions
-from tasks import Scores, TaskFlags, count, find_data, hold_out
+from tasks import Scores, Task, TaskFlags, count, find_data, hold_out
 from tokenizer import Tokenizer
 
 PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -136,7 +136,7 @@ def best_threshold(margins: np.ndarray, gains: np.ndarray) -> float:
     return float(np.array([levels[0] - 2, *levels, levels[-1] + 2])[answered : answered + 2].mean())
 
 
-class QuestionAnswering:
+class QuestionAnswering(Task):
     metrics: ClassVar[tuple[str, ...]] = ("f1", "exact")
 
     def __init__(self, flags: TaskFlags, tokenizer: Tokenizer, trained: TaskHead | None):

@@ -2,18 +2,17 @@
 
 import re
 import zlib
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Protocol, TypeVar
-
-import numpy as np
+from typing import Any, ClassVar, Literal, TypeVar
 
 from errors import InputError, say
-from examples import Example
+from examples import Example, ExampleReader, infer
 from flags import Signed, require_positive
-from model import TaskHead
+from model import TaskHead, Transformer
 from tables import TableFlags, find_splits, find_tables
 from tokenizer import Tokenizer
 
@@ -29,14 +28,14 @@ class TaskFlags(TableFlags):
     train_data: tuple[str, ...] = ()  # labelled files, folders, globs or hf://datasets/ addresses
     valid_data: tuple[str, ...] = ()  # one or more sets, each PATH or NAME=PATH; else rows held out
     max_length: int = 512  # tokens in an example or a window, its marks included
-    label_field: str | None = None  # the column of the label, or of the answers; by default a guess
+    label_field: str | None = None  # of the label, answers or target; by default a guess
     label_names: tuple[str, ...] = ()  # classify: the classes in order; they also name 0, 1, 2...
     ignore_labels: tuple[str, ...] = ()  # classify: further spellings of "no label"
     num_labels: int | None = None  # classify: refuse data with another number of classes
     class_weights: tuple[str, ...] = ()  # classify: one a class, NAME=WEIGHT, or `balanced`
     pooling: Literal["cls", "mean"] | None = None  # classify: by default the head's own, or mean
     doc_stride: int = 128  # qa: tokens that a window shares with the one before it
-    max_answer_length: int = 30  # qa: in tokens
+    max_answer_length: int = 30  # in tokens, of an answer or of a seq2seq target
     no_answer_threshold: Signed | None = None  # qa: by default, the first validation set's best
 
     def __post_init__(self) -> None:
@@ -46,19 +45,28 @@ class TaskFlags(TableFlags):
             raise InputError("--max_length must be at least 8, to hold two texts and their marks")
 
 
-class Task(Protocol):
+class Task(ABC):
     head: TaskHead
     train: list[Example]
     valid: dict[str, list[Example]]
     counts: dict[str, int]  # of rows that were left out or cut
     metrics: ClassVar[tuple[str, ...]]  # the first chooses the best checkpoint by default
 
+    @abstractmethod
     def __init__(self, flags: TaskFlags, tokenizer: Tokenizer, trained: TaskHead | None):
         """Reads the data. `trained` is the base model's head, if it has been tuned before."""
 
-    def score(self, logits: Mapping[str, list[np.ndarray]]) -> dict[str, Scores]:
-        """Of each validation set, given what `infer` made of its examples."""
+    def reader(self, row_length: int, seed: int) -> ExampleReader:
+        return ExampleReader(self.train, row_length, seed)
 
+    def outputs(self, model: Transformer, examples: Sequence[Example]) -> Iterator[Any]:
+        return infer(model, [example.tokens for example in examples])
+
+    @abstractmethod
+    def score(self, outputs: Mapping[str, list[Any]], /) -> dict[str, Scores]:
+        """Of each validation set, given the outputs for its examples."""
+
+    @abstractmethod
     def describe(self, scores: Scores) -> str:
         """What the metrics alone do not show."""
 

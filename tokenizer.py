@@ -84,6 +84,11 @@ class Tokenizer:
             special_tokens=list({start: self.opener, separator: ids[separator]}.items()),
         )
 
+    def with_special_tokens(self, tokens: list[str | AddedToken]) -> "Tokenizer":
+        inner = tokenizers.Tokenizer.from_str(self.inner.to_str())
+        inner.add_special_tokens(tokens)
+        return Tokenizer(inner, self.name, self._given_fast)
+
     @cached_property
     def _spec(self) -> dict[str, Any]:
         return json.loads(self.inner.to_str())

@@ -3,7 +3,7 @@ import math
 
 import pytest
 import torch
-from helpers import CPU, ROOT, launch, refusal, run_main
+from helpers import CPU, ROOT, launch, refusal, reviews, run_main, write_tsv
 
 import bench
 import bench_gpu
@@ -12,9 +12,11 @@ import ops
 import train_mlm
 from bench_compare import seeds_needed, t_quantile, t_tail, welch
 from contestants import Ours, Peer, peak_bytes, peer_of_same_shape, score
+from contestants_ul2 import OursUl2, Ul2Scorer
 from corpus import DataFlags, load_corpus
 from data import RowReader
 from validation import evaluate, validation_batches, validation_rows
+from validation_ul2 import Validation
 
 needs_triton = pytest.mark.skipif(not ops.HAS_TRITON, reason="Triton is not installed")
 
@@ -178,28 +180,29 @@ def test_a_race_reports_both_rivals_draws_and_resumes(tmp_path, shard_folder, mo
     assert rows_of(tmp_path, *words) == rows
 
 
+def test_ul2_races_t5_under_one_scorer(tmp_path, corpus, shard_folder):
+    ours = OursUl2({"preset": "cpu", "compile": False, "precision": "fp32"}, corpus, CPU)
+    ours.step()
+    own = Validation(corpus, ours.objective.mixture, 128, 4, ours.shape, CPU).score(
+        ours.model, False
+    )
+    assert Ul2Scorer(corpus, 512)(ours) == pytest.approx(own["val_loss"], rel=1e-5)
+    words = "race --recipe ul2 --compile false --peer_tokens 12000 --trial_tokens 2000 --trials 2"
+    (row,) = rows_of(
+        tmp_path, *words.split(), "--train_data", shard_folder, "--output_dir", tmp_path
+    )
+    assert row["rival"] == bench_race.T5_PEER and row["our loss"] <= row["loss"]
+
+
 def test_speed_measures_every_part(tmp_path, shard_folder, capsys):
-    words = (
-        "--train_data",
-        shard_folder.parent / "text.jsonl",
-        "--tokenizer",
-        shard_folder,
-        "--rounds",
-        1,
-    )
-    words += (
-        "--lengths",
-        32,
-        256,
-        "--model_dim",
-        64,
-        "--batch_sizes",
-        256,
-        256,
-        "--compile",
-        "false",
-    )
-    ours, peer, long_ours, _, scaling, loader, prepare = rows_of(tmp_path, "speed", *words)
+    words = "--train_data", shard_folder.parent / "text.jsonl", "--tokenizer", shard_folder
+    words += "--labelled_data", write_tsv(tmp_path / "t.tsv", reviews(99)), "--rounds", 1
+    sizes = "--lengths 32 256 --model_dim 64 --batch_sizes 256 256 --compile false"
+    rows = rows_of(tmp_path, "speed", *words, *sizes.split())
+    ours, peer, long_ours, _, scaling, loader, prepare, packed, padded, ul2, t5 = rows
+    for own, other, unit in [(packed, padded, "examples/s"), (ul2, t5, "tokens/s")]:
+        ratio = own[unit]["median"] / other[unit]["median"]
+        assert own["times the peer"]["median"] == pytest.approx(ratio)
     assert ours["times the peer"]["median"] == pytest.approx(
         ours["tokens/s"]["median"] / peer["tokens/s"]["median"]
     )
@@ -216,7 +219,8 @@ def test_the_gpu_command_rehearses_on_two_cpu_ranks(tmp_path):
     launch("bench.py", "gpu", "--preset", "smoke", "--json", tmp_path / "gpu.json", ranks=2)
     rows = json.loads((tmp_path / "gpu.json").read_text())["rows"]
     assert [row["passed"] for row in rows if "check" in row] == [True] * 7
-    assert {next(iter(row)) for row in rows} == {"check", "kernel", "ranks", "profile", "length"}
+    tables = {"check", "kernel", "ranks", "profile", "classifier", "recipe", "length"}
+    assert {next(iter(row)) for row in rows} == tables
 
 
 @needs_triton

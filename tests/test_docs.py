@@ -9,6 +9,7 @@ import hf
 import predict
 import prepare
 import train_mlm
+import train_ul2
 from layers import ModelConfig
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "records/README.md"]
@@ -22,11 +23,11 @@ def commands(page, script):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere_and_training_commands_parse(page, monkeypatch):
-    monkeypatch.setattr(hf, "load_config", lambda name: ModelConfig())
+    monkeypatch.setattr(hf, "load_config", lambda name: ModelConfig(encoder_layers="ul2" in name))
     monkeypatch.setattr(hf, "load_task", lambda name: None)
     for target in re.findall(r"\]\(([^)#]+)[^)]*\)", page.read_text()):
         assert (page.parent / target).exists(), target
-    for script in (train_mlm, finetune):
+    for script in (train_mlm, train_ul2, finetune):
         for words in commands(page, f"{script.__name__}.py"):
             script.configure(words)
 

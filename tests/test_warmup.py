@@ -1,6 +1,7 @@
 """The choice of path, and the GPU's branches forced on the CPU or on the meta device."""
 
 import dataclasses
+from functools import partial
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -152,7 +153,9 @@ def test_nothing_compiles_after_warm_up(tmp_path, smoke, monkeypatch):
         run_main(train_mlm, *flags, "--output_dir", tmp_path / "b")
 
 
-def test_compiled_training_equals_uncompiled_and_resumes_exactly(tmp_path, shard_folder):
+def test_compiled_training_equals_uncompiled_and_resumes_exactly(tmp_path, shard_folder, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)  # with one, sums have only one order
     flags = (
         "--train_data",
         shard_folder,

@@ -1,0 +1,166 @@
+"""What bench.py measures for UL2: our recipe, and transformers' T5 with a padding collator."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+import train_ul2
+from contestants import Recipe, as_words, require_transformers, update_peer
+from corpus import Corpus
+from data import plan_steps, share, to_device
+from optim import Optimizer
+from pairs import Pairs, PairShape
+from runtime import World
+from validation_ul2 import validation_pairs
+from warmup import describe_path, warm_up
+
+SCORED_ROWS = 16
+
+
+class OursUl2(Recipe):
+    """train_ul2.py."""
+
+    def __init__(self, settings: Mapping[str, Any], corpus: Corpus, world: World):
+        self.flags, config = train_ul2.configure(as_words(settings))
+        self.objective = objective = train_ul2.Objective(self.flags, corpus)
+        self.model, self.world = train_ul2.new_model(config, objective).to(world.device), world
+        self.plan = plan_steps(self.flags, objective.reader.rows_per_epoch)
+        self.num_steps = len(self.plan)
+        self.optimizer = Optimizer(self.model, self.flags, self.num_steps, world)
+        self.shape = warm_up(
+            self.optimizer, self.flags, self.flags, objective.shape, objective.options(0)
+        )
+        self.path = describe_path(self.model)
+        self.steps = train_ul2.training_steps(objective, self.plan, 0, self.shape, world)
+
+    def target_logits(self, pairs: Pairs) -> Tensor:
+        sizes = int(pairs.rows[-1]) + 1, len(pairs.source), len(pairs.target)
+        (batch,) = PairShape(*sizes, self.objective.control.start).batches(pairs)
+        model, batch = self.model, to_device(batch, self.world.device)
+        return model.logits(model.encode(batch, model.geometry(batch, flex=False)))
+
+    def flops_per_token(self) -> float:
+        return self.objective.flops_per_token(self.model)
+
+
+@dataclass(frozen=True)
+class T5Settings:
+    """The names are train_ul2.py's."""
+
+    num_layers: int = 2
+    model_dim: int = 128
+    num_attention_heads: int = 4
+    intermediate_dim: int = 256
+    learning_rate: float = 3e-3
+    sentinel_tokens: int = 100
+    row_length: int = 128
+    batch_size: int = 2048
+    grad_accum_per_device: int = 1
+    num_steps: int = 1000
+    precision: str = "fp32"
+    compile: bool = False  # never: its shapes change with every batch
+
+
+class T5:
+    """On the same examples as ours, each side padded to its longest. It has no dropout."""
+
+    def __init__(self, settings: Mapping[str, Any], corpus: Corpus, world: World):
+        transformers = require_transformers()
+        self.settings = s = T5Settings(**settings)
+        self.device, self.num_steps, self.taken = world.device, s.num_steps, 0
+        self.objective = cpu_objective(corpus, s.row_length, s.sentinel_tokens)
+        config = transformers.T5Config(
+            vocab_size=self.objective.tokenizer.padded_size,
+            d_model=s.model_dim,
+            d_kv=s.model_dim // s.num_attention_heads,
+            d_ff=s.intermediate_dim,
+            num_layers=s.num_layers,
+            num_heads=s.num_attention_heads,
+            feed_forward_proj="gelu",
+            dropout_rate=0.0,
+            use_cache=False,
+            decoder_start_token_id=self.objective.control.start,
+        )
+        torch.manual_seed(0)
+        self.model = transformers.T5ForConditionalGeneration(config).to(self.device)
+        self.optimizer = torch.optim.AdamW(
+            self.model.parameters(), s.learning_rate, (0.9, 0.98), fused=True
+        )
+        self.path = f"{s.precision}, uncompiled, {self.model.config._attn_implementation} attention"
+        self._run(self.objective.pairs(range(1)))[0].loss.backward()  # warm-up
+        self.optimizer.zero_grad()
+
+    def _run(self, pairs: Pairs) -> tuple[Any, Tensor]:
+        sides = (pairs.source, pairs.source_lengths), (pairs.target, pairs.target_lengths)
+        ids, labels = (
+            pad_sequence(list(torch.from_numpy(tokens).split(lengths.tolist())), True, -100).to(
+                self.device
+            )
+            for tokens, lengths in sides
+        )
+        with torch.autocast(self.device.type, torch.bfloat16, self.settings.precision == "bf16"):
+            return self.model(ids.clamp(min=0), (ids >= 0).long(), labels=labels), labels
+
+    def step(self) -> int:
+        s = self.settings
+        count = s.batch_size // s.row_length
+        pairs = self.objective.pairs(range(self.taken * count, (self.taken + 1) * count))
+        rows = -(-count // s.grad_accum_per_device)
+        for part in (pairs.take(first, first + rows) for first in range(0, count, rows)):
+            (self._run(part)[0].loss * len(part.target) / len(pairs.target)).backward()
+        update_peer(self.optimizer, s.learning_rate, self.taken, self.num_steps)
+        self.taken += 1
+        return s.batch_size
+
+    def target_logits(self, pairs: Pairs) -> Tensor:
+        outputs, labels = self._run(pairs)
+        return outputs.logits[labels >= 0]
+
+    def held_bytes(self) -> int:
+        return 3 * sum(p.nbytes for p in self.model.parameters())
+
+
+def cpu_objective(corpus: Corpus, row_length: int, sentinels: int) -> train_ul2.Objective:
+    sizes = {"row_length": row_length, "batch_size": row_length, "sentinel_tokens": sentinels}
+    return train_ul2.Objective(train_ul2.configure(as_words({"preset": "cpu"} | sizes))[0], corpus)
+
+
+def t5_of_same_size(ours: OursUl2) -> T5:
+    known = vars(ours.flags) | vars(ours.model.config)
+    names = "num_layers", "model_dim", "num_attention_heads", "intermediate_dim", "sentinel_tokens"
+    rows = len(share(ours.plan[0], ours.world))
+    settings = {name: known[name] for name in (*names, "row_length", "num_steps")} | {
+        "batch_size": rows * ours.flags.row_length,
+        "grad_accum_per_device": -(-rows // ours.shape.rows),
+        "precision": "bf16" if ours.model.compute_dtype == torch.bfloat16 else "fp32",
+    }
+    return T5(settings, ours.objective.corpus, ours.world)
+
+
+class Ul2Scorer:
+    """The one scorer of both sides, on the `cpu` preset's validation. It takes the loss itself."""
+
+    def __init__(self, corpus: Corpus, max_tokens: int):
+        flags, _ = train_ul2.configure(["--preset", "cpu"])
+        self.mixture = train_ul2.Objective(flags, corpus).mixture
+        rows = min(flags.eval_sample, -(-max_tokens // flags.row_length))
+        self.pairs = validation_pairs(corpus, self.mixture, flags.row_length, rows)
+
+    @torch.no_grad()
+    def __call__(self, contestant: Any) -> float:
+        sums = np.zeros(len(self.pairs))
+        for i, pairs in enumerate(self.pairs):
+            for first in np.unique(pairs.rows // SCORED_ROWS) * SCORED_ROWS:
+                part = pairs.take(first, first + SCORED_ROWS)
+                logits = contestant.target_logits(part).float().cpu()
+                sums[i] += F.cross_entropy(
+                    logits, torch.from_numpy(part.target), reduction="sum"
+                ).item()
+        shares = self.mixture.shares
+        return float(shares @ sums / (shares @ [len(pairs.target) for pairs in self.pairs]))

@@ -1,0 +1,192 @@
+"""Encoder-decoders and experts."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from helpers import random_model
+from torch.testing import assert_close
+
+from denoisers import Control, with_control_tokens
+from generation import Sampling, generate
+from layers import Context, ModelConfig
+from model import StepOptions, Transformer, router_loss
+from pairs import Pairs, PairShape
+from train_ul2 import ROT5
+from warmup import check_experts
+
+PAIRED = dict(causal=True, encoder_layers=2)
+VARIED = dict(
+    PAIRED,
+    kv_heads=1,
+    num_experts=3,
+    topk_experts=2,
+    layer_pattern="LG",
+    local_window=4,
+    neighbours=1,
+)
+
+
+def batch_of(examples, spare=0, rows=None):
+    sides = [[np.asarray(e[i]) for e in examples] for i in (0, 1)]
+    arrays = [x for side in sides for x in (np.concatenate(side), np.array(list(map(len, side))))]
+    pairs = Pairs(*arrays, np.arange(len(examples)))
+    shape = PairShape(
+        rows or len(examples), len(pairs.source) + spare, len(pairs.target) + spare, 1
+    )
+    (batch,) = shape.batches(pairs)
+    return batch
+
+
+def made_up(*lengths):
+    rng = np.random.default_rng(0)
+    return [tuple(rng.integers(64, size=n) for n in pair) for pair in lengths]
+
+
+def logits(model, batch):
+    return model.logits(model.encode(batch, model.geometry(batch)))
+
+
+def test_rot5_without_rotation_equals_transformers_t5_without_position_bias(monkeypatch):
+    sizes = dict(
+        num_layers=2, model_dim=32, num_attention_heads=3, head_size=8, intermediate_dim=48
+    )
+    model = random_model(**ROT5 | PAIRED | sizes)
+    monkeypatch.setattr(
+        model, "rotation", lambda at, _: (torch.ones(len(at), 1, 4), torch.zeros(len(at), 1, 4))
+    )
+    config = transformers.T5Config(
+        vocab_size=64, d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=3,
+        feed_forward_proj="gelu", decoder_start_token_id=1,
+    )  # fmt: skip
+    t5 = transformers.T5ForConditionalGeneration(config).eval()
+    t5.shared.weight.data.copy_(model.embedding.weight)
+    for ours, theirs in [(model.encoder, t5.encoder), (model, t5.decoder)]:
+        theirs.final_layer_norm.weight = ours.final_norm.weight
+        theirs.block[0].layer[0].SelfAttention.relative_attention_bias.weight.data.zero_()
+        for own, block in zip(ours.blocks, theirs.block, strict=True):
+            parts = [(own.attention_norm, own.attention), (own.cross_norm, own.cross)]
+            for (norm, attention), layer in zip(parts, block.layer[:-1], strict=False):
+                layer.layer_norm.weight, other = norm.weight, next(layer.children())
+                for name in ("query", "key", "value", "output"):
+                    getattr(other, name[0]).weight = getattr(attention, name).weight
+            last = block.layer[-1]
+            last.layer_norm.weight = own.mlp_norm.weight
+            last.DenseReluDense.wi.weight = own.mlp.up.weight
+            last.DenseReluDense.wo.weight = own.mlp.down.weight
+    ((source, target),) = made_up((20, 9))
+    expected = t5(torch.tensor(source)[None], labels=torch.tensor(target)[None])
+    assert_close(logits(model, batch_of([(source, target)])), expected.logits[0], atol=1e-4, rtol=0)
+
+
+def test_rot5_starts_from_its_stated_values():
+    sizes = dict(vocab_size=512, num_layers=1, num_experts=8, intermediate_dim=256)
+    model = Transformer(ModelConfig(**ROT5 | sizes, causal=True, encoder_layers=1))
+    block = model.blocks[0]
+    linears = (
+        model.embedding,
+        block.mlp.router,
+        block.cross.query,
+        block.cross.output,
+        block.mlp.experts[0].down,
+    )
+    expected = [1, 1, (768 * 64) ** -0.5, 768**-0.5, 256**-0.5]
+    assert [x.weight.std().item() for x in linears] == pytest.approx(expected, rel=0.03)
+
+
+def test_cross_attention_with_grouped_heads_equals_its_formula():
+    model = random_model(
+        torch.float64, **PAIRED, num_attention_heads=4, kv_heads=2, rope="whole", qk_norm=False
+    )
+    batch, cross = batch_of(made_up((7, 5))), model.blocks[0].cross
+    x, memory = torch.randn(5, 32).double(), torch.randn(7, 32).double()
+
+    def heads(linear, inputs, turn):
+        z = linear(inputs).unflatten(1, (-1, 8)).transpose(0, 1)
+        angles = torch.arange(len(inputs))[:, None] * 1024 ** (-torch.arange(4).double() / 4)
+        z = torch.complex(*z.chunk(2, -1)) * torch.exp(1j * turn * angles)
+        return torch.cat([z.real, z.imag], -1)
+
+    qkv = heads(cross.query, x, 1), heads(cross.key, memory, 1), heads(cross.value, memory, 0)
+    expected = F.scaled_dot_product_attention(*qkv, enable_gqa=True).transpose(0, 1).flatten(1)
+    assert_close(cross.across(x, Context(model.geometry(batch), x, memory)), expected)
+
+
+@pytest.mark.parametrize("settings", [PAIRED, VARIED])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_packed_pairs_equal_one_by_one_and_filling_counts_for_nothing(settings, recompute):
+    model, options = random_model(torch.float64, **settings), StepOptions(aux_loss=0.1)
+    examples = made_up((5, 130), (130, 1), (9, 9))
+    alone = sum(model(batch_of([example]), options) for example in examples)
+    model.recompute = recompute
+    packed = model(batch_of(examples, spare=24, rows=5), options)
+    assert_close(packed, alone)
+    assert_close(packed, model(batch_of(examples)))  # the value is cross-entropy alone
+    assert_close(*(torch.autograd.grad(loss, list(model.parameters())) for loss in (packed, alone)))
+
+
+@pytest.mark.parametrize(("topk", "mlp"), [(1, "gelu"), (2, "geglu"), (4, "relu2")])
+def test_experts_equal_a_plain_loop(topk, mlp):
+    experts = random_model(torch.float64, num_experts=4, topk_experts=topk, mlp=mlp).blocks[0].mlp
+    x = torch.rand(50, 32, dtype=torch.float64, requires_grad=True)
+    experts.router.weight.data[1] = -1  # chosen last
+    context, odds = Context({}, x), experts.router(x).softmax(dim=1)
+    gates = odds * (odds >= odds.topk(topk).values[:, -1:])
+    gates = gates / gates.sum(dim=1, keepdim=True) if topk > 1 else gates
+    expected = sum(
+        gates[:, [i]] * expert(x, context)[0] for i, expert in enumerate(experts.experts)
+    )
+    outputs = experts(x, context)[0], expected
+    ours, theirs = (
+        torch.autograd.grad(out.square().sum(), [x, *experts.parameters()]) for out in outputs
+    )
+    assert_close(*outputs)
+    assert_close(ours, theirs)
+    assert ours[1].abs().sum() > 1e-3  # the router's
+
+
+def test_torchs_grouped_product_equals_its_twin():
+    config = ModelConfig(model_dim=32, num_attention_heads=2, intermediate_dim=48)
+    assert check_experts(config, torch.empty(0, dtype=torch.bfloat16)) < 0.01
+
+
+def test_router_losses_equal_a_worked_example():
+    def loss(odds):
+        """Eight real tokens with top-2 routing, then 24 that fill the batch."""
+        logits = torch.cat([odds.log() + 2, torch.randn(24, 4)])[None]
+        return router_loss(logits, 2, (torch.arange(32) >= 8).long(), torch.tensor([1.0, 0])).item()
+
+    odds, z = torch.tensor([0.4, 0.3, 0.2, 0.1]), 4 * 2**2
+    assert loss(odds.expand(8, 4)) == pytest.approx(4 * (0.4 + 0.3) + z)
+    assert loss(torch.stack([odds.roll(i) for i in range(8)])) == pytest.approx(
+        4 * 4 * 0.5 * 0.25 + z
+    )
+
+
+@pytest.mark.parametrize("settings", [PAIRED, VARIED])
+def test_cached_generation_equals_uncached(tokenizer, settings, monkeypatch):
+    control = Control(with_control_tokens(tokenizer, 3, False))
+    model = random_model(torch.float64, **settings, vocab_size=512, tie_head=False)
+    sources = [source for source, _ in made_up((5, 1), (140, 1), (9, 1))]
+    control.start, control.end = 1, -1
+    seen, pick = [], Sampling.pick
+    monkeypatch.setattr(Sampling, "pick", lambda *args: seen.append(args[1]) or pick(*args))
+    written = list(generate(model, control, sources, Sampling(12, temperature=1)))
+    for source, ids, cached in zip(sources, written, torch.stack(seen, dim=1), strict=True):
+        assert_close(cached, logits(model, batch_of([(source, ids)]))[:, : control.tokenizer.size])
+    control.end = int(written[0][4])
+    for ids, longer in zip(
+        generate(model, control, sources, Sampling(12, 1)), written, strict=True
+    ):
+        assert ids.tolist() == longer[: [*longer, control.end].index(control.end)].tolist()
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [({}, [0.2, 0.5, 0.3]), ({"top_k": 2}, [0, 0.625, 0.375]), ({"top_p": 0.45}, [0, 1, 0])],
+)
+def test_sampling_follows_its_settings(flags, expected):
+    logits = 2 * torch.tensor([0.2, 0.5, 0.3]).log().expand(4000, 3)
+    picked = Sampling(temperature=2, **flags).pick(logits, torch.Generator().manual_seed(0))
+    assert (picked.bincount(minlength=3) / 4000).tolist() == pytest.approx(expected, abs=0.025)

@@ -1,0 +1,304 @@
+"""This covers its validation, Trainer's flags, saved datasets and the seq2seq task too."""
+
+import dataclasses
+import json
+
+import pyarrow as pa
+import pytest
+import torch
+import torch.nn.attention.flex_attention as flex
+import transformers
+from helpers import (
+    documents,
+    exported_weights,
+    launch,
+    losses,
+    refusal,
+    result_of,
+    reviews,
+    run_main,
+    write_tsv,
+)
+from torch._dynamo.utils import counters
+from torch.testing import assert_close
+
+import finetune
+import predict
+import train_mlm
+import train_ul2
+from corpus import DataFlags, load_corpus
+from data import to_device
+from model import Transformer
+from optim import rate_factor
+from task_seq2seq import rouge_l
+
+EXPERTS = "--num_experts", 3, "--aux_loss", "--kv_heads", 1
+
+
+@pytest.fixture(scope="module")
+def small(shard_folder):
+    return ["--preset", "smoke", "--train_data", shard_folder, "--batch_size", 320]
+
+
+@pytest.fixture(scope="module")
+def trained(small, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ul2") / "run"
+    flags = (
+        "--num_steps",
+        80,
+        "--valid_loss_every",
+        80,
+        "--denoisers",
+        "R:2:0.2",
+        "S:0.3",
+        "--mode_prefixes",
+    )
+    run_main(train_ul2, *small, *EXPERTS, *flags, "--output_dir", folder)
+    return folder
+
+
+def predicted(capsys, *flags):
+    capsys.readouterr()
+    run_main(predict, *flags)
+    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+
+def test_it_learns_under_every_denoiser_with_all_experts(trained):
+    for name in "RS":
+        (_, before), (_, after) = losses(trained, f"val_loss/{name}")
+        assert after < before / 2 and after == result_of(trained)[f"val_loss/{name}"]
+    assert 0 < result_of(trained)["expert_load_min"] < 1 / 3 < result_of(trained)["expert_load_max"]
+
+
+def test_three_ranks_equal_one(small, tmp_path):
+    flags = (
+        *small,
+        *EXPERTS,
+        "--num_steps",
+        4,
+        "--aux_loss_weight",
+        0.1,
+        "--eval_sample",
+        2,
+        "--lr",
+        0.003,
+    )
+    run_main(train_ul2, *flags, "--output_dir", tmp_path / "1")
+    launch(
+        "train_ul2.py",
+        *flags,
+        "--output_dir",
+        tmp_path / "3",
+        "--grad_accum_per_device",
+        2,
+        ranks=3,
+    )
+    for name in ("train_loss", "val_loss", "expert_load_min"):
+        assert_close(losses(tmp_path / "3", name), losses(tmp_path / "1", name), atol=2e-5, rtol=0)
+
+
+def test_a_resume_is_exact_with_dropout_and_checkpointing(small, tmp_path):
+    flags = *small, *EXPERTS, "--num_steps", 6, "--dropout", 0.1, "--sampled_logits", 64
+    run_main(train_ul2, *flags, "--output_dir", tmp_path / "a")
+    for stop in (["--exit_steps", 3], []):
+        run_main(
+            train_ul2, *flags, "--output_dir", tmp_path / "b", "--gradient_checkpointing", *stop
+        )
+    assert_close(exported_weights(tmp_path / "a"), exported_weights(tmp_path / "b"), atol=0, rtol=0)
+
+
+def test_nothing_compiles_after_warm_up(small, tmp_path, monkeypatch):
+    torch.compiler.reset()
+    counters.clear()
+    compile_with = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **more: compile_with(f, backend="aot_eager", **more)
+    )
+    run_main(train_ul2, *small, *EXPERTS, "--num_layers", 1, "--compile", "--output_dir", tmp_path)
+    assert counters["stats"]["unique_graphs"] == 2 and not counters["graph_break"]
+
+
+def test_the_full_size_gpu_step_traces(shard_folder, monkeypatch):
+    """On the meta device, where reading a value, or a tensor left on the CPU, is an error."""
+    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
+    torch.compiler.reset()
+    flags, config = train_ul2.configure(
+        ["--preset", "gpu", "--num_experts", "4", "--aux_loss", "--kv_heads", "2"]
+    )
+    objective = train_ul2.Objective(
+        flags, load_corpus(DataFlags(train_data=(str(shard_folder),)), None)
+    )
+    with torch.device("meta"):
+        model = Transformer(dataclasses.replace(config, vocab_size=50944))
+    model.compute_dtype, model.flex, model.kernels, graphs = torch.bfloat16, True, True, []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return graph
+
+    model.loss = torch.compile(model.loss, backend=backend, fullgraph=True, dynamic=False)
+    batch = objective.shape(64).batches(objective.pairs(range(64)))[0]
+    model(to_device(batch, torch.device("meta")), objective.options(0)).backward()
+    (code,) = graphs
+    assert (code.count("higher_order.flex_attention("), code.count("_grouped_mm(")) == (36, 48)
+    assert all(param.grad is not None for param in model.parameters())
+
+
+def test_rot5s_command_on_a_saved_dataset(tokenizer, shard_folder, tmp_path, capsys):
+    (tmp_path / "dataset_dict.json").write_text('{"splits": ["train", "validation"]}')
+    for split, count in [("train", 60), ("validation", 6)]:
+        ids = [[1, *tokenizer.encode(text).tolist(), 2] for text in documents(count)]
+        table = pa.table(
+            {
+                "input_ids": [[*row, 9] for row in ids],
+                "attention_mask": [[1] * len(row) + [0] for row in ids],
+            }
+        )
+        (tmp_path / split).mkdir()
+        (tmp_path / split / "state.json").write_text('{"_data_files": [{"filename": "d.arrow"}]}')
+        with pa.ipc.new_stream(tmp_path / split / "d.arrow", table.schema) as writer:
+            writer.write(table)
+    stream = load_corpus(
+        DataFlags(train_data=(f"{tmp_path}/train",), valid_data=(f"{tmp_path}/validation",)),
+        None,
+        tokenizer,
+    ).valid
+    assert stream.read(0, 10**6).tolist() == [t for row in ids for t in row]
+
+    words = f"""--preset base --compile false --precision fp32 --tokenizer_name {shard_folder}
+        --dataset_path {tmp_path} --d_model 32 --d_ff 48 --d_kv 8 --num_layers 1 --num_heads 4
+        --kv_heads 2 --num_experts 2 --topk_experts 2 --aux_loss True --eval_sample 3
+        --output_dir {tmp_path}/run --final_output_dir {tmp_path}/final --num_train_epochs 1
+        --per_device_train_batch_size 2 --gradient_accumulation_steps 2 --learning_rate 5e-4
+        --weight_decay 0.01 --warmup_ratio 0.01 --evaluation_strategy steps --eval_steps 1
+        --save_steps 1 --save_total_limit 1 --load_best_model_at_end --logging_steps 9""".split()
+    assert "its splits are train, validation" in refusal(capsys, train_ul2, *words)
+    words += ["--eval_name", "validation"]
+    for _ in range(2):
+        assert run_main(train_ul2, *words) == 0
+    result, err = result_of(tmp_path / "run"), capsys.readouterr().err
+    assert "--logging_steps has no effect" in err and "AdamW only, micro-batches of 2 x 512" in err
+    assert result["epochs"] == 1 and result["val_loss"] == min(
+        x for _, x in losses(tmp_path / "run", "val_loss")
+    )
+    assert "would replace" in refusal(capsys, train_ul2, *words, "--output_dir", tmp_path / "other")
+
+    run_main(
+        train_ul2,
+        "--model_path",
+        tmp_path / "final",
+        "--dataset_path",
+        tmp_path,
+        "--eval_name",
+        "validation",
+        "--preset",
+        "base",
+        "--compile",
+        "false",
+        "--precision",
+        "fp32",
+        "--batch_size",
+        1024,
+        "--eval_sample",
+        3,
+        "--max_steps",
+        0,
+        "--output_dir",
+        tmp_path / "next",
+    )
+    assert result_of(tmp_path / "next")["val_loss"] == pytest.approx(result["val_loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["linear", "cosine", "constant_with_warmup"])
+def test_schedules_equal_trainers(kind):
+    flags, _ = train_ul2.configure(
+        ["--learning_rate", "1", "--warmup_steps", "4", "--lr_scheduler_type", kind]
+    )
+    theirs = transformers.get_scheduler(
+        kind, torch.optim.SGD([torch.zeros(1)], 1), 4, 20
+    ).lr_lambdas[0]
+    # Our warm-up is one step ahead, so that no step has a rate of 0.
+    expected = [theirs(step + (step < 4)) for step in range(20)]
+    assert [rate_factor(flags, step, 20) for step in range(20)] == pytest.approx(expected)
+
+
+def test_the_export_generates_what_predict_does(trained, tmp_path, capsys):
+    texts = ["The red fox crosses the", "The old [MASK] hides the deep [MASK]"]
+    (tmp_path / "in.txt").write_text("\n".join(texts))
+    went_on, filled = predicted(
+        capsys, "--model", trained, "--input", tmp_path / "in.txt", "--max_new_tokens", 9
+    )
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(
+        trained / "model", trust_remote_code=True
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        trained / "model", trust_remote_code=True
+    )
+    spelled = ["[S2S]" + texts[0], "[NLU]The old [MASK-0] hides the deep [MASK-1]"]
+    inputs = tokenizer(spelled, padding=True, return_tensors="pt")
+    written = model.generate(**inputs, max_new_tokens=9)
+    assert tokenizer.decode(written[0], skip_special_tokens=True) == went_on["text"] != ""
+    assert tokenizer.decode(written[1]).startswith(f"[START][MASK-0]{filled['spans'][0]}")
+    assert (
+        filled["text"] == "The old{} hides the deep{}".format(*filled["spans"])
+        and filled["spans"][0]
+    )
+    assert len(model.generate(**inputs, max_new_tokens=3, num_beams=2)) == 2
+
+
+def test_seq2seq_learns_to_read_its_source(trained, tmp_path, capsys):
+    rows = [(text, f"The {text.split()[-1]}.") for text, _ in reviews(300)]
+    train, dev = (
+        write_tsv(tmp_path / f"{i}.tsv", part, ("Input", "Output"))
+        for i, part in enumerate([rows[20:], rows[:20]])
+    )
+    flags = "--task", "seq2seq", "--preset", "smoke", "--train_data", train, "--valid_data", dev
+    run_main(
+        finetune,
+        *flags,
+        "--base_model",
+        trained,
+        "--output_dir",
+        tmp_path / "a",
+        "--num_steps",
+        60,
+        "--lr",
+        0.01,
+        "--max_target_length",
+        8,
+    )
+    result = result_of(tmp_path / "a")
+    written = [p["text"] for p in predicted(capsys, "--model", tmp_path / "a", "--input", dev)]
+    assert (
+        result["exact"]
+        == sum(w == row[1] for w, row in zip(written, rows, strict=False)) / 20
+        > 0.9
+    )
+    assert result["exact"] <= result["rouge_l"] <= 1
+    assert "needs an encoder," in refusal(
+        capsys, finetune, "--base_model", trained, "--train_data", train
+    )
+    assert "is an encoder-decoder" in refusal(capsys, train_mlm, "--base_model", trained)
+
+
+def test_rouge_l_on_lins_example():
+    truth = "police killed the gunman"
+    assert [
+        rouge_l(said, truth) for said in ("Police kill the gunman.", "the gunman kill police", "")
+    ] == [0.75, 0.5, 0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--sentinel_tokens", 2], "raise --sentinel_tokens"),
+        (["--num_heads", 4, "--kv_heads", 3], "does not divide"),
+        (["--topk_experts", 2], "more than --num_experts"),
+        (["--encoder_layers", 0], "needs an encoder-decoder"),
+        (["--fp16"], "use --bf16"),
+        (["--per_device_train_batch_size", 2], "conflict"),
+    ],
+)
+def test_impossible_settings_get_one_message(small, tmp_path, capsys, flags, expected):
+    assert expected in refusal(capsys, train_ul2, *small, *flags, "--output_dir", tmp_path / "a")
+    assert not (tmp_path / "a").exists()

@@ -1,0 +1,108 @@
+"""The flags of transformers' Trainer, in which the originals' commands are written, as ours."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from errors import InputError, say
+from flags import build, refuse_together, require_positive
+
+Strategy = Literal["no", "steps", "epoch"]
+Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup"]
+TRAINER_ALIASES = {
+    "max_steps": "num_steps",
+    "num_train_epochs": "epochs",
+    "warmup_ratio": "warmup_fraction",
+    "eval_steps": "valid_loss_every",
+    "eval_strategy": "evaluation_strategy",
+    "save_steps": "save_every",
+    "save_total_limit": "keep_checkpoints",
+    "lr": "learning_rate",
+}
+TRAINER_REFUSED = {"deepspeed": "the optimizer's state is always sharded over the ranks"}
+WITHOUT_EFFECT = {
+    "per_device_eval_batch_size": "validation has the micro-batches of training",
+    "logging_steps": "every step is logged",
+    "resume_from_checkpoint": "the same command resumes the run in --output_dir",
+    "report_to": "figures go to metrics.jsonl",
+    "do_train": "--num_steps 0 only validates",
+    "do_eval": "a run always validates",
+}
+
+
+@dataclass(frozen=True)
+class TrainerFlags:
+    per_device_train_batch_size: int | None = None  # rows; times the next and the ranks is a step
+    gradient_accumulation_steps: int = 1  # such micro-batches in a step
+    lr_scheduler_type: Schedule | None = None  # after warm-up; linear under --learning_rate
+    evaluation_strategy: Strategy | None = None  # `no` validates at the end only
+    save_strategy: Strategy | None = None  # `no` saves by the clock and at the end only
+    bf16: bool = False  # --precision bf16
+    fp16: bool = False  # refused, for --bf16
+    per_device_eval_batch_size: int | None = None  # no effect
+    logging_steps: float | None = None  # no effect
+    resume_from_checkpoint: str | None = None  # no effect
+    report_to: tuple[str, ...] | None = None  # no effect
+    do_train: bool = True  # no effect
+    do_eval: bool = True  # no effect
+
+    def __post_init__(self) -> None:
+        require_positive(self, "per_device_train_batch_size", "gradient_accumulation_steps")
+
+
+def from_trainer(given: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Our flags for those of Trainer's that were given. `values` are ours so far."""
+    flags, ours = build(TrainerFlags, given), dict[str, Any]()
+    for name in WITHOUT_EFFECT.keys() & given.keys():
+        say(f"--{name} has no effect here: {WITHOUT_EFFECT[name]}")
+    if flags.fp16:
+        raise InputError("--fp16 is not supported, as it needs loss scaling; use --bf16")
+    if flags.bf16:
+        refuse_together(given, "bf16", "precision")
+        ours["precision"] = "bf16"
+    if {"per_device_train_batch_size", "gradient_accumulation_steps"} & given.keys():
+        for name in ("batch_size", "grad_accum_per_device"):
+            refuse_together(
+                given, name, "per_device_train_batch_size", "gradient_accumulation_steps"
+            )
+        rows = (flags.per_device_train_batch_size or 8) * flags.gradient_accumulation_steps
+        ours["batch_size"] = rows * int(os.environ.get("WORLD_SIZE", 1)) * values["row_length"]
+        if "gradient_accumulation_steps" in given:
+            ours["grad_accum_per_device"] = flags.gradient_accumulation_steps
+    for name, every in [
+        ("evaluation_strategy", "valid_loss_every"),
+        ("save_strategy", "save_every"),
+    ]:
+        if given.get(name) == "epoch":
+            raise InputError(f"--{name} epoch is not supported; give --{every} in steps")
+        if given.get(name) == "no" and given.get(every):
+            raise InputError(f"--{name} no and --{every} conflict; give only one")
+        if given.get(name):
+            ours[every] = given.get(every, 500) if given[name] == "steps" else 0
+    return ours | _schedule(flags, given)
+
+
+def _schedule(flags: TrainerFlags, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Under --learning_rate, what is not given is as in Trainer."""
+    ours: dict[str, Any] = {}
+    cooldowns = ["cooldown", "cooldown_fraction", "cooldown_steps"]
+    refuse_together(given, "lr_scheduler_type", *cooldowns)
+    kind = flags.lr_scheduler_type
+    if given.get("learning_rate"):
+        usual = {
+            "adam_beta1": 0.9,
+            "adam_beta2": 0.999,
+            "max_grad_norm": 1.0,
+            "warmup_fraction": 0.0,
+        }
+        ours = {name: value for name, value in usual.items() if name not in given}
+        kind = kind or (None if given.keys() & set(cooldowns) else "linear")
+    if kind in ("linear", "cosine"):
+        ours |= {"cooldown": kind, "cooldown_fraction": None}
+    elif kind:
+        ours["cooldown_fraction"] = 0.0
+    if kind == "constant":
+        refuse_together(given, "lr_scheduler_type", "warmup_steps", "warmup_fraction")
+        ours["warmup_fraction"] = 0.0
+    return ours
