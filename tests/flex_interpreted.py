@@ -30,7 +30,9 @@ scope = vars(lowering).copy()
 exec("def " + gpu_lowering.replace('query.get_device().type == "cpu"', "False"), scope)
 lowering.lower_cpu = scope["flex_attention"]
 
-error = warmup.check_flex(ModelConfig(model_dim=16, num_attention_heads=1), torch.empty(0))
+# Warm-up's own check, on cross-attention with grouped heads; self-attention follows.
+paired = ModelConfig(model_dim=32, num_attention_heads=2, kv_heads=1, encoder_layers=1)
+error = warmup.check_flex(paired, torch.empty(0))
 assert error < 1e-5, error
 
 torch.compiler.reset()

@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import predict
 from data import BatchShape, Rows
 from errors import clean_exit
 from layers import ModelConfig
@@ -87,6 +88,12 @@ def write_shard(path, tokens, magic=20240520, version=1, dtype="<u2"):
 
 def run_main(script, *words):
     return script.main([str(word) for word in words])
+
+
+def predicted(capsys, *flags):
+    capsys.readouterr()
+    run_main(predict, *flags)
+    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
 
 def refusal(capsys, script, *words):

@@ -7,6 +7,7 @@ from helpers import (
     exported_weights,
     launch,
     losses,
+    predicted,
     refusal,
     result_of,
     reviews,
@@ -41,12 +42,6 @@ def words(base, files, out, task="classify"):
     kind = "tsv" if task == "classify" else "json"
     data = "--train_data", files / f"train.{kind}", "--valid_data", files / f"dev.{kind}"
     return ["--preset", "smoke", "--task", task, "--base_model", base, "--output_dir", out, *data]
-
-
-def predicted(capsys, *flags):
-    capsys.readouterr()
-    run_main(predict, *flags)
-    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
 
 def test_a_classifier_learns_and_its_export_predicts_the_same(base, files, tmp_path, capsys):

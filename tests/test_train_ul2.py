@@ -1,7 +1,6 @@
 """This covers its validation, Trainer's flags, saved datasets and the seq2seq task too."""
 
 import dataclasses
-import json
 
 import pyarrow as pa
 import pytest
@@ -13,6 +12,7 @@ from helpers import (
     exported_weights,
     launch,
     losses,
+    predicted,
     refusal,
     result_of,
     reviews,
@@ -23,7 +23,6 @@ from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
 import finetune
-import predict
 import train_mlm
 import train_ul2
 from corpus import DataFlags, load_corpus
@@ -55,12 +54,6 @@ def trained(small, tmp_path_factory):
     )
     run_main(train_ul2, *small, *EXPERTS, *flags, "--output_dir", folder)
     return folder
-
-
-def predicted(capsys, *flags):
-    capsys.readouterr()
-    run_main(predict, *flags)
-    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
 
 def test_it_learns_under_every_denoiser_with_all_experts(trained):
