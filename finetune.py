@@ -130,7 +130,8 @@ def lengths(values: dict[str, Any], given: dict[str, Any]) -> dict[str, int]:
     """Those of the sizes that the user left out follow those that were given."""
     task, usual = given.get("task"), given.get("row_length") or values["row_length"]
     target = given.get("max_answer_length", min(128, usual // 4)) if task == "seq2seq" else 0
-    longest = given.get("max_length", min(max(8, usual - target), 384 if task == "qa" else 512))
+    room = usual - (target if "row_length" in given else min(target, usual // 4))
+    longest = given.get("max_length", min(max(8, room), 384 if task == "qa" else 512))
     row = given.get("row_length") or max(longest + target, usual)
     batch = given.get("batch_size") or row * math.ceil(values["batch_size"] / row)
     if batch < longest + target:

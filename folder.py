@@ -72,14 +72,19 @@ def refuse_other_export(name: str | None, output_dir: Path | None, overwrite: bo
     if name is None:
         return
     final = Path(name).expanduser()
-    if final.exists() and not final.is_dir():
-        raise InputError(f"--final_output_dir {final} is a file; name a folder")
-    for file in [] if overwrite else filter(Path.exists, (final / n for n in EXPORT_FILES)):
+    try:
+        final.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make --final_output_dir {final}: {error.strerror}") from None
+    config = final / "config.json"
+    if overwrite and config.is_file() and b'"format_version"' in config.read_bytes():
+        return
+    for file in filter(Path.exists, (final / name for name in EXPORT_FILES)):
         own = output_dir and output_dir / "model" / file.name
         if not (own and own.exists() and filecmp.cmp(own, file, shallow=False)):
             raise InputError(
-                f"the export would replace {file}; choose another --final_output_dir, or add "
-                "--overwrite_output_dir"
+                f"the export would replace {file}; choose another --final_output_dir. "
+                "--overwrite_output_dir replaces only an earlier export"
             )
 
 

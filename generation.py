@@ -31,7 +31,7 @@ class Sampling:
         require_fraction(self, "top_p")
 
     def pick(self, logits: Tensor, generator: torch.Generator) -> Tensor:
-        if self.temperature == 0:
+        if self.temperature < 1e-6:
             return logits.argmax(dim=1)
         best, ids = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]), dim=1)
         odds = ((best - best[:, :1]) / self.temperature).softmax(dim=1)
@@ -70,8 +70,12 @@ def generate(
             yield ids[: np.append(ids == control.end, True).argmax()]
 
 
-def as_text(ids: np.ndarray, control: Control) -> str:
-    return control.tokenizer.decode(ids[control.tokenizer.is_ordinary[ids]])
+def as_text(ids: np.ndarray, control: Control, goes_on: bool = False) -> str:
+    """Some tokenizers drop the space that starts a text, so a later part follows a word."""
+    tokenizer = control.tokenizer
+    before = tokenizer.encode("a" if goes_on else "")
+    whole = tokenizer.decode([*before, *ids[tokenizer.is_ordinary[ids]]])
+    return whole.removeprefix(tokenizer.decode(before))
 
 
 def complete(
@@ -94,10 +98,10 @@ def complete(
         texts, parts, generate(model, control, sources, sampling), strict=True
     ):
         if len(clean) == 1:
-            yield {"input": text, "text": as_text(ids, control)}
+            yield {"input": text, "text": as_text(ids, control, goes_on=True)}
             continue
         runs = np.split(ids, np.flatnonzero(np.isin(ids, control.sentinels)))[1:]
-        by_sentinel = {run[0]: as_text(run, control) for run in reversed(runs)}
+        by_sentinel = {run[0]: as_text(run, control, goes_on=True) for run in reversed(runs)}
         spans = [by_sentinel.get(sentinel, "") for sentinel in control.sentinels[: len(clean) - 1]]
         filled = "".join(part + span for part, span in zip(clean, [*spans, ""], strict=True))
         yield {"input": text, "text": filled, "spans": spans}

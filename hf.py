@@ -101,7 +101,7 @@ def export(
     if model.encoder:
         unused = list(range(tokenizer.size, model.config.vocab_size)) or None
         most = model.task.max_answer_length if model.task else 64
-        generation = {"use_cache": False, "max_new_tokens": most, "suppress_tokens": unused}
+        generation = {"use_cache": False, "max_length": most + 1, "suppress_tokens": unused}
         write_json(folder / "generation_config.json", generation | _generation_ids(tokenizer))
     tokenizer.save(folder)
     tokenizer_config: dict[str, Any] = {

@@ -16,7 +16,8 @@ SHARD_TOKENS = 10**8
 
 
 def is_saved_split(path: Path) -> bool:
-    return (path / "state.json").is_file()
+    index = path / "state.json"
+    return index.is_file() and b"_data_files" in index.read_bytes()
 
 
 def read_index(path: Path) -> Any:

@@ -32,7 +32,13 @@ from pairs import Pairs, PairShape
 from run import Run, RunFlags
 from runtime import World, start_world
 from saved_datasets import saved_splits
-from trainer_flags import TRAINER_ALIASES, TRAINER_REFUSED, TrainerFlags, from_trainer
+from trainer_flags import (
+    TRAINER_ALIASES,
+    TRAINER_REFUSED,
+    TrainerFlags,
+    from_trainer,
+    without_trainers_blanks,
+)
 from validation_ul2 import Validation
 from warmup import warm_up
 
@@ -136,9 +142,12 @@ def dataset_splits(flags: Train) -> dict[str, tuple[str]]:
 
 def configure(words: Sequence[str]) -> tuple[Train, ModelConfig]:
     """The preset, overridden by what the user gave."""
-    given = COMMAND.parse([word for word in words if word not in ("--help", "-h")])
+    given = without_trainers_blanks(
+        COMMAND, [word for word in words if word not in ("--help", "-h")]
+    )
     preset = given.get("preset", "gpu" if torch.cuda.is_available() else "cpu")
-    values = PRESETS[preset] | {"mode_prefixes": given.get("denoisers") == ("ul2",)} | given
+    papers = [word.lower() for word in given.get("denoisers", ())] == ["ul2"]
+    values = PRESETS[preset] | {"mode_prefixes": papers} | given
     if "encoder_layers" not in given and ("num_layers" in given or "encoder_layers" not in values):
         values["encoder_layers"] = values["num_layers"]
     COMMAND.exit_if_help(words, values)
@@ -157,8 +166,14 @@ def configure(words: Sequence[str]) -> tuple[Train, ModelConfig]:
             "this recipe needs an encoder-decoder; check --base_model and --encoder_layers"
         )
     flags = build(Train, values | from_trainer(given, values) | {"preset": preset})
-    if flags.aux_loss and config.num_experts == 1:
-        say("warning: --aux_loss has no effect with one expert")
+    needs = {
+        "aux_loss": ("--num_experts", config.num_experts > 1),
+        "aux_loss_weight": ("--aux_loss", flags.aux_loss),
+        **dict.fromkeys(["train_name", "eval_name"], ("--dataset_path", flags.dataset_path)),
+    }
+    for name, (other, present) in needs.items():
+        if given.get(name) and not present:
+            say(f"warning: --{name} has no effect without {other}")
     return dataclasses.replace(flags, **dataset_splits(flags) if flags.dataset_path else {}), config  # type: ignore[arg-type]
 
 
@@ -172,6 +187,13 @@ class Objective:
                 corpus.tokenizer, flags.sentinel_tokens, flags.mode_prefixes
             )
         self.control = Control(self.tokenizer)
+        if flags.mode_prefixes != bool(self.control.prefixes):
+            which = (
+                "has mode prefixes, so they are"
+                if self.control.prefixes
+                else "has no mode prefixes, so none is"
+            )
+            say(f"the tokenizer {which} used")
         self.mixture = Mixture(parse_denoisers(flags.denoisers), self.control, flags.row_length)
         self.reader = RowReader(corpus.train, self.tokenizer, flags.row_length, flags.seed)
         self.sample = self.pairs(range(max(4, SAMPLED_TOKENS // flags.row_length)))
@@ -287,6 +309,7 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
         shape = warm_up(optimizer, flags, flags, objective.shape, objective.options(0))
         rows = min(flags.eval_sample, -(-flags.valid_tokens // flags.row_length))
         validation = Validation(corpus, objective.mixture, flags.row_length, rows, shape, world)
+        say(f"validation scores {validation.pairs[0].rows[-1] + 1:,} rows, drawn from all its text")
         validation.warm_up(model)
         run.resume()
         steps = training_steps(objective, plan, run.progress.step, shape, world)

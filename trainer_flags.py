@@ -1,12 +1,14 @@
 """The flags of transformers' Trainer, in which the originals' commands are written, as ours."""
 
+import itertools
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from errors import InputError, say
-from flags import build, refuse_together, require_positive
+from flags import Command, build, refuse_together, require_positive
 
 Strategy = Literal["no", "steps", "epoch"]
 Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup"]
@@ -25,6 +27,8 @@ WITHOUT_EFFECT = {
     "per_device_eval_batch_size": "validation has the micro-batches of training",
     "logging_steps": "every step is logged",
     "resume_from_checkpoint": "the same command resumes the run in --output_dir",
+    "logging_strategy": "every step is logged",
+    "dataloader_num_workers": "one thread loads fast enough",
     "report_to": "figures go to metrics.jsonl",
     "do_train": "--num_steps 0 only validates",
     "do_eval": "a run always validates",
@@ -43,12 +47,25 @@ class TrainerFlags:
     per_device_eval_batch_size: int | None = None  # no effect
     logging_steps: float | None = None  # no effect
     resume_from_checkpoint: str | None = None  # no effect
+    logging_strategy: Strategy | None = None  # no effect
+    dataloader_num_workers: int | None = None  # no effect
     report_to: tuple[str, ...] | None = None  # no effect
     do_train: bool = True  # no effect
     do_eval: bool = True  # no effect
 
     def __post_init__(self) -> None:
         require_positive(self, "per_device_train_batch_size", "gradient_accumulation_steps")
+
+
+def without_trainers_blanks(command: Command, words: Sequence[str]) -> dict[str, Any]:
+    """Parse, leaving out the values by which Trainer means that a flag is not set."""
+    line = re.sub(r"--max_steps[\0=]-1\0", "", "".join(f"{word}\0" for word in words))
+    given = command.parse(line.split("\0")[:-1])
+    constant = given.get("lr_scheduler_type") == "constant"
+    for name, other in itertools.permutations(["warmup_steps", "warmup_fraction"]):
+        if given.get(name) == 0 and (constant or other in given):
+            del given[name]
+    return given
 
 
 def from_trainer(given: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,9 +75,9 @@ def from_trainer(given: Mapping[str, Any], values: Mapping[str, Any]) -> dict[st
         say(f"--{name} has no effect here: {WITHOUT_EFFECT[name]}")
     if flags.fp16:
         raise InputError("--fp16 is not supported, as it needs loss scaling; use --bf16")
-    if flags.bf16:
+    if "bf16" in given:
         refuse_together(given, "bf16", "precision")
-        ours["precision"] = "bf16"
+        ours["precision"] = "bf16" if flags.bf16 else "fp32"
     if {"per_device_train_batch_size", "gradient_accumulation_steps"} & given.keys():
         for name in ("batch_size", "grad_accum_per_device"):
             refuse_together(

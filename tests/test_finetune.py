@@ -255,6 +255,11 @@ def test_bad_flags_get_one_message(finished_run, files, tmp_path, capsys, flags,
     assert not (tmp_path / "a").exists()
 
 
+def test_a_long_target_leaves_the_source_its_room():
+    sizes = finetune.lengths(finetune.PRESETS["cpu"], {"task": "seq2seq", "max_answer_length": 512})
+    assert (sizes["max_length"], sizes["row_length"], sizes["batch_size"]) == (384, 896, 896)
+
+
 def test_sizes_and_length_follow_what_was_given(finished_run):
     flags = "--preset gpu --train_data x --max_epochs 2 --max_length 768 --batch_size 32768"
     made = finetune.configure([*flags.split(), "--base_model", str(finished_run)])

@@ -154,7 +154,8 @@ def test_torchs_grouped_product_equals_its_twin():
 def test_router_losses_equal_a_worked_example():
     def loss(odds):
         """Eight real tokens with top-2 routing, then 24 that fill the batch."""
-        logits = torch.cat([odds.log() + 2, torch.randn(24, 4)])[None]
+        logits = torch.cat([odds.log() + 2, torch.randn(24, 4)])
+        logits = torch.stack([logits.roll(layer, 1) for layer in range(4)])  # each prefers others
         return router_loss(logits, 2, (torch.arange(32) >= 8).long(), torch.tensor([1.0, 0])).item()
 
     odds, z = torch.tensor([0.4, 0.3, 0.2, 0.1]), 4 * 2**2

@@ -2,8 +2,10 @@
 
 import dataclasses
 
+import numpy as np
 import pyarrow as pa
 import pytest
+import tokenizers
 import torch
 import torch.nn.attention.flex_attention as flex
 import transformers
@@ -27,9 +29,12 @@ import train_mlm
 import train_ul2
 from corpus import DataFlags, load_corpus
 from data import to_device
+from denoisers import Control, with_control_tokens
+from generation import as_text
 from model import Transformer
 from optim import rate_factor
 from task_seq2seq import rouge_l
+from tokenizer import Tokenizer
 
 EXPERTS = "--num_experts", 3, "--aux_loss", "--kv_heads", 1
 
@@ -111,7 +116,8 @@ def test_nothing_compiles_after_warm_up(small, tmp_path, monkeypatch):
     assert counters["stats"]["unique_graphs"] == 2 and not counters["graph_break"]
 
 
-def test_the_full_size_gpu_step_traces(shard_folder, monkeypatch):
+@pytest.mark.parametrize(("layers", "recompute"), [(12, False), (1, True)])
+def test_the_full_size_gpu_step_traces(shard_folder, monkeypatch, layers, recompute):
     """On the meta device, where reading a value, or a tensor left on the CPU, is an error."""
     monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
     torch.compiler.reset()
@@ -122,18 +128,24 @@ def test_the_full_size_gpu_step_traces(shard_folder, monkeypatch):
         flags, load_corpus(DataFlags(train_data=(str(shard_folder),)), None)
     )
     with torch.device("meta"):
-        model = Transformer(dataclasses.replace(config, vocab_size=50944))
+        model = Transformer(
+            dataclasses.replace(config, vocab_size=50944, num_layers=layers, encoder_layers=layers)
+        )
+    model.recompute = recompute
     model.compute_dtype, model.flex, model.kernels, graphs = torch.bfloat16, True, True, []
 
     def backend(graph, inputs):
-        graphs.append(graph.code)
-        return graph
+        graphs.append("".join(module.code for module in graph.modules() if hasattr(module, "code")))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs) if recompute else graph
 
     model.loss = torch.compile(model.loss, backend=backend, fullgraph=True, dynamic=False)
     batch = objective.shape(64).batches(objective.pairs(range(64)))[0]
     model(to_device(batch, torch.device("meta")), objective.options(0)).backward()
     (code,) = graphs
-    assert (code.count("higher_order.flex_attention("), code.count("_grouped_mm(")) == (36, 48)
+    assert (code.count("higher_order.flex_attention("), code.count("_grouped_mm(")) == (
+        3 * layers,
+        4 * layers,
+    )
     assert all(param.grad is not None for param in model.parameters())
 
 
@@ -164,7 +176,8 @@ def test_rot5s_command_on_a_saved_dataset(tokenizer, shard_folder, tmp_path, cap
         --output_dir {tmp_path}/run --final_output_dir {tmp_path}/final --num_train_epochs 1
         --per_device_train_batch_size 2 --gradient_accumulation_steps 2 --learning_rate 5e-4
         --weight_decay 0.01 --warmup_ratio 0.01 --evaluation_strategy steps --eval_steps 1
-        --save_steps 1 --save_total_limit 1 --load_best_model_at_end --logging_steps 9""".split()
+        --save_steps 1 --save_total_limit 1 --load_best_model_at_end --logging_steps 9
+        --max_steps -1 --warmup_steps 0""".split()
     assert "its splits are train, validation" in refusal(capsys, train_ul2, *words)
     words += ["--eval_name", "validation"]
     for _ in range(2):
@@ -174,6 +187,9 @@ def test_rot5s_command_on_a_saved_dataset(tokenizer, shard_folder, tmp_path, cap
     assert result["epochs"] == 1 and result["val_loss"] == min(
         x for _, x in losses(tmp_path / "run", "val_loss")
     )
+    (tmp_path / "model.py").write_text("mine")
+    mine = "--final_output_dir", tmp_path, "--overwrite_output_dir"
+    assert "would replace" in refusal(capsys, train_ul2, *words, *mine)
     assert "would replace" in refusal(capsys, train_ul2, *words, "--output_dir", tmp_path / "other")
 
     run_main(
@@ -272,6 +288,15 @@ def test_seq2seq_learns_to_read_its_source(trained, tmp_path, capsys):
         capsys, finetune, "--base_model", trained, "--train_data", train
     )
     assert "is an encoder-decoder" in refusal(capsys, train_mlm, "--base_model", trained)
+
+
+def test_a_span_keeps_its_space_under_sentencepiece():
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁sea": 1}, "▁a"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    inner.decoder = tokenizers.decoders.Metaspace()
+    control = Control(with_control_tokens(Tokenizer(inner, "made up"), 1, False))
+    ids = np.array([control.sentinels[0], 1, 1])
+    assert (as_text(ids, control), as_text(ids, control, goes_on=True)) == ("sea sea", " sea sea")
 
 
 def test_rouge_l_on_lins_example():
