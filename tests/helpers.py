@@ -19,6 +19,7 @@ from runtime import World
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
+ROUNDING = 2e-4  # of a loss near 5, once a few steps of Muon have magnified fp32's errors
 CPU = World(torch.device("cpu"))
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="../shared/data is absent")
 

@@ -176,7 +176,7 @@ def test_a_race_reports_both_rivals_draws_and_resumes(tmp_path, shard_folder, mo
         assert row["our loss"] <= row["loss"] and len(row["details"]["its trials"]) == 2
         assert row["times sooner"] == row["its seconds"] / row["our seconds"]
     assert (tmp_path / "race.png").read_bytes().startswith(b"\x89PNG")
-    monkeypatch.setattr(bench_race, "score", None)
+    monkeypatch.setattr(bench_race, "score", lambda *_, **__: pytest.fail("it trained again"))
     assert rows_of(tmp_path, *words) == rows
 
 

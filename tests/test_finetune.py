@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from helpers import (
+    ROUNDING,
     exported_weights,
     launch,
     losses,
@@ -216,7 +217,9 @@ def test_three_ranks_equal_one(modernbert, files, tmp_path, task):
     )
     launch("finetune.py", *words(modernbert, files, tmp_path / "3", task), *more, ranks=3)
     for name in ("train_loss", "val_loss", "tiny/val_loss"):
-        assert_close(losses(tmp_path / "3", name), losses(tmp_path / "1", name), atol=2e-5, rtol=0)
+        assert_close(
+            losses(tmp_path / "3", name), losses(tmp_path / "1", name), atol=ROUNDING, rtol=0
+        )
 
 
 @pytest.mark.parametrize("task", ["classify", "qa"])

@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import exported_weights, launch, losses, refusal, run_main
+from helpers import ROUNDING, exported_weights, launch, losses, refusal, run_main
 from torch.testing import assert_close
 
 import train_mlm
@@ -116,14 +116,14 @@ def test_ranks_and_accumulation_do_not_change_the_result(
     else:
         run_main(train_mlm, *flags)
     for name in ("train_loss", "val_loss"):
-        assert_close(losses(tmp_path, name), losses(finished_run, name), atol=2e-5, rtol=0)
+        assert_close(losses(tmp_path, name), losses(finished_run, name), atol=ROUNDING, rtol=0)
 
 
 def test_a_run_continues_on_another_number_of_ranks(tmp_path, smoke, finished_run):
     run_main(train_mlm, *smoke, "--output_dir", tmp_path, "--exit_steps", 3)
     launch("train_mlm.py", *smoke, "--output_dir", tmp_path, "--exit_steps", 7, ranks=2)
     run_main(train_mlm, *smoke, "--output_dir", tmp_path)
-    assert_close(losses(tmp_path), losses(finished_run), atol=2e-5, rtol=0)
+    assert_close(losses(tmp_path), losses(finished_run), atol=ROUNDING, rtol=0)
 
 
 def test_under_torchrun_bad_input_is_reported_once():

@@ -10,6 +10,7 @@ import torch
 import torch.nn.attention.flex_attention as flex
 import transformers
 from helpers import (
+    ROUNDING,
     documents,
     exported_weights,
     launch,
@@ -92,7 +93,9 @@ def test_three_ranks_equal_one(small, tmp_path):
         ranks=3,
     )
     for name in ("train_loss", "val_loss", "expert_load_min"):
-        assert_close(losses(tmp_path / "3", name), losses(tmp_path / "1", name), atol=2e-5, rtol=0)
+        assert_close(
+            losses(tmp_path / "3", name), losses(tmp_path / "1", name), atol=ROUNDING, rtol=0
+        )
 
 
 def test_a_resume_is_exact_with_dropout_and_checkpointing(small, tmp_path):

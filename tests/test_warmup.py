@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.attention.flex_attention as flex
-from helpers import CPU, exported_weights, losses, random_model, run_main
+from helpers import CPU, ROUNDING, exported_weights, losses, random_model, run_main
 from torch._dynamo.utils import counters
 from torch.testing import assert_close
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -107,7 +107,7 @@ def test_running_out_of_memory_halves_the_micro_batch(
     monkeypatch.setattr(Transformer, "loss", cramped)
     run_main(train_mlm, *smoke, "--output_dir", tmp_path)
     assert capsys.readouterr().err.count("halve the micro-batch") == 2
-    assert_close(losses(tmp_path), losses(finished_run), atol=2e-5, rtol=0)
+    assert_close(losses(tmp_path), losses(finished_run), atol=ROUNDING, rtol=0)
 
 
 @pytest.mark.parametrize(("gibibytes", "rows"), [(80, [64]), (24, range(16, 33)), (8, range(2, 9))])
@@ -147,6 +147,7 @@ def test_nothing_compiles_after_warm_up(tmp_path, smoke, monkeypatch):
     run_main(train_mlm, *flags, "--output_dir", tmp_path / "a", "--valid_loss_every", 7)
     assert len(losses(tmp_path / "a")) >= 15
     assert counters["stats"]["unique_graphs"] == 3 + 1 and not counters["graph_break"]
+    torch.compiler.reset()
     examples = BatchShape.examples
     monkeypatch.setattr(BatchShape, "examples", lambda shape: examples(shape)[-1:])
     with pytest.raises(RuntimeError, match="fail_on_recompile"):
