@@ -129,7 +129,7 @@ def budgets(first: int, reached: Callable[[int], float]) -> Iterator[int]:
     `reached` gives a budget's loss above the target. Loss falls by about 0.7 for each factor e.
     """
     low, high, steps = 0, math.inf, first
-    for _ in range(MAX_ATTEMPTS):
+    for attempt in range(1, 2 * MAX_ATTEMPTS + 1):
         yield steps
         excess = reached(steps)
         low, high = (low, steps) if excess <= 0 else (steps, high)
@@ -138,6 +138,10 @@ def budgets(first: int, reached: Callable[[int], float]) -> Iterator[int]:
         guess = steps * math.exp(max(-1.0, min(1.0, (excess + 0.01) / 0.7)))
         steps = round(guess if low < guess < high else (low + high) / 2)
         steps = max(steps, low + 1)
+        if attempt >= MAX_ATTEMPTS:
+            if high < math.inf:
+                return
+            steps = max(steps, round(BUDGET_STEP * low))  # loss falls more slowly than guessed
 
 
 class Racetrack:

@@ -159,10 +159,10 @@ def test_tuning_keeps_gains_and_turns_back_from_losses():
         assert len({settings[knob] for settings in tried}) > 1
 
 
-@pytest.mark.parametrize("first", [300, 1000, 4000])
-def test_the_search_for_a_budget_ends_just_past_the_target(first):
+@pytest.mark.parametrize(("first", "slope"), [(300, 0.5), (1000, 0.5), (4000, 0.5), (300, 0.25)])
+def test_the_search_for_a_budget_ends_just_past_the_target(first, slope):
     def excess(steps):
-        return 0.5 * math.log(1000 / steps)
+        return slope * math.log(1000 / steps)
 
     assert 1000 <= min(s for s in bench_race.budgets(first, excess) if excess(s) <= 0) <= 1100
 
