@@ -7,7 +7,6 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch._functorch import config as functorch_config
 
 import ops
 from data import Shape, StepFlags, to_device
@@ -23,7 +22,6 @@ TOLERANCE = {
     torch.float32: 1e-2,
     torch.bfloat16: 6e-2,
 }  # of the norm; a wrong kernel is off by about 1
-CACHED_ACTIVATION = 2**21  # elements
 MAX_MICRO_BATCH = {"cuda": 2**16, "cpu": 2**13}  # tokens; more gains no speed
 
 
@@ -205,10 +203,6 @@ def warm_up(
             say("compiling; the first time takes a minute or more")
             # Three capacities and validation, for each shape that memory or a benchmark tries.
             torch._dynamo.config.recompile_limit = 64
-            # Past a CPU's caches, making cheap activations again costs no more than storing them.
-            size = shape.rows * steps.row_length * model.config.model_dim
-            lean = world.device.type == "cpu" and size > CACHED_ACTIVATION
-            functorch_config.activation_memory_budget = 0.5 if lean else 1.0
             vars(model)["loss"] = torch.compile(model.loss, fullgraph=True, dynamic=False)
         faults = dict(filter(None, world.gather(_try_step(model, shape, options, world))))
         if "compiler" in faults:
