@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+import exports
 import finetune
-import hf
+from architecture import ModelConfig
 from contestants import interleaved, median_and_range, require_transformers
 from data import plan_steps
 from examples import Example, ExampleReader
-from families import MODERNBERT
+from families import FAMILIES
 from flags import build
-from layers import ModelConfig
 from model import TaskHead, Transformer
 from optim import Optimizer
 from runtime import World
@@ -31,7 +31,12 @@ RATE = 1e-5
 def random_modernbert(tokenizer: Tokenizer, layers: int, width: int) -> Transformer:
     sizes = tokenizer.padded_size, layers, width, max(1, width // 64)
     return Transformer(
-        ModelConfig(*sizes, **MODERNBERT, intermediate_dim=width * 3 // 2, layer_pattern="GLL")
+        ModelConfig(
+            *sizes,
+            **FAMILIES["modernbert"].fixed,
+            intermediate_dim=width * 3 // 2,
+            layer_pattern="GLL",
+        )
     )
 
 
@@ -95,7 +100,7 @@ def classify_speed(
     world, repeats = World(world.device), 10 if world.device.type == "cuda" else 2
     model.replace_head(head)
     with tempfile.TemporaryDirectory() as folder:
-        hf.export(Path(folder), model, tokenizer, {"parameters": 0, "tokens": 0}, {})
+        exports.write(Path(folder), model, tokenizer, {"parameters": 0, "tokens": 0}, {})
         ours = our_steps(model.to(world.device), examples, precision, world)
         next(ours)
         peer = peer_steps(Path(folder), examples, model.compute_dtype, world)

@@ -21,11 +21,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from errors import InputError, RunError, say
 from flags import require_positive
 from folder import SOURCE_CHANGED
+from student import t_quantile, t_tail
 
 ALPHA = 0.01
 POWER = 0.8
@@ -55,24 +54,6 @@ class Compare:
             )
         if self.seeds < 2:
             raise InputError("--seeds must be at least 2, to tell a gain from noise")
-
-
-def t_tail(t: float, freedom: float) -> float:
-    """P(|T| > t) for Student's T. In the angle atan(T / sqrt(freedom)), its density is simple."""
-
-    def area(start: float) -> float:
-        angles = np.linspace(start, math.pi / 2, 20_001)
-        return float(np.trapezoid(np.cos(angles) ** (freedom - 1), angles))
-
-    return area(math.atan(abs(t) / math.sqrt(freedom))) / area(0)
-
-
-def t_quantile(tail: float, freedom: float) -> float:
-    low, high = 0.0, 1e3
-    for _ in range(30):
-        middle = (low + high) / 2
-        low, high = (middle, high) if t_tail(middle, freedom) > tail else (low, middle)
-    return high
 
 
 def welch(a: Sequence[float], b: Sequence[float]) -> tuple[float, float, float]:

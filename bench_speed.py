@@ -32,7 +32,7 @@ from contestants_ul2 import OursUl2, t5_of_same_size
 from corpus import Corpus, DataFlags, load_corpus
 from data import BatchShape, RowReader, plan_steps
 from errors import InputError, say
-from families import is_modernbert
+from families import family_of
 from flags import require_positive
 from hf import load_model
 from prepare import write_shards
@@ -216,7 +216,7 @@ def classify(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, A
     else:
         tokenizer = corpus.tokenizer
         model = random_modernbert(tokenizer, flags.num_layers, flags.model_dim)
-    if not is_modernbert(model.config):
+    if family_of(model.config) != "modernbert":
         raise InputError("--base_model must be a ModernBERT, which transformers has a class for")
     task = Classify(TaskFlags(train_data=flags.labelled_data), tokenizer, None)
     yield from classify_speed(

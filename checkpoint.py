@@ -16,6 +16,7 @@ from errors import InputError, RunError, say
 
 FORMAT_VERSION = 1
 PATTERN = "step_*.safetensors"
+SHARDED_PATTERN = "step_*.sharded"  # folders
 
 
 @contextmanager
@@ -55,9 +56,9 @@ def checksum(tensors: Mapping[str, Tensor], progress: str = "") -> str:
     return f"{crc:08x}"
 
 
-def checkpoints(folder: Path) -> list[Path]:
+def checkpoints(folder: Path, pattern: str = PATTERN) -> list[Path]:
     """Oldest first."""
-    return sorted(folder.glob(PATTERN), key=lambda path: (len(path.name), path.name))
+    return sorted(folder.glob(pattern), key=lambda path: (len(path.name), path.name))
 
 
 def save(folder: Path, tensors: dict[str, Tensor], progress: Mapping[str, Any], keep: int) -> Path:

@@ -36,9 +36,10 @@ class Rows(NamedTuple):
     opens: np.ndarray  # true where a document starts; every row starts one
     labels: np.ndarray
     weights: np.ndarray  # zero where there is nothing to predict
+    positions: np.ndarray | None = None  # by default they count from each document's start
 
     def take(self, start: int, stop: int) -> "Rows":
-        return Rows(*(array[start:stop] for array in self))
+        return Rows._make(None if array is None else array[start:stop] for array in self)
 
 
 @dataclass(frozen=True)
@@ -157,8 +158,8 @@ class RowReader:
         self._order, self._ordered = np.zeros(0, np.int64), range(0)
         self._shortlists: dict[int, Shortlists] = {}
 
-    def read(self, rows: range) -> np.ndarray:
-        """(len(rows), row_length). Rows are numbered through the whole run."""
+    def starts(self, rows: range) -> np.ndarray:
+        """In the stream. Rows are numbered through the whole run."""
         if rows.start < self._ordered.start or rows.stop > self._ordered.stop:
             self._ordered = range(rows.start, rows.stop + 4096)  # shuffling is cheaper in bulk
             epochs, order = np.divmod(
@@ -168,10 +169,15 @@ class RowReader:
                 chosen = epochs == epoch
                 order[chosen] = shuffled(order[chosen], self.rows_per_epoch, self.seed, epoch)
             self._order = order
-        starts = self._order[rows.start - self._ordered.start :][: len(rows)] * self.text_length
+        return self._order[rows.start - self._ordered.start :][: len(rows)] * self.text_length
+
+    def read(self, rows: range) -> np.ndarray:
+        """(len(rows), row_length)."""
         tokens = np.full((len(rows), self.row_length), self.tokenizer.closer or 0)
         tokens[:, 0] = self.tokenizer.opener
-        tokens[:, 1 : 1 + self.text_length] = self.stream.read_rows(starts, self.text_length)
+        tokens[:, 1 : 1 + self.text_length] = self.stream.read_rows(
+            self.starts(rows), self.text_length
+        )
         return tokens
 
     @cached_property
@@ -267,6 +273,8 @@ class BatchShape:
         lengths = np.diff(offsets)
         doc_start, doc_stop = np.repeat(offsets[:-1], lengths), np.repeat(offsets[1:], lengths)
         positions = np.arange(size, dtype=np.int32) - doc_start
+        if rows.positions is not None:
+            positions[:used] = rows.positions.ravel()
 
         targets = np.flatnonzero(rows.weights != 0)
         assert len(targets) <= self.slots[-1], "the objective made more targets than it declared"

@@ -16,13 +16,14 @@ from typing import Any, Literal
 import torch
 
 import hf
+from architecture import ModelConfig
 from checkpoint import checksum
 from data import Shape, StepFlags, load, plan_steps, seed_dropout, share
 from errors import InputError, clean_exit, say
 from examples import ExampleReader
 from flags import Command, build, refuse_together
 from folder import refuse_foreign
-from layers import ModelConfig
+from layers import Dropout
 from model import Batch, StepOptions, TaskHead, Transformer
 from optim import OptimFlags, Optimizer, gentle_rate, refuse_optimizer_conflicts
 from run import Run, RunFlags
@@ -66,7 +67,7 @@ class Finetune(OptimFlags, StepFlags, TaskFlags, RunFlags):
     @property
     def options(self) -> StepOptions:
         return StepOptions(
-            dropout=self.dropout,
+            dropout=Dropout(*[self.dropout] * 3),
             aux_loss=AUX_LOSS,
             head_dropout=self.head_dropout,
             label_smoothing=self.label_smoothing,
@@ -94,7 +95,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 ONLY_FOR = {
     **dict.fromkeys(["label_names", "ignore_labels", "num_labels", "class_weights"], ("classify",)),
     **dict.fromkeys(["pooling", "label_smoothing"], ("classify",)),
-    **dict.fromkeys(["doc_stride", "no_answer_threshold"], ("qa",)),
+    **dict.fromkeys(["doc_stride", "crop_length", "no_answer_threshold"], ("qa",)),
     **dict.fromkeys(["pair_field", "head_dropout"], ("classify", "qa")),
     "max_answer_length": ("qa", "seq2seq"),
     "dropout": ("seq2seq",),

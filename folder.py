@@ -16,15 +16,16 @@ from pathlib import Path
 from typing import Any
 
 import checkpoint
+import exports
 from errors import InputError, say, unlogged
-from hf import EXPORT_FILES
 
 FORMAT_VERSION = 1  # of run.json, metrics.jsonl and result.json
 LOCK = ".lock"
 SOURCE_CHANGED = "changed since this run began"
 OWN_FILES = [
     f"checkpoints/{checkpoint.PATTERN}",
-    *(f"model/{name}" for name in EXPORT_FILES),
+    f"checkpoints/{checkpoint.SHARDED_PATTERN}/*",
+    *(f"model/{name}" for name in exports.FILES),
     "metrics.jsonl",
     "result.json",
     "run.log",
@@ -42,6 +43,14 @@ def source_files() -> dict[str, str]:
         and (module["__name__"] == "__main__" or dirname(module["__file__"]) == dirname(__file__))
     }
     return {path.name: path.read_text(encoding="utf-8") for path in sorted(paths)}
+
+
+def fresh_folder() -> Path:
+    runs = Path("runs")
+    runs.mkdir(exist_ok=True)
+    path = runs / Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=runs)).name
+    path.chmod(runs.stat().st_mode)
+    return path
 
 
 def refuse_foreign(path: Path | None, overwrite: bool, base_model: str | None = None) -> None:
@@ -79,7 +88,7 @@ def refuse_other_export(name: str | None, output_dir: Path | None, overwrite: bo
     config = final / "config.json"
     if overwrite and config.is_file() and b'"format_version"' in config.read_bytes():
         return
-    for file in filter(Path.exists, (final / name for name in EXPORT_FILES)):
+    for file in exports.files_in(final):
         own = output_dir and output_dir / "model" / file.name
         if not (own and own.exists() and filecmp.cmp(own, file, shallow=False)):
             raise InputError(
@@ -92,13 +101,7 @@ class RunFolder:
     """Only the first rank opens one. `identity` holds all that decides the run's result."""
 
     def __init__(self, path: Path | None, identity: Mapping[str, Any], overwrite: bool):
-        if path is None:
-            Path("runs").mkdir(exist_ok=True)
-            path = Path(
-                "runs",
-                Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="runs")).name,
-            )
-            path.chmod(Path("runs").stat().st_mode)
+        path = path or fresh_folder()
         refuse_foreign(path, overwrite)
         path.mkdir(parents=True, exist_ok=True)
         self.path, self.source = path, source_files()

@@ -31,6 +31,18 @@ def download(repo: str, name: str, cure: str, repo_type: str = "model") -> Path:
         return Path(hf_hub_download(repo, name, repo_type=repo_type))
 
 
+def download_if_present(repo: str, name: str, cure: str) -> Path | None:
+    from huggingface_hub import errors, hf_hub_download
+
+    with _explained(f"fetch {name} of {repo} from the Hugging Face Hub", cure):
+        try:
+            return Path(hf_hub_download(repo, name))
+        except errors.EntryNotFoundError as error:
+            if name == "config.json" and isinstance(error, errors.LocalEntryNotFoundError):
+                raise  # the Hub cannot be reached, and nothing is cached
+            return None
+
+
 def dataset_files(address: str) -> tuple[str, list[str]]:
     """The repository and the files that `hf://datasets/owner/name[/folder or glob]` names."""
     from huggingface_hub import HfApi

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from decoder_tokenizer import DecoderTokenizer
 from model import Transformer
 from tokenizer import Tokenizer
 
@@ -46,7 +47,7 @@ print(tokenizer.decode(model.generate(**inputs)[0]))"""
 
 
 def model_card(
-    model: Transformer, tokenizer: Tokenizer, result: Mapping[str, Any], native: bool
+    model: Transformer, tokenizer: Tokenizer, result: Mapping[str, Any], family: str | None
 ) -> str:
     task = model.task
     if model.encoder:
@@ -55,6 +56,11 @@ def model_card(
         if "[S2S]" in tokenizer.inner.get_vocab():
             example = f"{'[S2S]' if task else '[NLU]'!r} + {example}"
         names = {"val_loss": "Cross-entropy", "rouge_l": "ROUGE-L", "exact": "Exact match"}
+    elif isinstance(tokenizer, DecoderTokenizer):
+        title, tag, usage = "A language model", "text-generation", PIPELINE
+        chat = '[{"role": "user", "content": "Name three rivers."}]'
+        example = f"{chat if tokenizer.template else repr('The river')}, max_new_tokens=64"
+        names = {"val_loss": "Cross-entropy", "perplexity": "Perplexity", "accuracy": "Accuracy"}
     elif task is None:
         title, tag, usage = "A masked language model", "fill-mask", PIPELINE
         example = f'"The capital of France is {tokenizer.special["mask"]}."'
@@ -74,9 +80,9 @@ def model_card(
         tokens=result["tokens"],
         scores="\n".join(f"| {names[key]} | {result[key]:.4f} |" for key in names if key in result),
         usage=usage.format(
-            tag=tag, example=example, trust="" if native else ", trust_remote_code=True"
+            tag=tag, example=example, trust="" if family else ", trust_remote_code=True"
         ),
-        architecture="The architecture is ModernBERT's."
-        if native
+        architecture=f"The architecture is transformers' `{family}`."
+        if family
         else "The architecture is in `model.py` and `layers.py`, its settings in `config.json`.",
     )

@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel, modeling_outputs
 
-from layers import ModelConfig
-from model import Batch, TaskHead, Transformer, unpadded_batch, with_source
+from architecture import ModelConfig
 
 # transformers copies only the files that this one imports itself.
+from layers import Block  # noqa: F401
+from model import Batch, TaskHead, Transformer, unpadded_batch, with_source
 from ops import attend  # noqa: F401
 
 
@@ -154,3 +155,21 @@ class LmsprintForSeq2SeqLM(LmsprintModel, GenerationMixin):  # type: ignore[misc
         decoded = self.model.run_stacks(batch, self.model.geometry(batch), memory=hidden[real])[0]
         logits: Any = padded(self.model.logits(decoded), everywhere)
         return modeling_outputs.Seq2SeqLMOutput(mean_loss(logits, labels), logits)
+
+
+class LmsprintForCausalLM(LmsprintModel, GenerationMixin):  # type: ignore[misc]
+    """It keeps no cache either."""
+
+    def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> Any:  # type: ignore[override]
+        return {"input_ids": input_ids, "attention_mask": kwargs.get("attention_mask")}
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        **_: Any,
+    ) -> Any:
+        logits: Any = self.model.logits(self.hidden_states(input_ids, attention_mask))
+        following = None if labels is None else labels[:, 1:]
+        return modeling_outputs.CausalLMOutput(mean_loss(logits[:, :-1], following), logits)

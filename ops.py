@@ -30,6 +30,7 @@ FLEX_BLOCK = 128
 BAND_BLOCK = 16
 MAX_BANDED_WINDOW = 129  # past this, a band wastes too much work on keys of other documents
 QUERY_CHUNK = 512
+SLIDING_CHUNK = 128  # where keys end with their query, a long chunk is half masked
 
 
 class Layout(NamedTuple):
@@ -75,13 +76,14 @@ def cross_layout(first: Tensor, stop: Tensor, keys: int, flex: bool) -> Layout:
     return Layout(first, stop, block_mask=_block_mask(first, stop, keys) if flex else None)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, dropout: float = 0.0) -> Tensor:
     """Softmax attention over packed documents. Takes and returns (T, H, D). Keys and values may
     have fewer heads, each of which serves a run of the queries' heads."""
     if len(q) != len(layout.first):
         raise ValueError(f"the layout was made for {len(layout.first)} tokens, not {len(q)}")
     group = q.shape[1] // k.shape[1]
     if layout.block_mask is not None:
+        assert not dropout, "flex attention has no dropout"
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
         out: Any = flex_attention(q, k, v, block_mask=layout.block_mask, enable_gqa=group > 1)
         return out[0].transpose(0, 1)
@@ -91,9 +93,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
     if group > 1:
         k, v = (x[:, :, None].expand(-1, -1, group, -1).flatten(1, 2) for x in (k, v))
     if layout.band_mask is not None:
-        return _attend_banded(q, k, v, layout.band_mask)
+        return _attend_banded(q, k, v, layout.band_mask, dropout)
     q, k, v = (x.transpose(0, 1) for x in (q, k, v))
-    return _attend_chunks(q, k, v, layout.first, layout.stop).transpose(0, 1)
+    seed = torch.randint(2**31, (1,)) if dropout else layout.first[:0]
+    return _attend_chunks(q, k, v, layout.first, layout.stop, seed, dropout).transpose(0, 1)
 
 
 def _in_blocks(bound: Tensor, block: int) -> Tensor:
@@ -137,7 +140,7 @@ def _band_mask(first: Tensor, stop: Tensor, reach: int) -> Tensor:
     return _additive_mask(key, first[..., None], stop[..., None], torch.float32)[:, None]
 
 
-def _attend_banded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+def _attend_banded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float) -> Tensor:
     """Narrow windows: a block of queries meets its own keys and `reach` on each side."""
     length, (blocks, _, block, keys) = len(q), mask.shape
     reach = (keys - block) // 2
@@ -150,7 +153,8 @@ def _attend_banded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
         return torch.cat([before, x, after], dim=1)
 
     q, k, v = (x.transpose(1, 2) for x in (split(q), widen(split(k)), widen(split(v))))
-    out = (q @ k.mT + mask).softmax(dim=-1).to(v.dtype) @ v
+    weights = (q @ k.mT + mask).softmax(dim=-1).to(v.dtype)
+    out = (F.dropout(weights, dropout) if dropout else weights) @ v
     return out.transpose(1, 2).flatten(0, 1)[:length]
 
 
@@ -161,7 +165,8 @@ def _chunks(
     firsts, stops = first.tolist(), stop.tolist()
     begin = 0
     while begin < len(firsts):
-        end = min(begin + QUERY_CHUNK, len(firsts))
+        size = SLIDING_CHUNK if q.is_cpu and stops[begin] == begin + 1 else QUERY_CHUNK
+        end = min(begin + size, len(firsts))
         # Ending where a document ends usually saves the mask; short documents share a chunk.
         earliest = begin + QUERY_CHUNK // 8
         end = next((i for i in range(earliest, end) if firsts[i] >= stops[i - 1]), end)
@@ -174,39 +179,55 @@ def _chunks(
         begin = end
 
 
+def _dropper(seed: Tensor, rate: float, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """Draws dropout's factors for each chunk in turn, and the same ones again in backward."""
+    generator = torch.Generator(device).manual_seed(int(seed)) if rate else None
+    return lambda x: torch.empty_like(x).bernoulli_(1 - rate, generator=generator).div_(1 - rate)
+
+
 @torch.library.custom_op(f"{NAMESPACE}::attend_chunks", mutates_args=())
-def _attend_chunks(q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor) -> Tensor:
+def _attend_chunks(
+    q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor, seed: Tensor, dropout: float
+) -> Tensor:
     """Wide windows, on (H, T, D). The loop depends on the documents, so it is one operator, which
     compiles with no graph break. It keeps no weights: the backward pass makes them again."""
     q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-    return torch.cat(
-        [weights @ v[:, keys] for _, keys, weights in _chunks(q, k, first, stop)], dim=1
-    )
+    out, factors = torch.empty_like(q), _dropper(seed, dropout, q.device)
+    for rows, keys, weights in _chunks(q, k, first, stop):
+        out[:, rows] = (weights * factors(weights) if dropout else weights) @ v[:, keys]
+    return out
 
 
 @torch.library.custom_op(f"{NAMESPACE}::attend_chunks_backward", mutates_args=())
-def _attend_chunks_backward(grad: Tensor, saved: list[Tensor]) -> list[Tensor]:
-    grad, q, k, v, first, stop = (x.contiguous() for x in (grad, *saved))
-    wide = torch.promote_types(q.dtype, torch.float32)
-    dq, dk, dv = (
-        torch.empty_like(q),
-        torch.zeros_like(k, dtype=wide),
-        torch.zeros_like(v, dtype=wide),
-    )
+def _attend_chunks_backward(grad: Tensor, saved: list[Tensor], dropout: float) -> list[Tensor]:
+    grad, q, k, v, first, stop, seed = (x.contiguous() for x in (grad, *saved))
+    wide, factors = torch.promote_types(q.dtype, torch.float32), _dropper(seed, dropout, q.device)
+    dq = torch.empty_like(q)
+    dk, dv = torch.zeros_like(k, dtype=wide), torch.zeros_like(v, dtype=wide)
     for rows, keys, weights in _chunks(q, k, first, stop):
-        d_scores = torch._softmax_backward_data(grad[:, rows] @ v[:, keys].mT, weights, -1, q.dtype)
+        d_weights, used = grad[:, rows] @ v[:, keys].mT, weights
+        if dropout:
+            kept = factors(weights)
+            d_weights, used = d_weights * kept, weights * kept
+        d_scores = torch._softmax_backward_data(d_weights, weights, -1, q.dtype)
         dq[:, rows] = d_scores @ k[:, keys]
         dk[:, keys] += d_scores.mT @ q[:, rows]
-        dv[:, keys] += weights.mT @ grad[:, rows]
+        dv[:, keys] += used.mT @ grad[:, rows]
     return [dq, dk.to(q.dtype), dv.to(q.dtype)]
 
 
+def _keep_chunk_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:-1])
+    ctx.dropout = inputs[-1]
+
+
+def _chunk_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return *_attend_chunks_backward(grad, list(ctx.saved_tensors), ctx.dropout), *[None] * 4
+
+
 _attend_chunks.register_fake(lambda q, *_: q.new_empty(q.shape))
-_attend_chunks_backward.register_fake(lambda _, saved: [x.new_empty(x.shape) for x in saved[:3]])
-_attend_chunks.register_autograd(
-    lambda ctx, grad: (*_attend_chunks_backward(grad, list(ctx.saved_tensors)), None, None),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
-)
+_attend_chunks_backward.register_fake(lambda _, xs, rate: [x.new_empty(x.shape) for x in xs[:3]])
+_attend_chunks.register_autograd(_chunk_gradients, setup_context=_keep_chunk_inputs)
 
 # ---------------------------------------------------------------------------- experts
 
@@ -345,42 +366,45 @@ if HAS_TRITON:
             tl.store(row + column, grad, column < VOCAB)
 
 
-def _loss_and_grads(
-    softmax_loss: SoftmaxLoss, inputs: list[Tensor], cap: float, need_grads: bool
-) -> list[Tensor]:
-    """The loss is a plain sum, so each chunk of logits gives its gradients at once and is freed."""
-    hidden, head, bias, labels, weights = inputs
+def logit_chunks(hidden: Tensor, head: Tensor) -> Iterator[slice]:
     at_once = LOGITS_AT_ONCE_CPU if hidden.device.type == "cpu" else LOGITS_AT_ONCE
     size = max(256, at_once // len(head) // 256 * 256)
+    return (slice(start, start + size) for start in range(0, len(hidden), size))
+
+
+def _loss_and_grads(
+    softmax_loss: SoftmaxLoss, inputs: list[Tensor], cap: float, wanted: list[bool]
+) -> list[Tensor]:
+    """The loss is a plain sum, so each chunk of logits gives its gradients at once and is freed.
+    Those that are not `wanted` are empty."""
+    hidden, head, bias, labels, weights = inputs
     matrix, loss = head.to(hidden.dtype), bias.new_zeros(())
     d_hidden, d_head, d_bias = (
-        torch.empty_like(hidden),
-        torch.zeros_like(head),
-        torch.zeros_like(bias),
+        x.new_zeros(x.shape if want else 0) for x, want in zip(inputs, wanted, strict=False)
     )
-    for start in range(0, len(hidden), size):
-        rows = slice(start, start + size)
+    for rows in logit_chunks(hidden, head):
         losses, grad = softmax_loss(hidden[rows] @ matrix.T, bias, labels[rows], weights[rows], cap)
         loss += losses.sum()
-        if need_grads:
+        if wanted[0]:
             d_hidden[rows] = grad @ matrix
+        if wanted[1] and d_head.dtype == grad.dtype:
+            d_head.addmm_(grad.T, hidden[rows])
+        elif wanted[1]:
             d_head += grad.T @ hidden[rows]
+        if wanted[2]:
             d_bias += grad.sum(dim=0, dtype=bias.dtype)
     return [loss, d_hidden, d_head, d_bias]
 
 
-def _loss_and_grads_plain(inputs: list[Tensor], cap: float, need_grads: bool) -> list[Tensor]:
-    return _loss_and_grads(softmax_loss_plain, inputs, cap, need_grads)
-
-
 @torch.library.custom_op(f"{NAMESPACE}::loss_and_grads", mutates_args=())
-def _loss_and_grads_triton(inputs: list[Tensor], cap: float, need_grads: bool) -> list[Tensor]:
-    return _loss_and_grads(softmax_loss_triton, [x.contiguous() for x in inputs], cap, need_grads)
+def _loss_and_grads_triton(inputs: list[Tensor], cap: float, wanted: list[bool]) -> list[Tensor]:
+    return _loss_and_grads(softmax_loss_triton, [x.contiguous() for x in inputs], cap, wanted)
 
 
 @_loss_and_grads_triton.register_fake
-def _(inputs: list[Tensor], cap: float, need_grads: bool) -> list[Tensor]:
-    return [inputs[2].new_empty(()), *(x.new_empty(x.shape) for x in inputs[:3])]
+def _(inputs: list[Tensor], cap: float, wanted: list[bool]) -> list[Tensor]:
+    grads = (x.new_empty(x.shape if want else 0) for x, want in zip(inputs, wanted, strict=False))
+    return [inputs[2].new_empty(()), *grads]
 
 
 def linear_cross_entropy(
@@ -391,21 +415,26 @@ def linear_cross_entropy(
     weights: Tensor,
     cap: float = 0.0,
     kernels: bool = False,
+    softmax_loss: SoftmaxLoss = softmax_loss_plain,
 ) -> Tensor:
     """Sum of weights * cross_entropy(softcap(hidden @ head.T + bias), labels), a chunk at a time.
 
-    hidden (N, width) sets the precision of the products; head (V, width) and bias (V,) are fp32.
+    hidden (N, width) sets the precision of the products, and bias (V,) that of the softmax.
     """
     if bias is None:
         bias = head.new_zeros(len(head))
-    inputs, need_grads = [hidden, head, bias, labels, weights], torch.is_grad_enabled()
-    run = _loss_and_grads_triton if kernels else _loss_and_grads_plain
-    loss, *grads = run([x.detach() for x in inputs], float(cap), need_grads)
+    inputs = [hidden, head, bias, labels, weights]
+    wanted = [torch.is_grad_enabled() and x.requires_grad for x in inputs[:3]]
+    arguments = [x.detach() for x in inputs], float(cap), wanted
+    loss, *grads = (
+        _loss_and_grads_triton(*arguments) if kernels else _loss_and_grads(softmax_loss, *arguments)
+    )
     # Adds zero, with exactly those gradients. A custom autograd function would do the same, but
     # it keeps torch.compile from caching the traced graph.
-    for x, grad in zip(inputs[:3], grads, strict=True) if need_grads else []:
-        tangent = (x * grad).sum()
-        loss = loss + (tangent - tangent.detach())
+    for x, grad, want in zip(inputs, grads, wanted, strict=False):
+        if want:
+            tangent = (x * grad).sum()
+            loss = loss + (tangent - tangent.detach())
     return loss
 
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 import checkpoint
-import hf
+import exports
 import hub
 from corpus import DataFlags
 from errors import InputError, RunError, say
@@ -29,16 +29,23 @@ from model import Transformer
 from optim import Optimizer
 from runtime import World, device_name, peak_flops, process_seconds
 from tokenizer import Tokenizer
+from trackers import TrackerFlags, Trackers
 
 Preset = Literal["smoke", "cpu", "gpu", "base"]
 # A GPU's results are read one step late, when they are ready, so that its queue never runs dry.
 STEPS_UNREAD = {"cuda": 1, "cpu": 0}
 BEST = "best/"  # in a checkpoint, before the names of the best weights so far
+LAYOUT_FLAGS = {  # they spread a step's work, and leave its result as it is
+    "grad_accum_per_device",
+    "micro_batch_size",
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+}
 BAR_FORMAT = "{percentage:3.0f}%|{bar:20}| step {n}/{total}{postfix}, {remaining} left"
 
 
 @dataclass(frozen=True)
-class RunFlags:
+class RunFlags(TrackerFlags):
     """But for the seed, these may all change when a run resumes."""
 
     preset: Preset = "cpu"  # smoke: seconds; cpu: minutes; gpu: the speedrun; base: the original
@@ -56,11 +63,15 @@ class RunFlags:
     compile: bool = True  # use torch.compile
     gradient_checkpointing: bool = False  # save memory by running each block again in backward
     kernels: bool = True  # on a GPU, use the Triton kernels and not their plain twins
+    export: bool = True  # write the model at the end
     final_output_dir: str | None = None  # also copy the export to this folder
     hf_model_name: str | None = None  # upload the export to this Hub repository
 
     def __post_init__(self) -> None:
+        TrackerFlags.__post_init__(self)
         require_positive(self, "keep_checkpoints", "exit_steps")
+        if not self.export and (self.final_output_dir or self.hf_model_name):
+            raise InputError("--final_output_dir and --hf_model_name need an export")
 
     @property
     def output_path(self) -> Path | None:
@@ -70,7 +81,7 @@ class RunFlags:
 def run_identity(settings: Mapping[str, Any], digests: Mapping[str, str]) -> dict[str, Any]:
     """What must stay the same on resuming. Data counts by its digest, wherever it lies."""
     free = {field.name for cls in (RunFlags, DataFlags) for field in dataclasses.fields(cls)}
-    free = (free | {"grad_accum_per_device"}) - {"seed", "valid_tokens"}
+    free = (free | LAYOUT_FLAGS) - {"seed", "valid_tokens"}
     fixed = {f"--{name}": value for name, value in settings.items() if name not in free}
     return fixed | {f"the {name}": digest for name, digest in digests.items()}
 
@@ -98,7 +109,7 @@ class Run:
         settings: Mapping[str, Any],
         digests: Mapping[str, str],
         model: Transformer,
-        optimizer: Optimizer,
+        optimizer: Any,  # an Optimizer, unless a subclass saves another kind
         world: World,
     ):
         self.flags, self.model, self.optimizer, self.world = flags, model, optimizer, world
@@ -117,6 +128,7 @@ class Run:
         self._saved_at, self._saved_step, self._save_overdue = time.monotonic(), 0, False
         self._clock_started = self._earlier_wall_seconds = 0.0
         self._bar: Any = None
+        self._trackers: Trackers | None = None
         self._best_weights: dict[str, Tensor] = {}
 
         self.folder: RunFolder | None = None
@@ -152,6 +164,8 @@ class Run:
             try:
                 if not self.finished:
                     self.folder.log(*([f"stopped: {error!r}"] if error else []))
+                if self._trackers:
+                    self._trackers.close()
             finally:
                 self.folder.close()
 
@@ -163,17 +177,14 @@ class Run:
 
     def resume(self) -> None:
         """Load the newest checkpoint, if there is one, and begin the logs."""
-        found = checkpoint.load_newest(self.path / "checkpoints")
-        if len(set(self.world.gather(found and found[1]["step"]))) > 1:
+        found = self._load()
+        if len(set(self.world.gather(found and found["step"]))) > 1:
             raise InputError(
                 f"the ranks see different checkpoints in {self.path}; put it on a shared file "
                 "system"
             )
         if found:
-            tensors, self.progress = found[0], Progress(**found[1])
-            self.model.load_state_dict({name: tensors[name] for name in self.model.state_dict()})
-            self.optimizer.load_state_dict(tensors)
-            self._best_weights = {k: v for k, v in tensors.items() if k.startswith(BEST)}
+            self.progress = Progress(**found)
             self.resumed_from = self._saved_step = self.progress.step
             self._earlier_wall_seconds = self.progress.wall_seconds
             say(f"resuming {self.path} from step {self.progress.step}")
@@ -184,6 +195,29 @@ class Run:
                 )
         if self.folder:
             self.folder.begin_log(self._settings, self.progress.step)
+            self._trackers = Trackers(self.flags, self.path, self._settings, self.progress.step)
+
+    def _load(self) -> dict[str, Any] | None:
+        """The progress of the checkpoint that was loaded."""
+        found = checkpoint.load_newest(self.path / "checkpoints")
+        if found is None:
+            return None
+        tensors, progress = found
+        self.model.load_state_dict({name: tensors[name] for name in self.model.state_dict()})
+        self.optimizer.load_state_dict(tensors)
+        self._best_weights = {k: v for k, v in tensors.items() if k.startswith(BEST)}
+        return progress
+
+    def _save(self, progress: dict[str, Any]) -> None:
+        optimizer: Optimizer = self.optimizer
+        finite = all(bool(bucket.weights.isfinite().all()) for bucket in optimizer.buckets)
+        self._require_finite(finite, "weights", progress["step"])
+        tensors = optimizer.state_dict()
+        if self.folder:
+            tensors |= self._weights() | self._best_weights
+            checkpoint.save(
+                self.path / "checkpoints", tensors, progress, self.flags.keep_checkpoints
+            )
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -269,10 +303,10 @@ class Run:
             self._bar.update()
 
     def _add_metrics(self, step: int, tokens: int, seconds: float, **metrics: float) -> None:
-        if self.folder:
-            self.folder.add_metrics(
-                {"step": step, "tokens": tokens, "train_seconds": round(seconds, 4), **metrics}
-            )
+        if self.folder and self._trackers:
+            metrics = {"tokens": tokens, "train_seconds": round(seconds, 4), **metrics}
+            self.folder.add_metrics({"step": step, **metrics})
+            self._trackers.log(step, metrics)
 
     def _require_finite(self, finite: bool, what: str, step: int) -> None:
         if not finite:
@@ -343,19 +377,15 @@ class Run:
         ):
             return
         with self.paused():
-            finite = all(bool(bucket.weights.isfinite().all()) for bucket in self.optimizer.buckets)
-            self._require_finite(finite, "weights", step)
-            tensors = self.optimizer.state_dict()
-            if self.folder:
-                tensors |= self._weights() | self._best_weights
-                progress = dataclasses.replace(self.progress, wall_seconds=self._wall_seconds())
-                checkpoint.save(
-                    self.path / "checkpoints", tensors, vars(progress), self.flags.keep_checkpoints
-                )
+            self._save(vars(self.progress) | {"wall_seconds": self._wall_seconds()})
         self._saved_at, self._saved_step, self._save_overdue = time.monotonic(), step, False
 
     def _wall_seconds(self) -> float:
         return self._earlier_wall_seconds + process_seconds()
+
+    @property
+    def interrupted(self) -> bool:
+        return self.stopping and bool(self._agreed_signal)
 
     def report_stop(self) -> int:
         """Returns the exit status: the shell's for a signal, and 0 for --exit_steps."""
@@ -392,10 +422,16 @@ class Run:
 
     def export(self, tokenizer: Tokenizer, result: Mapping[str, Any]) -> None:
         assert self.folder is not None
-        hf.export(self.path / "model", self.model, tokenizer, result, self.folder.source)
-        hf.check_export(self.path / "model", self.model, tokenizer)
-        self.folder.mark_finished()
-        self._publish()
+        if self.flags.export:
+            exports.write(self.path / "model", self.model, tokenizer, result, self.folder.source)
+            exports.check(self.path / "model", self.model, tokenizer)
+        self._finish()
+
+    def _finish(self) -> None:
+        """After --exit_steps, the same command still goes on with the run."""
+        if self.folder and self.progress.step == self.num_steps:
+            self.folder.mark_finished()
+            self._publish()
 
     def report_finished(self) -> None:
         """The run had finished already. Only the copies, which may have failed, are made again."""
@@ -406,7 +442,7 @@ class Run:
 
     def _publish(self) -> None:
         export = self.path / "model"
-        names = [name for name in hf.EXPORT_FILES if (export / name).exists()]
+        names = [path.name for path in exports.files_in(export)]
         final = Path(self.flags.final_output_dir or export).expanduser()
         if final.resolve() != export.resolve():
             final.mkdir(parents=True, exist_ok=True)

@@ -177,6 +177,8 @@ class TokenStream:
         return self._maps[index]
 
     def _checked(self, tokens: np.ndarray, index: int) -> np.ndarray:
+        if tokens.dtype.kind == "i" and tokens.min() < 0:
+            raise InputError(f"{self.shards[index].path} holds a negative id; prepare it again")
         if (largest := int(tokens.max())) >= self.vocab_size:
             raise InputError(
                 f"{self.shards[index].path} holds the id {largest:,}, beyond the tokenizer's "

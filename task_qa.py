@@ -68,6 +68,23 @@ class Cutter:
             for at in range(0, max(1, len(ids) - overlap), room - overlap)
         ]
 
+    def crop(self, question: Question, span: tuple[int, int] | None, room: int) -> Window:
+        """Of the stretches of `room` tokens that hold the answer, the one most like the question.
+        Questions with no answer follow the same rule, so that the choice gives nothing away."""
+        asked = self.tokenizer.encode(question.text)[: self.question_length]
+        ids, spans = self._context(question.context)
+        room = min(room, len(ids), self.head.max_length - len(asked) - self.tokenizer.marks(2))
+        _, kind, counts = np.unique(ids, return_inverse=True, return_counts=True)
+        sums = np.append(0, np.cumsum(np.isin(ids, asked) / counts[kind]))  # rare tokens count more
+        starts = np.arange(len(ids) - room + 1)
+        likeness = sums[starts + room] - sums[starts]
+        if span:
+            inside = np.flatnonzero((spans[:, 1] > span[0]) & (spans[:, 0] < span[1]))
+            likeness += len(ids) * ((starts <= inside[0]) & (starts + room > inside[-1]))
+        at = int(likeness.argmax())
+        tokens = self.tokenizer.frame(asked, ids[at : at + room]).astype(np.int32)
+        return Window(tokens, len(asked) + 2, at, spans[at : at + room])
+
 
 def labelled(windows: Sequence[Window], span: tuple[int, int] | None) -> list[Example]:
     """A window that lacks any part of the answer points at its own first token."""
@@ -209,6 +226,11 @@ class QuestionAnswering(Task):
             places = ((locate(question.context, *one), *one) for one in answers)
             span, text, stated = next((place for place in places if place[0]), (None, "", None))
             made = labelled(own, span)
+            if drop and self.flags.crop_length:
+                crop = self.cutter.crop(question, span, self.flags.crop_length)
+                (cropped,) = labelled([crop], span)
+                whole = not span or (crop.spans[0, 0] <= span[0] and span[1] <= crop.spans[-1, 1])
+                made = [cropped] if whole else made
             if stated is not None and not question.context.startswith(text, stated):
                 moved.append(question.where)
             if len(self.cutter.tokenizer.encode(question.text)) > self.cutter.question_length:

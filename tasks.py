@@ -35,12 +35,13 @@ class TaskFlags(TableFlags):
     class_weights: tuple[str, ...] = ()  # classify: one a class, NAME=WEIGHT, or `balanced`
     pooling: Literal["cls", "mean"] | None = None  # classify: by default the head's own, or mean
     doc_stride: int = 128  # qa: tokens that a window shares with the one before it
+    crop_length: int | None = None  # qa: train on one stretch of this many tokens of each context
     max_answer_length: int = 30  # in tokens, of an answer or of a seq2seq target
     no_answer_threshold: Signed | None = None  # qa: by default, the first validation set's best
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "max_answer_length")
+        require_positive(self, "max_answer_length", "crop_length")
         if self.max_length < 8:
             raise InputError("--max_length must be at least 8, to hold two texts and their marks")
 

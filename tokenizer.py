@@ -22,7 +22,12 @@ HUB_NAMES = {"gpt2": "openai-community/gpt2", "r50k_base": "openai-community/gpt
 GPT2_PATTERN = (
     r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"""
 )
-FRAMES = [("[CLS]", "[SEP]"), ("<s>", "</s>"), ("<bos>", "<eos>")]
+FRAMES = [
+    ("[CLS]", "[SEP]"),
+    ("<s>", "</s>"),
+    ("<bos>", "<eos>"),
+    ("<|begin_of_text|>", "<|end_of_text|>"),
+]
 LONE_SEPARATORS = ["<|begin_of_text|>", "<|endoftext|>", "</s>"]
 SPELLINGS = {"mask": ["[MASK]", "<mask>"], "pad": ["[PAD]", "<pad>"], "sep": ["[SEP]", "</s>"]}
 PART_LENGTH = 2**16  # characters encoded at once
@@ -44,45 +49,56 @@ class Tokenizer:
         inner.no_truncation()
         if getattr(inner.model, "dropout", None):
             inner.model.dropout = None
-        added = {
-            token.content for token in inner.get_added_tokens_decoder().values() if token.special
-        }
-        known = added | {
-            token for token in (*FRAMES[0], "<|endoftext|>") if inner.token_to_id(token) is not None
-        }
-        frames = [*FRAMES, *((token,) for token in LONE_SEPARATORS)]
-        frame = next((frame for frame in frames if known.issuperset(frame)), FRAMES[0])
-        self.special = {"cls": frame[0]} | ({"sep": frame[1]} if len(frame) == 2 else {})
-        for role, spellings in SPELLINGS.items():
-            self.special.setdefault(role, next((s for s in spellings if s in known), spellings[0]))
-        missing = [token for token in self.special.values() if token not in added]
-        inner.add_special_tokens(missing)
-        # A word's token includes the space before it, so in transformers a mask must swallow it.
-        inner.add_special_tokens([AddedToken(self.special["mask"], lstrip=True, normalized=False)])
+        self.special: dict[str, str] = {}  # spellings by role
+        frame = self._complete()
         inner.encode_special_tokens = True  # that is, encode their spellings as ordinary text
 
         ids = inner.get_vocab()
         self.opener: int = ids[frame[0]]
         self.closer: int | None = ids[frame[1]] if len(frame) == 2 else None
-        self.separator: int = ids[self.special["sep"]]
-        self.mask: int = ids[self.special["mask"]]
+        self.separator: int = ids[self.special.get("sep", frame[-1])]
+        self.mask: int = ids[self.special.get("mask", frame[-1])]
         self.unknown: int | None = self._unknown_id()
         self.size: int = max(ids.values()) + 1
         self.padded_size = self.size + -self.size % 256  # whole tiles for the head's products
         self.is_ordinary = np.zeros(self.padded_size, dtype=bool)
         self.is_ordinary[list(ids.values())] = True
-        self.is_ordinary[[i for i, t in inner.get_added_tokens_decoder().items() if t.special]] = (
-            False
-        )
+        self.is_ordinary[list(self.control_tokens())] = False
         self.ordinary_ids = np.flatnonzero(self.is_ordinary)
 
+    def control_tokens(self) -> dict[int, AddedToken]:
+        added = self.inner.get_added_tokens_decoder()
+        return {i: token for i, token in added.items() if token.special}
+
+    def _known(self) -> set[str]:
+        plain = [x for x in (*FRAMES[0], "<|endoftext|>") if self.inner.token_to_id(x) is not None]
+        return {*plain, *(token.content for token in self.control_tokens().values())}
+
+    def _own_frame(self) -> tuple[str, ...] | None:
+        frames, known = [*FRAMES, *((token,) for token in LONE_SEPARATORS)], self._known()
+        return next((frame for frame in frames if known.issuperset(frame)), None)
+
+    def _add_missing(self, tokens: Iterable[str]) -> None:
+        added = {token.content for token in self.control_tokens().values()}
+        self.inner.add_special_tokens([token for token in tokens if token not in added])
+
+    def _complete(self) -> tuple[str, ...]:
+        """Returns the one or two tokens that frame a document."""
+        inner, known, frame = self.inner, self._known(), self._own_frame() or FRAMES[0]
+        self.special = {"cls": frame[0]} | ({"sep": frame[1]} if len(frame) == 2 else {})
+        for role, spellings in SPELLINGS.items():
+            self.special.setdefault(role, next((s for s in spellings if s in known), spellings[0]))
+        self._add_missing(self.special.values())
+        # A word's token includes the space before it, so in transformers a mask must swallow it.
+        inner.add_special_tokens([AddedToken(self.special["mask"], lstrip=True, normalized=False)])
         # So that transformers frames a text as training did.
         start, separator, end = frame[0], self.special["sep"], list(frame[1:])
         inner.post_processor = processors.TemplateProcessing(
             single=[start, "$A", *end],
             pair=[start, "$A", separator, "$B", *end],
-            special_tokens=list({start: self.opener, separator: ids[separator]}.items()),
+            special_tokens=[(x, inner.token_to_id(x)) for x in dict.fromkeys([start, separator])],
         )
+        return frame
 
     def with_special_tokens(self, tokens: list[str | AddedToken]) -> "Tokenizer":
         inner = tokenizers.Tokenizer.from_str(self.inner.to_str())
@@ -180,6 +196,14 @@ class Tokenizer:
 
 def load_tokenizer(name: str) -> Tokenizer:
     """From a tiktoken name, a Hub id, a tokenizer.json, or a folder with a tokenizer's files."""
+    inner, fast = read_tokenizer(name)
+    return Tokenizer(inner, name, fast)
+
+
+def read_tokenizer(
+    name: str, merges: str | None = None
+) -> tuple[tokenizers.Tokenizer, tiktoken.Encoding | None]:
+    """As it is stored. With `merges`, the name is that of a vocab.json."""
     path = Path(name).expanduser()
     if not path.exists():
         if name not in HUB_NAMES and name in tiktoken.list_encoding_names():
@@ -209,13 +233,17 @@ def load_tokenizer(name: str) -> Tokenizer:
     if path.is_dir():
         raise InputError(f"{path} holds neither tokenizer.json nor vocab.json with merges.txt")
     try:
-        if path.name == "vocab.json":
-            inner = _byte_level(models.BPE.from_file(str(path), str(path.with_name("merges.txt"))))
+        if merges or path.name == "vocab.json":
+            merges = merges or str(path.with_name("merges.txt"))
+            inner = _byte_level(models.BPE.from_file(str(path), merges))
+            if (added := path.with_name("added_tokens.json")).is_file():
+                ids = json.loads(added.read_bytes())
+                inner.add_special_tokens(sorted(ids, key=ids.get))
         else:
             inner = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
     except Exception as error:  # tokenizers raises nothing narrower
         raise InputError(f"{path} is not a tokenizer ({error}); give a tokenizer.json") from None
-    return Tokenizer(inner, name)
+    return inner, None
 
 
 def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
@@ -282,7 +310,7 @@ def _as_tiktoken(inner: tokenizers.Tokenizer, spec: dict[str, Any]) -> tiktoken.
     )
 
 
-def _from_tiktoken(name: str) -> Tokenizer:
+def _from_tiktoken(name: str) -> tuple[tokenizers.Tokenizer, tiktoken.Encoding]:
     """tiktoken encodes; its copy in the `tokenizers` format travels with shards and exports."""
     try:
         encoding = tiktoken.get_encoding(name)
@@ -316,4 +344,4 @@ def _from_tiktoken(name: str) -> Tokenizer:
         ]
     )
     inner.add_special_tokens(list(special.values()))
-    return Tokenizer(inner, name, fast=encoding)
+    return inner, encoding

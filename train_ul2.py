@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 import hf
+from architecture import NOT_FLAGS, ModelConfig
 from checkpoint import checksum
 from corpus import Corpus, DataFlags, load_corpus
 from data import RowReader, Shortlists, StepFlags, load, plan_steps, seed_dropout, share
@@ -25,7 +26,7 @@ from denoisers import Control, Mixture, parse_denoisers, with_control_tokens
 from errors import InputError, clean_exit, say
 from flags import Command, build, refuse_together, require_positive
 from folder import refuse_foreign
-from layers import ModelConfig
+from layers import Dropout
 from model import Batch, StepOptions, Transformer
 from optim import OptimFlags, Optimizer, for_trained_weights, refuse_optimizer_conflicts
 from pairs import Pairs, PairShape
@@ -120,7 +121,7 @@ COMMAND = Command(
         **TRAINER_ALIASES,
     },
     refused={
-        "vocab_size": "the tokenizer sets it. --train_bpe N trains a tokenizer of N entries",
+        **NOT_FLAGS,
         "causal": "the decoder always is, and the encoder never",
         **TRAINER_REFUSED,
     },
@@ -220,7 +221,7 @@ class Objective:
         sampled = 0 < flags.sampled_logits < len(self.tokenizer.ordinary_ids)
         return StepOptions(
             shortlist=self._shortlists.draw(step) if sampled else None,
-            dropout=flags.dropout,
+            dropout=Dropout(*[flags.dropout] * 3),
             aux_loss=flags.aux_loss * flags.aux_loss_weight,
         )
 

@@ -32,6 +32,8 @@ WITHOUT_EFFECT = {
     "report_to": "figures go to metrics.jsonl",
     "do_train": "--num_steps 0 only validates",
     "do_eval": "a run always validates",
+    "ddp_timeout": "ranks wait for each other as long as torch's default",
+    "local_rank": "torchrun gives each process its rank",
 }
 
 
@@ -52,6 +54,8 @@ class TrainerFlags:
     report_to: tuple[str, ...] | None = None  # no effect
     do_train: bool = True  # no effect
     do_eval: bool = True  # no effect
+    ddp_timeout: int | None = None  # no effect
+    local_rank: int | None = None  # no effect
 
     def __post_init__(self) -> None:
         require_positive(self, "per_device_train_batch_size", "gradient_accumulation_steps")

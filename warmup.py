@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 import ops
+from architecture import ModelConfig
 from data import Shape, StepFlags, to_device
 from errors import InputError, say
-from layers import ModelConfig
 from model import StepOptions, Transformer
 from optim import Optimizer, orthogonalise
 from run import RunFlags
@@ -122,7 +122,9 @@ def _summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
-def choose_path(model: Transformer, flags: RunFlags, world: World) -> bool:
+def choose_path(
+    model: Transformer, flags: RunFlags, world: World, attention_dropout: float = 0.0
+) -> bool:
     """Sets the model's precision, attention and kernels. Returns whether it can be compiled."""
     on_gpu, native_bf16 = world.device.type != "cpu", world.all(has_fast_bf16(world.device))
     bf16 = flags.precision == "bf16" or (flags.precision == "auto" and native_bf16)
@@ -146,6 +148,9 @@ def choose_path(model: Transformer, flags: RunFlags, world: World) -> bool:
             or _passes(check_experts, "the experts' product", model, world)
         )
     )
+    if attention_dropout:
+        say("warning: flex attention has no dropout; all ranks take a slower path")
+        return False
     model.flex = flags.compile and _passes(check_flex, "flex attention", model, world)
     return model.flex  # on a GPU, SDPA reads the layout on the host, which one graph cannot hold
 
@@ -160,9 +165,8 @@ def micro_batch_rows(model: Transformer, flags: StepFlags, world: World) -> int:
         config, memory = model.config, torch.cuda.get_device_properties(world.device).total_memory
         fixed = 20 * sum(p.numel() for p in model.parameters()) + 4 * ops.LOGITS_AT_ONCE
         per_token: float = 12 * config.model_dim + 3 * config.intermediate_dim * config.topk_experts
-        per_token *= max(config.num_layers, config.encoder_layers) * (
-            1 + bool(config.encoder_layers) / 2
-        )
+        layers = max(config.num_layers, config.encoder_layers) * (1.5 if model.encoder else 1)
+        per_token += (layers - 1) * (config.model_dim if model.recompute else per_token)
         tokens = min(
             tokens, int((0.85 * memory - fixed) / (per_token * model.compute_dtype.itemsize))
         )
@@ -194,7 +198,12 @@ def warm_up(
 ) -> AnyShape:
     """Returns the shape for as many rows as fit. Weights and optimizer state stay as they were."""
     model, world = optimizer.model, optimizer.world
-    compiled, model.recompute = choose_path(model, flags, world), flags.gradient_checkpointing
+    if 0 < (positions := model.config.learned_positions) < steps.row_length:
+        raise InputError(
+            f"--row_length {steps.row_length} passes the {positions} learned positions"
+        )
+    compiled = choose_path(model, flags, world, options.dropout.attention)
+    model.recompute = flags.gradient_checkpointing
     optimizer.warm_up()  # first, so that NCCL takes its buffers while memory is free
     shape = shape_for(micro_batch_rows(model, steps, world))
     while True:

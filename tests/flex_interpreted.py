@@ -14,7 +14,7 @@ from helpers import allowed_pairs, bounds, dense_attention, with_grads
 
 import ops
 import warmup
-from layers import ModelConfig
+from architecture import ModelConfig
 
 torch._inductor.config.cpu_backend = "triton"
 torch._inductor.config.force_disable_caches = True

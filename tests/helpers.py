@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file
 
 import predict
+from architecture import ModelConfig
 from data import BatchShape, Rows
 from errors import clean_exit
-from layers import ModelConfig
 from model import Transformer
 from runtime import World
 

@@ -10,7 +10,7 @@ import predict
 import prepare
 import train_mlm
 import train_ul2
-from layers import ModelConfig
+from architecture import ModelConfig
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "records/README.md"]
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from helpers import random_model
 from torch.testing import assert_close
 
-import hf
+import exports
 from data import BatchShape
 from examples import Example, ExampleReader, infer
 from model import StepOptions, TaskHead
@@ -44,7 +44,10 @@ def test_packed_training_and_inference_equal_one_by_one(kind, pooling):
     model.replace_head(TaskHead(kind, 256, ("a", "b", "c"), pooling))
     model.double()
     examples = [e._replace(place=i % 2 * (kind == "qa")) for i, e in enumerate(made_up(9, 140))]
-    alone, expected = [hf.document_logits(model, torch.from_numpy(e.tokens)) for e in examples], 0
+    alone, expected = (
+        [exports.document_logits(model, torch.from_numpy(e.tokens)) for e in examples],
+        0,
+    )
     for e, logits in zip(examples, alone, strict=True):
         if kind == "qa":
             expected += e.weight * F.cross_entropy(

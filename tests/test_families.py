@@ -8,11 +8,12 @@ import transformers
 from helpers import losses, refusal, run_main
 from torch.testing import assert_close
 
-import families
+import exports
 import hf
 import predict
 import train_mlm
 from errors import InputError
+from weights import Naming
 
 IDS = torch.randint(4, 300, (40,), generator=torch.Generator().manual_seed(0))
 
@@ -41,10 +42,10 @@ def test_logits_and_gradients_equal_transformers_both_ways(modernbert, tmp_path,
     expected = theirs(IDS[None], labels=IDS[None])
     expected.loss.backward()
     model, tokenizer = hf.load_model(str(folder))
-    logits = hf.document_logits(model, IDS)
+    logits = exports.document_logits(model, IDS)
     assert_close(logits, expected.logits[0], atol=1e-4, rtol=0)
 
-    hf.export(tmp_path / "out", model, tokenizer, {"parameters": 1, "tokens": 1}, {})
+    exports.write(tmp_path / "out", model, tokenizer, {"parameters": 1, "tokens": 1}, {})
     assert not list((tmp_path / "out").glob("*.py"))
     again = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "out")
     assert_close(again(IDS[None]).logits, expected.logits)
@@ -53,7 +54,9 @@ def test_logits_and_gradients_equal_transformers_both_ways(modernbert, tmp_path,
     for param in model.parameters():
         param.data = param.grad
     grads = {name: param.grad for name, param in theirs.named_parameters()}
-    assert_close(families.weights_to_theirs(model), grads, atol=1e-5, rtol=0)
+    assert_close(
+        dict(Naming(model).to_theirs(model.get_parameter, torch.float32)), grads, atol=1e-5, rtol=0
+    )
 
 
 def test_modernbert_base_gives_transformers_logits(from_hub, monkeypatch):
@@ -67,7 +70,7 @@ def test_modernbert_base_gives_transformers_logits(from_hub, monkeypatch):
     theirs = transformers.AutoModelForMaskedLM.from_pretrained(name).requires_grad_(False)
     expected = theirs(ids[None]).logits[0]
     # Logits reach 60. transformers' own two attention paths differ by 4e-4 in the worst of them.
-    error = (hf.document_logits(model, ids) - expected).abs()
+    error = (exports.document_logits(model, ids) - expected).abs()
     assert len(ids) > 129 and error.max() < 1.5e-3 and error.mean() < 2e-5
 
     # With its way of rounding, in the angles and in attention, nothing else differs.
@@ -85,7 +88,7 @@ def test_modernbert_base_gives_transformers_logits(from_hub, monkeypatch):
 
     monkeypatch.setattr(model, "rotation", rotation)
     monkeypatch.setattr("layers.attend", fused_attention)
-    assert_close(hf.document_logits(model, ids), expected, atol=1e-4, rtol=0)
+    assert_close(exports.document_logits(model, ids), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +115,7 @@ def test_models_tuned_elsewhere_load_with_their_heads(modernbert, tmp_path, toke
         tokenizer.save(tmp_path / auto)
     model, _ = hf.load_model(str(tmp_path / auto))
     assert (model.task.labels, model.task.pooling) == (("no", "yes"), "cls")
-    assert_close(hf.document_logits(model, IDS), theirs(IDS[None]).logits)
+    assert_close(exports.document_logits(model, IDS), theirs(IDS[None]).logits)
     bare, _ = hf.load_model(str(tmp_path / "AutoModel"), needs_head=False)
     assert_close(
         bare.state_dict(), hf.load_model(str(tmp_path / "AutoModel"), False)[0].state_dict()

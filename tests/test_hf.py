@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from stand_in_hub import TOKEN
 from torch.testing import assert_close
 
-import hf
+import exports
 import predict
 from errors import RunError
 from model import unpadded_batch
@@ -37,7 +37,7 @@ def exported(tmp_path, tokenizer):
     model = random_model(
         vocab_size=512, layer_pattern="LG", local_window=16, neighbours=1, head_bias=True
     )
-    hf.export(tmp_path / "export", model, tokenizer, RESULT, {})
+    exports.write(tmp_path / "export", model, tokenizer, RESULT, {})
     return tmp_path / "export", model
 
 
@@ -80,7 +80,7 @@ def test_the_check_notices_a_wrong_export(exported, tokenizer):
     folder, model = exported
     model.head_bias.data += 0.1
     with pytest.raises(RunError, match="is off by"):
-        hf.check_export(folder, model, tokenizer)
+        exports.check(folder, model, tokenizer)
 
 
 def test_predict_agrees_with_the_fill_mask_pipeline(finished_run, capsys):

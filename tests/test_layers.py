@@ -8,9 +8,10 @@ import transformers
 from helpers import random_model
 from torch.testing import assert_close
 
+from architecture import ModelConfig
 from denoisers import Control, with_control_tokens
 from generation import Sampling, generate
-from layers import Context, ModelConfig
+from layers import Context
 from model import StepOptions, Transformer, router_loss
 from pairs import Pairs, PairShape
 from train_ul2 import ROT5

@@ -17,8 +17,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import ops
 import train_mlm
 import warmup
+from architecture import ModelConfig
 from data import BatchShape, StepFlags, load, noise
-from layers import ModelConfig
 from model import Transformer
 from optim import Optimizer
 from run import RunFlags
