@@ -29,10 +29,12 @@ RATE = 1e-5
 
 
 def random_modernbert(tokenizer: Tokenizer, layers: int, width: int) -> Transformer:
-    sizes = tokenizer.padded_size, layers, width, max(1, width // 64)
     return Transformer(
         ModelConfig(
-            *sizes,
+            vocab_size=tokenizer.padded_size,
+            num_layers=layers,
+            model_dim=width,
+            num_attention_heads=max(1, width // 64),
             **FAMILIES["modernbert"].fixed,
             intermediate_dim=width * 3 // 2,
             layer_pattern="GLL",

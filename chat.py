@@ -16,13 +16,13 @@ from errors import InputError
 CHATML_MARKS = "<|im_start|>", "<|im_end|>"
 
 
-def chatml(user: str = "user", assistant: str = "assistant") -> str:
-    """The template, with these names for the two roles."""
+def chatml(user: str = "user", assistant: str = "assistant", end: str = "'<|im_end|>'") -> str:
+    """The template, with these names for the two roles, and this expression after a message."""
     names = json.dumps({"system": "system", "user": user, "assistant": assistant})
     return (
         "{% for message in messages %}"
         f"{{{{ '<|im_start|>' + {names}.get(message.role, message.role) + '\\n' }}}}"
-        "{{ message.content + '<|im_end|>\\n' }}{% endfor %}"
+        f"{{{{ message.content + {end} + '\\n' }}}}{{% endfor %}}"
         f"{{% if add_generation_prompt %}}{{{{ '<|im_start|>{assistant}\\n' }}}}{{% endif %}}"
     )
 
@@ -96,9 +96,9 @@ class Chat:
             _refuse(f"{type(error).__name__}: {error}")
 
     def _encode(self, text: str) -> list[int]:
-        spelled = self.tokenizer.inner.id_to_token
+        spelled = {i: token for token, i in self.ids.items()}
         text = re.sub(self.special, lambda found: f"{self.secret}a{self.ids[found[0]]};", text)
-        text = re.sub(rf"{self.secret}h(\d+);", lambda found: spelled(int(found[1])), text)
+        text = re.sub(rf"{self.secret}h(\d+);", lambda found: spelled[int(found[1])], text)
         ids: list[int] = []
         for i in self.aliased.encode(text, add_special_tokens=False).ids:
             if i in self.meaning:
@@ -106,7 +106,7 @@ class Chat:
             elif self.tokenizer.is_ordinary[i] or i == self.tokenizer.unknown:
                 ids.append(i)
             else:  # the vocabulary also holds this special token as a plain piece
-                ids += self.tokenizer.encode(spelled(i)).tolist()
+                ids += self.tokenizer.encode(spelled[i]).tolist()
         return ids
 
     def _parts(self, messages: Sequence[Message]) -> Iterator[str]:

@@ -97,10 +97,10 @@ def load_corpus(
                 f"--tokenizer {flags.tokenizer} is not the base model's; drop the flag"
             )
         tokenizer = tokenizer or chosen
-    valid_files = _find(flags.valid_data)
+    valid_files = find_corpus_files(flags.valid_data)
     if flags.train_data:
         train_files, origin = (
-            _without(_find(flags.train_data), valid_files),
+            without_validation(find_corpus_files(flags.train_data), valid_files),
             " ".join(flags.train_data),
         )
     elif flags.default_data == "docstrings":
@@ -127,14 +127,14 @@ def load_corpus(
                 "--train_data"
             )
         tokenizer = tokenizer or theirs
-    tokenizer = tokenizer or _default_tokenizer(train_files, flags)
+    tokenizer = tokenizer or default_tokenizer(train_files, flags)
 
-    train = _stream(train_files, tokenizer, flags)
+    train = token_stream(train_files, tokenizer, flags)
     if valid_files:
-        valid = _stream(valid_files, tokenizer, flags)
+        valid = token_stream(valid_files, tokenizer, flags)
         held_out = " ".join(flags.valid_data) or valid_files[0].name
     else:
-        train, valid, held_out = _hold_out(train, tokenizer.opener, flags.valid_tokens)
+        train, valid, held_out = hold_out_documents(train, tokenizer.opener, flags.valid_tokens)
     digests = {
         "training data": train.scan(),
         "validation data": valid.scan(),
@@ -149,7 +149,7 @@ def load_corpus(
     return Corpus(tokenizer, train, valid, description, digests)
 
 
-def _find(patterns: Sequence[str]) -> list[Path]:
+def find_corpus_files(patterns: Sequence[str]) -> list[Path]:
     """Files; of a `save_to_disk` folder, those that its index lists."""
     files: list[Path] = []
     for pattern in patterns:
@@ -162,7 +162,7 @@ def _find(patterns: Sequence[str]) -> list[Path]:
     return list({file.resolve(): file for file in files}.values())
 
 
-def _without(train_files: list[Path], valid_files: list[Path]) -> list[Path]:
+def without_validation(train_files: list[Path], valid_files: list[Path]) -> list[Path]:
     valid = {path.resolve() for path in valid_files}
     rest = [path for path in train_files if path.resolve() not in valid]
     if not rest:
@@ -187,7 +187,7 @@ def _download(
     return files, valid_files
 
 
-def _default_tokenizer(files: list[Path], flags: DataFlags) -> Tokenizer:
+def default_tokenizer(files: list[Path], flags: DataFlags) -> Tokenizer:
     """For shards, the one saved beside them. Small presets train a BPE on raw text."""
     if arrows := [path for path in files if suffix(path) == ".arrow"]:
         raise InputError(f"{arrows[0].parent} holds ids; name the --tokenizer that made them")
@@ -212,7 +212,7 @@ def _default_tokenizer(files: list[Path], flags: DataFlags) -> Tokenizer:
     return tokenizer
 
 
-def _stream(files: list[Path], tokenizer: Tokenizer, flags: DataFlags) -> TokenStream:
+def token_stream(files: list[Path], tokenizer: Tokenizer, flags: DataFlags) -> TokenStream:
     paths = [path for path in files if suffix(path) == ".bin"]
     arrows = [path for path in files if suffix(path) == ".arrow"]
     raw = [path for path in files if suffix(path) not in (".bin", ".arrow")]
@@ -268,7 +268,9 @@ def _cached(cache: Path, kind: str, key: str, fill: Callable[[Path], object]) ->
     return folder
 
 
-def _hold_out(stream: TokenStream, opener: int, most: int) -> tuple[TokenStream, TokenStream, str]:
+def hold_out_documents(
+    stream: TokenStream, opener: int, most: int
+) -> tuple[TokenStream, TokenStream, str]:
     """Split at the document start nearest to 98% of the stream, within its second half."""
     if len(stream) < 4:
         raise InputError(

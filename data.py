@@ -41,6 +41,11 @@ class Rows(NamedTuple):
     def take(self, start: int, stop: int) -> "Rows":
         return Rows._make(None if array is None else array[start:stop] for array in self)
 
+    def filled_to(self, count: int) -> "Rows":
+        """With rows that weigh nothing."""
+        more = (0, count - len(self.tokens)), (0, 0)
+        return Rows._make(None if array is None else np.pad(array, more) for array in self)
+
 
 @dataclass(frozen=True)
 class StepFlags:

@@ -30,7 +30,8 @@ class DecoderTokenizer(Tokenizer):
     ):
         self.roles, self.template = roles, template
         super().__init__(inner, name)
-        self.stops = list(dict.fromkeys([inner.token_to_id(self.special["eos"]), *stops]))
+        self.eos: int = inner.token_to_id(self.special["eos"]) or 0
+        self.stops = list(dict.fromkeys([self.eos, *stops]))
         sample = inner.encode("a")
         self.prefix = sample.ids[: [*sample.special_tokens_mask, 0].index(0)]
 
@@ -64,8 +65,9 @@ class DecoderTokenizer(Tokenizer):
         known = {token.content for token in self.control_tokens().values()}
         inner.add_special_tokens([token for token in added if token not in known])
         # A template that spells eos_token goes on meaning the old one.
-        kept = eos is None or "eos_token" in (template or self.template or "")
-        roles = self.special | ({} if kept else {"eos": inner.id_to_token(eos)})
+        roles = dict(self.special)
+        if eos is not None and "eos_token" not in (template or self.template or ""):
+            roles["eos"] = inner.id_to_token(eos) or ""
         stops = [*self.stops, *([] if eos is None else [eos])]
         return DecoderTokenizer(inner, self.name, roles, template or self.template, stops)
 

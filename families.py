@@ -217,8 +217,8 @@ def shared_settings(stored: Mapping[str, Any], where: str) -> dict[str, Any]:
     family = FAMILIES[stored["model_type"]]
     activation, mlps = family.activation
     allowed = {name: [value, None] for name, value in family.only.items()} | {activation: [*mlps]}
-    for name, values in allowed.items():
-        if stored.get(name, values[0]) not in values:
+    for name, choices in allowed.items():
+        if stored.get(name, choices[0]) not in choices:
             raise InputError(f"{where}: {name} = {stored[name]} is not implemented")
     values = {ours: stored.get(name, default) for name, (ours, default) in family.same.items()}
     values["intermediate_dim"] = values["intermediate_dim"] or 4 * values["model_dim"]

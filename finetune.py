@@ -1,4 +1,5 @@
 """Fine-tune an encoder to classify or to answer questions, or an encoder-decoder to rewrite text.
+For decoders, see `python finetune.py --task instruction --help`, or `--task gpt`.
 
 python finetune.py --task classify --base_model answerdotai/ModernBERT-base --train_data train.csv
 python finetune.py --task qa --base_model runs/wiki --train_data train.json --valid_data dev.json
@@ -43,7 +44,7 @@ AUX_LOSS = 0.001  # keeps the experts of a model that has them in use
 
 @dataclass(frozen=True)
 class Finetune(OptimFlags, StepFlags, TaskFlags, RunFlags):
-    task: Literal["classify", "qa", "seq2seq"] = "classify"  # what to learn
+    task: Literal["classify", "qa", "seq2seq"] = "classify"  # or, for a decoder, gpt or instruction
     tokenizer: str | None = None  # only checked: the base model brings its own
     valid_loss_every: int | None = None  # steps between validations; by default up to four a run
     metric: Metric | None = None  # that picks the export; by default accuracy, F1 or ROUGE-L
@@ -67,7 +68,7 @@ class Finetune(OptimFlags, StepFlags, TaskFlags, RunFlags):
     @property
     def options(self) -> StepOptions:
         return StepOptions(
-            dropout=Dropout(*[self.dropout] * 3),
+            dropout=Dropout(self.dropout, self.dropout, self.dropout),
             aux_loss=AUX_LOSS,
             head_dropout=self.head_dropout,
             label_smoothing=self.label_smoothing,
@@ -187,6 +188,8 @@ def configure(words: Sequence[str]) -> Finetune:
     if not flags.train_data and (flags.num_steps or not flags.valid_data):
         raise InputError("give --train_data, or --valid_data with --num_steps 0 to evaluate only")
     config = hf.load_config(flags.base_model)
+    if config.is_decoder:
+        raise InputError(f"{flags.base_model} is a decoder; give --task gpt or --task instruction")
     if bool(config.encoder_layers) != (flags.task == "seq2seq"):
         needed = "an encoder-decoder" if flags.task == "seq2seq" else "an encoder"
         raise InputError(f"--task {flags.task} needs {needed}, which {flags.base_model} is not")
@@ -341,7 +344,21 @@ def finetune(flags: Finetune, world: World) -> int:
     return 0
 
 
+def is_for_a_decoder(words: Sequence[str]) -> bool:
+    """By its task, or else by a flag that every command of Megatron-LLM's has."""
+    flags = COMMAND.glance([word for word in words if word != "-h"])
+    if "task" in flags:
+        return "".join(flags["task"]).lower() in ("gpt", "instruction")
+    return bool(flags.keys() & {"data_type", "data_path", "train_data_path", "model_name"})
+
+
 def main(words: Sequence[str]) -> int:
+    if is_for_a_decoder(words):
+        import finetune_decoder  # torch's parallel engines take seconds to import
+
+        settled = finetune_decoder.configure(words)
+        with start_world() as world:
+            return finetune_decoder.finetune(*settled, world)
     flags = configure(words)
     with start_world() as world:
         return finetune(flags, world)

@@ -18,6 +18,7 @@ from errors import InputError
 
 Flags = TypeVar("Flags")
 Signed = NewType("Signed", float)  # a flag of any other number cannot be negative
+Spelled = list[tuple[str, list[str]]]  # flags as they were written, each with its words
 BOOLEANS = {"true": True, "false": False}
 
 
@@ -34,8 +35,18 @@ class Command:
 
     def parse(self, words: Sequence[str]) -> dict[str, Any]:
         """The values that the user gave, by flag name. Flags override a config file."""
+        path, in_file, typed = self._split(words)
+        return self._resolve(in_file, f"{path}: ") | self._resolve(typed, "")
+
+    def glance(self, words: Sequence[str]) -> dict[str, list[str]]:
+        """Each flag's words, unchecked: enough to tell which command they are meant for."""
+        _, in_file, typed = self._split(words)
+        return {name.replace("-", "_").rpartition(".")[2]: value for name, value in in_file + typed}
+
+    def _split(self, words: Sequence[str]) -> tuple[str, Spelled, Spelled]:
+        """A config file, its flags, and those of the command line."""
         bare: list[str] = []
-        flags: list[tuple[str, list[str]]] = []
+        flags: Spelled = []
         for word in words:
             if word.startswith("--"):
                 name, has_value, value = word[2:].partition("=")
@@ -47,10 +58,10 @@ class Command:
         files = bare + [path for name, paths in flags if name == "config" for path in paths or [""]]
         if len(files) > 1:
             raise InputError(f"expected one config file at most, then flags; got {' '.join(files)}")
-        given = self._resolve(_read_config(files[0]), f"{files[0]}: ") if files else {}
-        return given | self._resolve([flag for flag in flags if flag[0] != "config"], "")
+        typed = [flag for flag in flags if flag[0] != "config"]
+        return (files[0], _read_config(files[0]), typed) if files else ("", [], typed)
 
-    def _resolve(self, flags: Sequence[tuple[str, list[str]]], where: str) -> dict[str, Any]:
+    def _resolve(self, flags: Spelled, where: str) -> dict[str, Any]:
         known = {
             name: (group, kind)
             for group, cls in self.groups.items()
@@ -85,16 +96,25 @@ class Command:
         print(self.about.strip())
         for group, cls in self.groups.items():
             print(f"\n{group} flags, with their defaults:")
-            source = "".join(inspect.getsource(base) for base in cls.__mro__[:-1])
+            helps = comments(cls)
             for flag in dataclasses.fields(cls):
                 if flag.name not in self.refused:
-                    comment = re.search(rf"^ +{flag.name}:.*?  # (.*)$", source, re.MULTILINE)
                     default = _show((defaults or {}).get(flag.name, flag.default))
-                    print(f"  {f'--{flag.name} {default}':38} {comment[1] if comment else ''}")
+                    print(f"  {f'--{flag.name} {default}':38} {helps[flag.name]}")
         if self.aliases:
             print("\nother names:")
             print("\n".join(f"  --{old:36} --{new}" for old, new in self.aliases.items()))
         sys.exit(0)
+
+
+def comments(cls: type) -> dict[str, str]:
+    """Each flag's help."""
+    source = "".join(inspect.getsource(base) for base in cls.__mro__[:-1])
+    found = {
+        flag.name: re.search(rf"^ +{flag.name}:.*?  # (.*)$", source, re.MULTILINE)
+        for flag in dataclasses.fields(cls)
+    }
+    return {name: comment[1] if comment else "" for name, comment in found.items()}
 
 
 def build(cls: type[Flags], values: Mapping[str, Any]) -> Flags:
@@ -165,7 +185,7 @@ def _convert(words: list[str], kind: Any, flag: str) -> Any:
     return kind(number)
 
 
-def _read_config(path: str) -> list[tuple[str, list[str]]]:
+def _read_config(path: str) -> Spelled:
     """A JSON object as flags. Groups may be nested objects or dotted names."""
     try:
         config = json.loads(Path(path).read_bytes())  # as bytes, a BOM and UTF-16 are recognised

@@ -35,9 +35,12 @@ Preset = Literal["smoke", "cpu", "gpu", "base"]
 # A GPU's results are read one step late, when they are ready, so that its queue never runs dry.
 STEPS_UNREAD = {"cuda": 1, "cpu": 0}
 BEST = "best/"  # in a checkpoint, before the names of the best weights so far
-LAYOUT_FLAGS = {  # they spread a step's work, and leave its result as it is
+LAYOUT_FLAGS = {  # they say where work and files lie, and leave the result as it is
     "grad_accum_per_device",
     "micro_batch_size",
+    "memory_gib",
+    "test_data",
+    "merge_file",
     "tensor_model_parallel_size",
     "pipeline_model_parallel_size",
 }
@@ -123,7 +126,7 @@ class Run:
             "digests": digests,
             "hardware": self.hardware,
         }
-        self._pending: deque[tuple[int, int, Tensor, Any]] = deque()
+        self._pending: deque[tuple[int, int, Tensor, Any, dict[str, float]]] = deque()
         self._own_signal = self._agreed_signal = 0
         self._saved_at, self._saved_step, self._save_overdue = time.monotonic(), 0, False
         self._clock_started = self._earlier_wall_seconds = 0.0
@@ -261,7 +264,7 @@ class Run:
         yield
         self._start_clock()
 
-    def sum_step(self, loss_and_weight: Tensor, tokens: int) -> Tensor:
+    def sum_step(self, loss_and_weight: Tensor, tokens: int, **metrics: float) -> Tensor:
         """Count a step, given this rank's sums, and return its weight over all ranks.
 
         The wishes to stop and to save travel in the same collective, so all ranks act together.
@@ -278,13 +281,13 @@ class Run:
             copied = torch.cuda.current_stream().record_event()
         self.progress.step += 1
         self.progress.tokens += tokens
-        self._pending.append((self.progress.step, self.progress.tokens, on_host, copied))
+        self._pending.append((self.progress.step, self.progress.tokens, on_host, copied, metrics))
         self._read_steps(leave=STEPS_UNREAD[self.world.device.type])
         return totals[1]
 
     def _read_steps(self, leave: int) -> None:
         while len(self._pending) > leave:
-            step, tokens, totals, copied = self._pending.popleft()
+            step, tokens, totals, copied, metrics = self._pending.popleft()
             if copied is not None:
                 copied.synchronize()
             loss, weight, interrupted, terminated, overdue = totals.tolist()
@@ -294,7 +297,7 @@ class Run:
             self._save_overdue |= overdue > 0
             seconds = self.progress.train_seconds + time.perf_counter() - self._clock_started
             if weight > 0:
-                self._add_metrics(step, tokens, seconds, train_loss=loss / weight)
+                self._add_metrics(step, tokens, seconds, train_loss=loss / weight, **metrics)
                 self._bar.set_postfix_str(
                     f"loss {loss / weight:.3f}, {tokens / seconds:,.0f} tokens/s", refresh=False
                 )

@@ -190,7 +190,7 @@ class Seq2Seq(Task):
             for ids, own in zip(
                 written, losses.cpu().split(pairs.target_lengths.tolist()), strict=True
             ):
-                yield as_text(ids, self.control).strip(), own.sum().item()
+                yield as_text(ids, self.control.tokenizer).strip(), own.sum().item()
 
     def score(self, outputs: Mapping[str, list[Any]]) -> dict[str, Scores]:
         scores = {}
@@ -217,4 +217,7 @@ def rewrite(
     sources = [framed_source(text, control, model.task.max_length) for text in texts]
     written = generate(model, control, [ids for ids, _ in sources], sampling)
     for (_, cut), ids in zip(sources, written, strict=True):
-        yield {"text": as_text(ids, control).strip(), **({"truncated": True} if cut else {})}
+        yield {
+            "text": as_text(ids, control.tokenizer).strip(),
+            **({"truncated": True} if cut else {}),
+        }

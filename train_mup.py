@@ -69,7 +69,7 @@ class Train(OptimFlags, StepFlags, DataFlags, RunFlags):
 
 
 # fmt: off
-GPT2 = FAMILIES["gpt2"].fixed | dict(
+GPT2: dict[str, Any] = FAMILIES["gpt2"].fixed | dict(
     mlp="gelu_tanh", norm_eps=1e-5, init="gpt2",
     use_mup=True, readout_zero_init=True, query_zero_init=True,
 )
@@ -312,7 +312,9 @@ def run_tool(name: str, words: Sequence[str], world: World) -> int:
     if world.size > 1:
         raise InputError(f"run `train_mup.py {name}` without torchrun; a sweep uses every GPU")
     module = mup_check if name == "check" else mup_sweep
-    command = replace(COMMAND, about=module.__doc__, groups={name: TOOLS[name], **COMMAND.groups})
+    command = replace(
+        COMMAND, about=module.__doc__ or "", groups={name: TOOLS[name], **COMMAND.groups}
+    )
     given = parse(words, command)
     own: Any = build(TOOLS[name], given)
     given = {flag: value for flag, value in given.items() if flag not in vars(own)}

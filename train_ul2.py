@@ -221,7 +221,7 @@ class Objective:
         sampled = 0 < flags.sampled_logits < len(self.tokenizer.ordinary_ids)
         return StepOptions(
             shortlist=self._shortlists.draw(step) if sampled else None,
-            dropout=Dropout(*[flags.dropout] * 3),
+            dropout=Dropout(flags.dropout, flags.dropout, flags.dropout),
             aux_loss=flags.aux_loss * flags.aux_loss_weight,
         )
 

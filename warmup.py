@@ -242,8 +242,8 @@ def warm_up(
     return shape
 
 
-def describe_path(model: Transformer) -> str:
+def describe_path(model: Transformer, by_blocks: bool = False) -> str:
     precision = "bf16" if model.compute_dtype == torch.bfloat16 else "fp32"
-    compiled = "compiled" if "loss" in vars(model) else "uncompiled"
+    compiled = "compiled" if by_blocks or "loss" in vars(model) else "uncompiled"
     attention = "flex attention" if model.flex else "blocked SDPA"
     return f"{precision}, {compiled}, {attention}, {'Triton' if model.kernels else 'plain'} kernels"

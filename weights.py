@@ -2,6 +2,7 @@
 process needs room for a whole model."""
 
 import json
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -69,7 +70,8 @@ class WeightFiles(Mapping[str, Tensor]):
                 beside = False
             if not (files and beside):
                 raise InputError(f"{index} does not list files in its own folder; fetch it again")
-        self.paths, self.homes = [required_file(name, file) for file in files], {}
+        self.paths = [required_file(name, file) for file in files]
+        self.homes: dict[str, Path] = {}
         for path in self.paths:
             try:
                 with safe_open(path, "pt") as file:
@@ -89,6 +91,25 @@ class WeightFiles(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self.homes)
+
+    @property
+    def is_narrow(self) -> bool:
+        """Stored in 16 bits."""
+        name = max(self.homes)
+        with safe_open(self.homes[name], "pt") as file:
+            return file.get_slice(name).get_dtype() in ("BF16", "F16")
+
+    @property
+    def digest(self) -> str:
+        """Of samples at even spaces, as every rank asks and the files may be huge."""
+        crc = 0
+        for path in self.paths:
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for start in range(0, size, max(2**16, size // 64)):
+                    file.seek(start)
+                    crc = zlib.crc32(file.read(2**16), crc)
+        return f"{crc:08x}"
 
 
 def save_weights(folder: Path, weights: Weights, sizes: Iterable[int]) -> None:

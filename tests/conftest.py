@@ -12,7 +12,8 @@ os.environ["HF_MODULES_CACHE"] = f"{SCRATCH.name}/modules"
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
-from helpers import documents, run_main, write_jsonl  # noqa: E402
+from helpers import chats, documents, run_main, write_jsonl, write_records  # noqa: E402
+from released import save_decoder  # noqa: E402
 from stand_in_hub import StandInHub  # noqa: E402
 
 import prepare  # noqa: E402
@@ -80,6 +81,19 @@ def modernbert(tmp_path_factory, tokenizer):
     model.save_pretrained(folder)
     tokenizer.save(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory, tokenizer):
+    """Tied, with grouped heads. Its vocabulary is just its tokenizer's."""
+    return save_decoder(
+        tmp_path_factory.mktemp("llama"), "llama", tokenizer, tie_word_embeddings=True
+    )
+
+
+@pytest.fixture(scope="session")
+def chat_file(tmp_path_factory):
+    return write_records(tmp_path_factory.mktemp("chats") / "chats.jsonl", chats(200))
 
 
 @pytest.fixture(scope="session")

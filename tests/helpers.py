@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -186,3 +187,37 @@ def with_grads(function, *inputs):
     out = function(*inputs)
     upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out.dtype)
     return [x.detach().double() for x in (out, *torch.autograd.grad(out, inputs, upstream))]
+
+
+def chats(count, seed=0):
+    """The reply to a pair's first word is its second. Some have a second turn, or a system's."""
+    rng, made = random.Random(seed), []
+    for i in range(count):
+        messages = [{"role": "system", "content": "The mill watches."}] * (i % 5 == 0)
+        for _ in range(1 + (i % 3 == 0)):
+            first, second = rng.choice(PAIRS).split()
+            asked = " ".join([*rng.choices(VERBS, k=rng.randint(1, 6)), first])
+            messages += [
+                {"role": "user", "content": asked},
+                {"role": "assistant", "content": second},
+            ]
+        made.append({"messages": messages})
+    return made
+
+
+def write_records(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def write_indexed(prefix, sequences, dtype="<u2", code=8):
+    """As Megatron's format is described, independently of our reader."""
+    lengths = np.array([len(sequence) for sequence in sequences], "<i4")
+    offsets = (np.cumsum(lengths, dtype="<i8") - lengths) * np.dtype(dtype).itemsize
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(lengths), len(lengths) + 1)
+    borders = np.arange(len(lengths) + 1, dtype="<i8")
+    Path(f"{prefix}.idx").write_bytes(
+        header + lengths.tobytes() + offsets.tobytes() + borders.tobytes()
+    )
+    Path(f"{prefix}.bin").write_bytes(np.concatenate(sequences).astype(dtype).tobytes())
+    return prefix

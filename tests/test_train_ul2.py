@@ -299,7 +299,10 @@ def test_a_span_keeps_its_space_under_sentencepiece():
     inner.decoder = tokenizers.decoders.Metaspace()
     control = Control(with_control_tokens(Tokenizer(inner, "made up"), 1, False))
     ids = np.array([control.sentinels[0], 1, 1])
-    assert (as_text(ids, control), as_text(ids, control, goes_on=True)) == ("sea sea", " sea sea")
+    assert (as_text(ids, control.tokenizer), as_text(ids, control.tokenizer, True)) == (
+        "sea sea",
+        " sea sea",
+    )
 
 
 def test_rouge_l_on_lins_example():

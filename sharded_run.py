@@ -1,0 +1,164 @@
+"""A run whose model is spread over ranks: its checkpoints, and its export."""
+
+import json
+import shutil
+import warnings
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
+from torch import Tensor
+
+import checkpoint
+import exports
+from data import BatchShape, Rows, share, to_device
+from errors import InputError, RunError, say
+from memory import host_memory
+from run import Run
+from sharded_adamw import ShardedAdamW
+from stage import local
+from tokenizer import Tokenizer
+from weights import Naming
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"  # written last, so a folder without one is no checkpoint
+
+
+def _crc32(path: Path) -> str:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            crc = zlib.crc32(block, crc)
+    return f"{crc:08x}"
+
+
+class ShardedRun(Run):
+    """Its `model` is on the meta device, and only describes the whole. Each rank writes its parts
+    to a safetensors file, and any layout reads what it needs from those."""
+
+    optimizer: ShardedAdamW
+
+    def _checksums(self, folder: Path) -> dict[str, str]:
+        files = self.world.gather(sorted(folder.glob("*.safetensors")))[0]
+        own = {
+            files[i].name: _crc32(files[i])
+            for i in share(range(len(files)), self.world)
+            if files[i].exists()
+        }
+        return {name: crc for part in self.world.gather(own) for name, crc in part.items()}
+
+    def _transfer(self, action: Callable[..., Any], **storage: Any) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # that one process has no process group
+            group, alone = self.world.host_group, self.world.size == 1
+            action(self.optimizer.state(), **storage, process_group=group, no_dist=alone)
+
+    def _saved(self) -> list[Path]:
+        found = checkpoint.checkpoints(self.path / "checkpoints", checkpoint.SHARDED_PATTERN)
+        return [folder for folder in found if (folder / MANIFEST).exists()]
+
+    def _save(self, progress: dict[str, Any]) -> None:
+        finite = all(bool(local(p).isfinite().all()) for p in self.optimizer.params.values())
+        self._require_finite(self.world.all(finite), "weights", progress["step"])
+        folder = self.path / "checkpoints" / f"step_{progress['step']:06}.sharded"
+        if self.folder:
+            for other in folder.parent.glob(checkpoint.SHARDED_PATTERN):
+                if other == folder or not (other / MANIFEST).exists():  # damaged, or a killed run's
+                    shutil.rmtree(other)
+        self.world.gather(None)
+        try:
+            self._transfer(
+                dcp.save,
+                storage_writer=dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True),
+            )
+        except dcp.CheckpointException as error:
+            raise RunError(
+                f"cannot write {folder} ({next(iter(error.failures.values()))[0]}); free some "
+                "space "
+                "and run the same command"
+            ) from None
+        self.world.gather(None)
+        files = self._checksums(folder)
+        if self.folder:
+            manifest = {"format_version": FORMAT_VERSION, "progress": progress, "crc32": files}
+            checkpoint.write_json(folder / MANIFEST, manifest)
+            saved = self._saved()
+            for old in saved[: saved.index(folder) + 1][: -self.flags.keep_checkpoints]:
+                (old / MANIFEST).unlink()
+                shutil.rmtree(old)
+
+    def _load(self) -> dict[str, Any] | None:
+        saved, *others = self.world.gather(self._saved())
+        if any(other != saved for other in others):
+            raise InputError(
+                f"the ranks see different checkpoints in {self.path}; put it on a shared file "
+                "system"
+            )
+        for folder in reversed(saved):
+            files = self._checksums(folder)
+            try:
+                manifest = json.loads((folder / MANIFEST).read_bytes())
+                if manifest["format_version"] > FORMAT_VERSION:
+                    raise InputError(
+                        f"{folder} was written by a newer lmsprint; update to resume it"
+                    )
+                progress = manifest["progress"] if manifest["crc32"] == files else None
+            except (ValueError, KeyError, TypeError):
+                progress = None
+            if progress:
+                self._transfer(dcp.load, storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
+                return progress
+            say(f"warning: {folder} is damaged; trying the checkpoint before it")
+        if saved:
+            raise InputError(
+                f"every checkpoint in {saved[0].parent} is damaged; delete them to start again"
+            )
+        return None
+
+    def export(
+        self, tokenizer: Tokenizer, result: Mapping[str, Any], dtype: torch.dtype = torch.float32
+    ) -> None:
+        """All ranks call this. The first gathers and writes one tensor at a time."""
+        engine, naming, folder = self.optimizer.engine, Naming(self.model), self.path / "model"
+
+        def fetch(name: str) -> Tensor:
+            return engine.fetch(name, naming.shapes[name])
+
+        if self.flags.export:
+            if self.folder:
+                exports.write(
+                    folder, self.model, tokenizer, result, self.folder.source, fetch, dtype
+                )
+            for name in (
+                [] if self.folder else [n for names in naming.table.values() for n in names]
+            ):
+                fetch(name)
+            self._check(folder, tokenizer)
+        self._finish()
+
+    def _check(self, folder: Path, tokenizer: Tokenizer) -> None:
+        """No rank has all the logits, so each token's loss is compared."""
+        engine, tokens = self.optimizer.engine, exports.probe(self.model, tokenizer)
+        ids, rounded = tokens.numpy()[None], engine.stage.compute_dtype != torch.float32
+        rows = Rows(ids[:, :-1], ids[:, 1:] < 0, ids[:, 1:], np.ones(ids[:, 1:].shape))
+        (batch,) = BatchShape(1, len(tokens) - 1, (len(tokens) - 1,)).batches(rows)
+        engine.stage.compute_dtype = torch.float32  # weights may still be rounded, on either side
+        scores = engine.scores(to_device(batch, self.world.device))
+        found = self.world.gather(None if scores is None else scores[0, : len(tokens) - 1].cpu())
+        if not self.folder:
+            return
+        if 8 * self.parameters > host_memory():
+            say(
+                f"exported to {folder}, which is too large to load again here, and so is not "
+                "checked"
+            )
+            return
+        logits, through = exports.reloaded_logits(folder, self.model, tokens)
+        reloaded = F.cross_entropy(logits[:-1], tokens[1:], reduction="none")
+        error = (reloaded - next(live for live in found if live is not None)).abs().mean().item()
+        exports.require_close(folder, error, 0.2 if rounded else 1e-3, through)
