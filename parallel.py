@@ -235,7 +235,9 @@ class Engine:
 
     def copies_of(self, name: str) -> int:
         """How many ranks hold each element of a parameter."""
-        param = self.stage.get_parameter(name)
-        split = isinstance(param, DTensor) and "tensor" in (param.device_mesh.mesh_dim_names or ())
+        param, copies = self.stage.get_parameter(name), self.layout.data * self.layout.tensor
+        if isinstance(param, DTensor):
+            for size, placement in zip(param.device_mesh.shape, param.placements, strict=True):
+                copies //= 1 if placement.is_replicate() else size
         tied = name == "embedding.weight" and self._tied_group is not None
-        return (1 if split else self.layout.tensor) * (2 if tied else 1)
+        return copies * (2 if tied else 1)

@@ -100,6 +100,7 @@ def predicted(capsys, *flags):
 
 def refusal(capsys, script, *words):
     """The one message with which a script ends with status 2."""
+    capsys.readouterr()
     with pytest.raises(SystemExit) as stop, clean_exit():
         run_main(script, *words)
     out, err = capsys.readouterr()
@@ -123,7 +124,7 @@ def launch(script, *words, ranks=None, env=None, status=0, cwd=None):
         cwd=cwd,
         timeout=600,
     )
-    assert done.returncode == status, done.stderr[-4000:]
+    assert done.returncode == status, done.stderr[-9000:]
     return done
 
 

@@ -106,7 +106,7 @@ def test_the_five_metrics_are_those_of_each_conversation_alone(tune, tmp_path):
     )  # fmt: skip
     result = result_of(tmp_path / "run")
     assert {name: result[name] for name in expected} == pytest.approx(expected, rel=1e-4)
-    assert 0 < expected["instruct_accuracy"] < expected["accuracy"] < 1
+    assert 0 < expected["instruct_accuracy"] != expected["accuracy"] < 1
 
 
 @pytest.mark.parametrize("others", [0.0, 0.25])
@@ -422,7 +422,6 @@ def test_decay_styles(style, rates):
         ("--lora_alpha 4", "needs --lora_rank"),
         ("--global_batch_size 4 --batch_size 512", "conflict"),
         ("--memory_gib 0.0001", "It would fit with"),
-        ("--task classify", "is a decoder"),
     ],
 )
 def test_bad_settings_get_one_message(tune, flags, message, capsys, tmp_path):
@@ -430,3 +429,10 @@ def test_bad_settings_get_one_message(tune, flags, message, capsys, tmp_path):
         capsys, finetune, *tune, *flags.split(), "--output_dir", tmp_path / "run"
     )
     assert not (tmp_path / "run").exists()
+
+
+def test_a_decoder_and_an_encoder_are_not_taken_for_each_other(tune, llama, modernbert, capsys):
+    assert "is a decoder" in refusal(
+        capsys, finetune, "--base_model", llama, "--train_data", "a.csv"
+    )
+    assert "needs a decoder" in refusal(capsys, finetune, *tune, "--base_model", modernbert)

@@ -165,7 +165,6 @@ def test_counted_flops_equal_torchs_count():
     )
     with FlopCounterMode(display=False) as counter:
         model(batch).backward()
-    attention = 4 * 3 * 2 * (2 * 64 * 64 * 32)  # inside an operator that the counter does not know
-    assert (
-        64 * model.flops_per_token(0.25, 64, StepOptions()) == counter.get_total_flops() + attention
-    )
+    # The counter knows neither attention's operator nor the head's gradient, added in place.
+    unseen = 4 * 3 * 2 * (2 * 64 * 64 * 32) + 2 * 16 * 32 * 64
+    assert 64 * model.flops_per_token(0.25, 64, StepOptions()) == counter.get_total_flops() + unseen

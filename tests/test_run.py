@@ -10,7 +10,7 @@ import torch
 from helpers import command, exported_weights, losses, refusal, run_main
 from torch.testing import assert_close
 
-import hf
+import exports
 import optim
 import run
 import train_mlm
@@ -146,7 +146,7 @@ def test_a_failed_export_loses_neither_result_nor_training(
     tmp_path, smoke, finished_run, monkeypatch
 ):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(hf, "export", lambda *_: 1 / 0)
+        patch.setattr(exports, "write", lambda *_: 1 / 0)
         run_main(train_mlm, *smoke, "--output_dir", tmp_path)
     first = json.loads((tmp_path / "result.json").read_text())
     run_main(train_mlm, *smoke, "--output_dir", tmp_path)
