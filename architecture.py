@@ -79,6 +79,11 @@ class ModelConfig:
             raise ValueError("--rope_kept takes two wavelengths, the shorter first")
         if self.parallel_norms > 2 or (self.parallel_norms and self.encoder_layers):
             raise ValueError("--parallel_norms is 0, 1 or 2, and 0 in an encoder-decoder")
+        zero_inputs = self.readout_zero_init and self.tie_head and not self.learned_positions
+        if zero_inputs and self.init == "gpt2":
+            raise ValueError(
+                "--readout_zero_init needs learned positions or an untied head, or nothing learns"
+            )
         if self.bias and self.num_experts > 1:
             raise ValueError("--bias and --num_experts conflict: experts have no biases")
         if (self.head_size or 0) % 4:

@@ -6,6 +6,7 @@
 A stage that fails is reported, and the rest go on. `--preset smoke` rehearses it on a CPU.
 """
 
+import json
 import os
 import tempfile
 import threading
@@ -25,6 +26,7 @@ from torch import Tensor
 import ops
 import train_mlm
 from bench_classify import classify_speed, random_modernbert
+from bench_instruction import instruction_speed, random_llama
 from bench_speed import side_by_side
 from contestants import (
     Ours,
@@ -35,6 +37,7 @@ from contestants import (
     peer_of_same_shape,
     seconds,
 )
+from contestants_gpt import OursGpt, fastest_gpt2
 from contestants_ul2 import OursUl2, t5_of_same_size
 from corpus import Corpus
 from errors import InputError, say
@@ -58,7 +61,9 @@ class Gpu:
 def synthetic_corpus(folder: Path, vocab: int) -> Corpus:
     """Zipf's frequencies, in documents whose lengths are log-normal around 600 tokens."""
     words = tokenizers.models.WordLevel({f"w{i}": i for i in range(vocab)}, "w0")
-    tokenizer, rng = Tokenizer(tokenizers.Tokenizer(words), "synthetic"), np.random.default_rng(0)
+    inner = tokenizers.Tokenizer(words)
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer, rng = Tokenizer(inner, "synthetic"), np.random.default_rng(0)
     tokens = (vocab ** rng.random(80 * vocab)).astype(np.int64) % vocab
     starts = rng.lognormal(6.4, 1, len(tokens) // 100).cumsum().astype(np.int64)
     tokens[starts[starts < len(tokens)]] = tokenizer.opener
@@ -91,6 +96,7 @@ class Stages:
             torch.compile, dynamic=False, backend="inductor" if self.on_gpu else "eager"
         )
         self.ours: Ours | None = None
+        self.folder = folder
 
     def randn(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.world.device)
@@ -259,6 +265,21 @@ class Stages:
         for row in side_by_side(ours, t5_of_same_size(ours), self.world, 3, 1):
             yield {"recipe": "ul2, top-1 of 4 experts"} | row
 
+    def gpt(self) -> Results:
+        ours = OursGpt({"preset": self.flags.preset, "num_layers": 2}, self.corpus, self.world)
+        for row in side_by_side(ours, fastest_gpt2(ours, False), self.world, 3, 1):
+            yield {"recipe": "gpt, 2 layers"} | row
+
+    def instruction(self) -> Results:
+        """A small Llama on one device. Lengths are about Dolly's."""
+        rng, path = np.random.default_rng(0), self.folder / "chats.jsonl"
+        lengths = rng.lognormal(4 if self.on_gpu else 2, 1, (2000 if self.on_gpu else 100, 2))
+        records = [{"input": "w1 " * a, "output": "w2 " * (b + 1)} for a, b in lengths.astype(int)]
+        path.write_text("".join(json.dumps(record) + "\n" for record in records))
+        base = random_llama(self.folder / "llama", self.corpus.tokenizer, 4, self.config.model_dim)
+        precision = "bf16" if self.dtype == torch.bfloat16 else "fp32"
+        yield from instruction_speed(base, [str(path)], precision, 3, self.world)
+
     def peer(self) -> Results:
         """Uncompiled first, so that there is a figure if its compilation runs out of time."""
         assert self.ours is not None, "the step did not run"
@@ -309,6 +330,8 @@ def gpu(flags: Gpu, world: World) -> Results:
             stages.classifier,
             stages.ul2,
             stages.peer,
+            stages.gpt,
+            stages.instruction,
         ):
             try:
                 yield from stage()

@@ -1,7 +1,8 @@
 """Throughput and memory beside transformers' ModernBERT of the same shape and precision.
 
 Also how time grows with the micro-batch, the speed of the loader and of prepare.py, that of
-fine-tuning a classifier on --labelled_data, and that of UL2 beside T5.
+fine-tuning a classifier on --labelled_data and a decoder on --instruction_data, and that of UL2
+beside T5 and of muP's GPT beside GPT-2.
 """
 
 import itertools
@@ -17,6 +18,7 @@ import torch.nn.functional as F
 
 import train_mlm
 from bench_classify import classify_speed, random_modernbert
+from bench_instruction import instruction_speed, random_llama
 from contestants import (
     Contestant,
     Ours,
@@ -28,6 +30,7 @@ from contestants import (
     peer_of_same_shape,
     seconds,
 )
+from contestants_gpt import OursGpt, fastest_gpt2
 from contestants_ul2 import OursUl2, t5_of_same_size
 from corpus import Corpus, DataFlags, load_corpus
 from data import BatchShape, RowReader, plan_steps
@@ -42,7 +45,7 @@ from task_classify import Classify
 from tasks import TaskFlags
 from tokenizer import load_tokenizer
 
-Part = Literal["step", "scaling", "loader", "prepare", "classify", "ul2"]
+Part = Literal["step", "scaling", "loader", "prepare", "classify", "ul2", "gpt", "instruction"]
 PREPARE_BYTES = 2**25  # of input files, as they lie on disk
 
 
@@ -55,6 +58,8 @@ class Speed(DataFlags):
     batch_sizes: tuple[int, ...] = (32768, 8192)  # tokens a step, at each length
     labelled_data: tuple[str, ...] = ()  # for the classifier
     base_model: str | None = None  # a ModernBERT for it; by default a random one of the size above
+    instruction_data: tuple[str, ...] = ()  # conversations
+    base_decoder: str | None = None  # to tune on them; by default a random Llama of the size above
     rounds: int = 3  # turns that each side takes
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # of both models
     compile: bool = True  # ours, and the peer if that makes it faster
@@ -244,6 +249,37 @@ def ul2(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
         yield {"recipe": "ul2"} | row
 
 
+def gpt(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
+    """GPT-2 under muP, with AdamW and the whole softmax, at the same length and batch size."""
+    settings = {
+        "preset": "base",
+        "num_layers": flags.num_layers,
+        "model_dim": flags.model_dim,
+        "size_per_head": min(64, flags.model_dim),
+        "unified_dropout": 0,
+        "row_length": flags.lengths[0],
+        "batch_size": max(flags.lengths[0], flags.batch_sizes[-1]),
+        "precision": flags.precision,
+        "compile": flags.compile,
+    }
+    ours, repeats = OursGpt(settings, corpus, world), 10 if world.device.type == "cuda" else 1
+    for row in side_by_side(ours, fastest_gpt2(ours, flags.compile), world, flags.rounds, repeats):
+        yield {"recipe": "gpt"} | row
+
+
+def instruction(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
+    if not flags.instruction_data:
+        yield {"part": "instruction", "skipped": "it needs --instruction_data"}
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        base = flags.base_decoder or random_llama(
+            Path(folder), corpus.tokenizer, flags.num_layers, flags.model_dim
+        )
+        yield from instruction_speed(
+            base, flags.instruction_data, flags.precision, flags.rounds, world
+        )
+
+
 def speed(flags: Speed, world: World) -> Iterator[dict[str, Any]]:
     corpus = load_corpus(flags, 10**8)
     say(corpus.description)
@@ -254,6 +290,8 @@ def speed(flags: Speed, world: World) -> Iterator[dict[str, Any]]:
         "prepare": prepare,
         "classify": classify,
         "ul2": ul2,
+        "gpt": gpt,
+        "instruction": instruction,
     }
     for part in flags.parts:
         yield from parts[part](flags, corpus, world)

@@ -290,7 +290,7 @@ def fastest_peer(
     return best
 
 
-def peak_bytes(contestant: Contestant, world: World) -> int:
+def peak_bytes(contestant: Any, world: World) -> int:
     """The most tensor memory that a step holds at once, weights and optimizer state included."""
     if world.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()

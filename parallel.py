@@ -171,14 +171,15 @@ class Engine:
     def backward(self, batches: Sequence[Batch]) -> Tensor:
         """Adds the gradients, averaged over the copies. Returns this rank's part of the sums of
         loss and weight. Every rank has the same number of micro-batches, in every step."""
-        stage, numbers, losses = self.stage, torch.arange(float(len(batches))), []
+        stage, losses = self.stage, []
         stage.batches = batches
         if self.layout.pipeline == 1:
-            for number in numbers:
-                losses.append(stage(number, number).sum())
+            for number in range(len(batches)):
+                losses.append(stage(None, number).sum())
                 losses[-1].backward()
         else:
             self._schedule = self._schedule or self._pipeline(batches)
+            numbers = torch.arange(float(len(batches)))  # it splits tensors, and cannot split ours
             inputs = [numbers] if stage.is_first else []
             self._schedule.step(
                 *inputs, number=numbers, target=numbers, losses=losses, return_outputs=False
@@ -198,7 +199,7 @@ class Engine:
         if not stage.is_first:
             dist.recv(x, rank - self._ranks_apart)
         with torch.compiler.set_stance("force_eager"):
-            x = stage(x, torch.zeros(1), scoring=True)
+            x = stage(x, 0, scoring=True)
         if not stage.is_last:
             dist.send(x.contiguous(), rank + self._ranks_apart)
         return x if self.reports else None

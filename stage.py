@@ -66,6 +66,14 @@ class Stage(Transformer):
             if isinstance(module, Linear):
                 module.stackable = False  # at these sizes, stacking costs a copy and gains nothing
 
+    def compile_blocks(self, backend: Any = "inductor") -> None:
+        """They share their code, so one compilation serves all, and FSDP's hooks stay outside."""
+        torch._dynamo.config.recompile_limit = 256  # a dropout rate by depth needs one a layer
+        for block in (block for block in self.blocks if not isinstance(block, Elsewhere)):
+            vars(block)["forward"] = torch.compile(
+                block.forward, fullgraph=True, dynamic=False, backend=backend
+            )
+
     def table(self, name: str) -> tuple[Tensor, int]:
         """This rank's rows of the embedding or the head, and the id of the first."""
         rows = local(self.get_submodule(name).get_parameter("weight"))
@@ -114,7 +122,7 @@ class Stage(Transformer):
         losses, grad, _ = self._split_softmax(logits + bias, labels)
         return losses * weights, grad.mul_(weights[:, None]).to(logits.dtype)
 
-    def forward(self, x: Tensor, number: Tensor, scoring: bool = False) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Any, number: int | Tensor, scoring: bool = False) -> Tensor:  # type: ignore[override]
         """Of the micro-batch `number`. The first stage ignores `x`. With `scoring`, the last gives
         (2, targets): their losses, and whether each was the likeliest token."""
         batch = self.batches[int(number)]

@@ -81,10 +81,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
     "cpu": dict(
         num_layers=2, model_dim=128, hp_tune_base_width=64, size_per_head=32,
-        initializer_range=0.08, output_mult=2.0, sampled_logits=1024,
+        initializer_range=0.04, output_mult=4.0, sampled_logits=1024,
         num_steps=1500, row_length=128, batch_size=2048, valid_loss_every=500,
-        lr_hidden=0.015, lr_embed=0.01, lr_scalar=0.01, muon_momentum=0.9,
-        adam_beta2=0.99, warmup_fraction=0.0, cooldown_fraction=0.6,
+        lr_hidden=0.015, lr_embed=0.005, lr_scalar=0.01, muon_momentum=0.9,
+        adam_beta2=0.99, warmup_fraction=0.05, cooldown_fraction=0.6,
     ),
     "gpu": dict(  # GPT-2 small, with Mu-scaling's multiplier and initial values
         num_layers=12, model_dim=768, initializer_range=0.05, output_mult=5.0,
@@ -130,6 +130,7 @@ def parse(words: Sequence[str], command: Command = COMMAND) -> dict[str, Any]:
     given = without_trainers_blanks(command, [w for w in words if w not in ("--help", "-h")])
     given.setdefault("preset", "gpu" if torch.cuda.is_available() else "cpu")
     command.exit_if_help(words, GPT2 | PRESETS[given["preset"]] | given)
+    refuse_optimizer_conflicts(given)
     return given
 
 
@@ -139,7 +140,6 @@ def settle(given: dict[str, Any]) -> tuple[Train, ModelConfig]:
     refuse_together(given, "train_bpe", "tokenizer", "base_model")
     shape = [field.name for field in dataclasses.fields(ModelConfig)]
     refuse_together(given, "base_model", *shape, "size_per_head", "mlp_ratio", "config_name")
-    refuse_optimizer_conflicts(given)
     values = GPT2 | PRESETS[given["preset"]] | from_mu_scaling(given) | given
     if given.get("base_model"):
         config = hf.load_config(given["base_model"])
@@ -156,6 +156,8 @@ def settle(given: dict[str, Any]) -> tuple[Train, ModelConfig]:
         )
     if values["rope"] == "none":
         values.setdefault("learned_positions", flags.row_length)
+    elif values.get("tie_head", True):  # else every input would be zero
+        values["readout_zero_init"] = given.get("readout_zero_init", False)
     inner = round(flags.mlp_ratio * values["model_dim"])
     return flags, build(
         ModelConfig, values | {"num_attention_heads": heads, "intermediate_dim": inner}
@@ -286,12 +288,12 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
         if run.finished:
             run.report_finished()
             return 0
-        epochs = plan[-1].stop / objective.reader.rows_per_epoch if plan else 0.0
+        epochs = [rows.stop / objective.reader.rows_per_epoch for rows in [range(0), *plan]]
         say(corpus.description)
         scaled = (
             f"muP at {config.width_ratio:g} times the base width" if config.use_mup else "no muP"
         )
-        run.announce(f"{epochs:.1%} of the corpus, {scaled}")
+        run.announce(f"{epochs[-1]:.1%} of the corpus, {scaled}")
         shape = warm_up(optimizer, flags, flags, objective.shape, objective.options(0))
         valid = validation_batches(valid_rows, shape.rows * shape.row_length, world)
         evaluate(model, valid[:1], world)  # compiles it
@@ -301,7 +303,9 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
         if run.folder and not run.interrupted:
             perplexity = math.exp(min(700.0, run.progress.val_loss or 0.0))
             flops = objective.flops_per_token(model)
-            result = run.write_result(flops, epochs=epochs, perplexity=perplexity)
+            result = run.write_result(
+                flops, epochs=epochs[run.progress.step], perplexity=perplexity
+            )
             run.export(corpus.tokenizer, result)
             print(json.dumps(result))
         return run.report_stop() if run.stopping else 0

@@ -194,13 +194,21 @@ def test_ul2_races_t5_under_one_scorer(tmp_path, corpus, shard_folder):
     assert row["rival"] == bench_race.T5_PEER and row["our loss"] <= row["loss"]
 
 
-def test_speed_measures_every_part(tmp_path, shard_folder, capsys):
+def test_speed_measures_every_part(tmp_path, shard_folder, chat_file, capsys):
     words = "--train_data", shard_folder.parent / "text.jsonl", "--tokenizer", shard_folder
     words += "--labelled_data", write_tsv(tmp_path / "t.tsv", reviews(99)), "--rounds", 1
     sizes = "--lengths 32 256 --model_dim 64 --batch_sizes 256 256 --compile false"
-    rows = rows_of(tmp_path, "speed", *words, *sizes.split())
-    ours, peer, long_ours, _, scaling, loader, prepare, packed, padded, ul2, t5 = rows
-    for own, other, unit in [(packed, padded, "examples/s"), (ul2, t5, "tokens/s")]:
+    rows = rows_of(tmp_path, "speed", *words, *sizes.split(), "--instruction_data", chat_file)
+    ours, peer, long_ours, _, scaling, loader, prepare, packed, padded, *rest = rows
+    ul2, t5, gpt, gpt2, tuned, theirs = rest
+    assert tuned["times the peer"] == pytest.approx(
+        tuned["real tokens/s"] / theirs["real tokens/s"]
+    )
+    for own, other, unit in [
+        (packed, padded, "examples/s"),
+        (ul2, t5, "tokens/s"),
+        (gpt, gpt2, "tokens/s"),
+    ]:
         ratio = own[unit]["median"] / other[unit]["median"]
         assert own["times the peer"]["median"] == pytest.approx(ratio)
     assert ours["times the peer"]["median"] == pytest.approx(
@@ -219,7 +227,16 @@ def test_the_gpu_command_rehearses_on_two_cpu_ranks(tmp_path):
     launch("bench.py", "gpu", "--preset", "smoke", "--json", tmp_path / "gpu.json", ranks=2)
     rows = json.loads((tmp_path / "gpu.json").read_text())["rows"]
     assert [row["passed"] for row in rows if "check" in row] == [True] * 7
-    tables = {"check", "kernel", "ranks", "profile", "classifier", "recipe", "length"}
+    tables = {
+        "check",
+        "kernel",
+        "ranks",
+        "profile",
+        "classifier",
+        "recipe",
+        "length",
+        "instructions",
+    }
     assert {next(iter(row)) for row in rows} == tables
 
 
@@ -230,6 +247,6 @@ def test_the_gpu_command_reports_a_wrong_kernel_and_goes_on(tmp_path, monkeypatc
     )
     rows = rows_of(tmp_path, "gpu", "--preset", "smoke", "--minutes", 600, status=1)
     assert [row["check"] for row in rows if row.get("passed") is False] == ["Muon's kernel"]
-    assert rows[-1]["model"] == "transformers"
+    assert rows[-1]["instructions"] == "transformers"
     capsys.readouterr()
     assert "found no GPU" in refusal(capsys, bench, "gpu")

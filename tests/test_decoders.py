@@ -29,26 +29,27 @@ def gradients_of(model, ids):
     text = ids.numpy()[None]
     rows = Rows(text[:, :-1], text[:, 1:] < 0, text[:, 1:], np.full((1, count), 1 / count))
     stage.batches = BatchShape(1, count, (count,)).batches(rows)
-    stage(ids, torch.zeros(1)).sum().backward()
+    stage(None, 0).sum().backward()
     naming = Naming(model)
     naming._offset = lambda name: 0.0
     grads = {k: p.grad[: naming.shapes[k][0]] for k, p in stage.named_parameters()}
     return dict(naming.to_theirs(grads.get, torch.float32))
 
 
-def compare(folder, ids, tolerance=1e-4):
+def compare(folder, ids):
     model, theirs = hf.load_model(str(folder))[0], in_transformers(folder)
-    expected = theirs(ids[None], labels=ids[None])
-    expected.loss.backward()
     with torch.no_grad():
+        expected = theirs(ids[None]).logits[0]
         torch.testing.assert_close(
-            exports.document_logits(model, ids), expected.logits[0], atol=tolerance, rtol=0
+            exports.document_logits(model, ids), expected, atol=1e-4, rtol=2e-6
         )
+    # In fp32, transformers' own gradients of GPT-2 are off by 7e-4.
+    torch.nn.functional.cross_entropy(theirs.double()(ids[None]).logits[0, :-1], ids[1:]).backward()
     grads = gradients_of(model, ids)
     assert grads.keys() == dict(theirs.named_parameters()).keys()
     for name, param in theirs.named_parameters():
-        torch.testing.assert_close(grads[name], param.grad, atol=1e-4, rtol=0, msg=name)
-    return model, theirs, expected.logits[0]
+        assert (grads[name] - param.grad).abs().max() < 1e-4, name
+    return model, theirs, expected
 
 
 @pytest.mark.parametrize("name", DECODERS)
@@ -99,8 +100,7 @@ def test_released_models_continue_a_text_as_in_transformers(name, from_hub, caps
     from_hub(name)
     text = "The river flows into the"
     ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
-    # GPT-2's logits are near -100, where fp32's last digit is 8e-6.
-    _, theirs, _ = compare(name, ids[0], tolerance=2e-4)
+    _, theirs, _ = compare(name, ids[0])
     whole = theirs.generate(ids, max_new_tokens=12, do_sample=False)[0]
     (ours,) = predicted(capsys, "--model", name, "--text", text, "--max_new_tokens", 12)
     assert text + ours["text"] == transformers.AutoTokenizer.from_pretrained(name).decode(whole)

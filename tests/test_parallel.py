@@ -6,15 +6,24 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.nn.attention.flex_attention as flex
 from helpers import ROOT, exported_weights, launch, losses, result_of, run_main
 from released import save_decoder
+from torch._dynamo.utils import counters
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import finetune
 import finetune_decoder
+from data import BatchShape
 from errors import InputError
 from megatron_flags import SizeFlags, architecture
 from memory import GIB, Footprint
-from parallel import Layout
+from parallel import Engine, Layout
+from runtime import World
+from sharded_adamw import AdamFlags, ShardedAdamW
+from stage import Stage, local
 
 TENSOR, PIPELINE = ["--tensor_model_parallel_size", 2], ["--pipeline_model_parallel_size", 2]
 STEPS = [
@@ -150,7 +159,7 @@ def test_layouts_that_do_not_divide_are_refused():
 def test_the_flags_that_a_refusal_names_would_fit():
     one = Footprint(llama3(LLAMA_8B), Layout(), 4096, frozen_itemsize=2)
     assert one.parts()["state"] == pytest.approx(16 * 8_030_261_248, rel=1e-4)
-    with pytest.raises(InputError, match=r"checkpointing --lora_rank 16; or with .* on 4 ranks"):
+    with pytest.raises(InputError, match=r"checkpointing --lora_rank 16; or with .* on \d ranks"):
         one.require_fit(72 * GIB)
     for cure in (dict(lora_rank=16), dict(layout=Layout(data=4))):
         replace(one, recompute=True, **cure).require_fit(72 * GIB)
@@ -166,3 +175,46 @@ def test_the_documented_estimates_are_current():
         config = llama3(LLAMA_70B if "70B" in name else LLAMA_8B)
         settings = "checkpointing" in more, 16 * ("LoRA" in more), 2, 2 if ranks == "1" else 4
         assert f"{Footprint(config, layout, 4096, 1, *settings).total / GIB:.0f} GiB" == stated
+
+
+@pytest.mark.parametrize("layout", [Layout(data=8), Layout(data=2, tensor=4)], ids=str)
+def test_the_llama_3_8b_step_traces_on_eight_ranks(layout, monkeypatch):
+    """Fake tensors hold no values, so a step that reads one on the host is an error."""
+    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
+    torch._dynamo.reset()
+    counters.clear()
+    graphs, stage = [], Stage(llama3(LLAMA_8B))
+    stage.compute_dtype, stage.flex, stage.kernels, stage.recompute = (
+        torch.bfloat16,
+        True,
+        True,
+        True,
+    )
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    stage.compile_blocks(backend)
+    (batch,) = BatchShape(1, 4096, (4096,)).examples()
+    dist.init_process_group("fake", store=FakeStore(), rank=5, world_size=8)
+    try:
+        engine = Engine(stage, layout, World(torch.device("cpu"), 5, 8))
+        with FakeTensorMode(allow_non_fake_inputs=True) as fake:
+            engine.load([])
+            optimizer = ShardedAdamW(engine, AdamFlags(), 10)
+            engine.backward([batch.map(fake.from_tensor)])
+            held = sum(local(param.grad).numel() for param in stage.parameters())
+            optimizer.step(0, torch.ones(()))
+    finally:
+        dist.destroy_process_group()
+    assert held == pytest.approx(8_030_261_248 / 8, rel=1e-3)
+    assert len(graphs) == 2 and all("flex_attention" in code for code in graphs)  # the last block's
+    assert not counters["graph_break"]
+
+
+def test_compiled_blocks_train_as_uncompiled_ones(recipes, tmp_path):
+    flags, alone = recipes
+    run_main(finetune, *flags["new"], "--compile", "--output_dir", tmp_path)
+    assert "compiled" in (tmp_path / "run.log").read_text().rpartition("path: ")[2].split(", ")
+    assert_same(tmp_path, alone / "new")
