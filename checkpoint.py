@@ -1,5 +1,6 @@
 """Resumable state: one safetensors file a checkpoint, keyed by parameter name and never by rank."""
 
+import fcntl
 import json
 import os
 import zlib
@@ -34,6 +35,18 @@ def atomically(path: Path) -> Iterator[Path]:
         ) from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def lock(handle: int, folder: Path) -> None:
+    """Until the handle closes. The system frees it when its process dies, so none goes stale."""
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise InputError(
+            f"another run is using {folder}; wait, or choose another --output_dir"
+        ) from None
+    except OSError as error:
+        say(f"warning: cannot lock {folder} ({error.strerror}); start no second run in it")
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

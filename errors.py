@@ -1,6 +1,8 @@
 """Messages to the user. Bad input ends a script with status 2 and one of them."""
 
+import errno
 import os
+import re
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -9,6 +11,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+FULL_DISK = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 unlogged: deque[str] = deque(maxlen=1000)  # what `say` said, until a run's log takes it
 
 
@@ -18,6 +21,14 @@ class InputError(Exception):
 
 class RunError(Exception):
     """A run cannot go on, for a reason that a traceback would not explain."""
+
+
+def without_secrets(text: str) -> str:
+    """A log holds the source and the command, and a library's error may quote a header."""
+    for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "WANDB_API_KEY"):
+        if len(secret := os.environ.get(name, "").strip()) >= 8:
+            text = text.replace(secret, "[secret]")
+    return re.sub(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^\s/@:]+:[^\s/@]+(?=@)", "[secret]", text)
 
 
 def say(message: str) -> None:
@@ -46,7 +57,9 @@ def clean_exit() -> Iterator[None]:
         yield
     except (InputError, RunError, OSError) as error:
         if _first_rank_to_fail():
-            print(f"error: {error}", file=sys.stderr, flush=True)
+            full = isinstance(error, OSError) and error.errno in FULL_DISK
+            cure = "; free some space and run the same command" if full else ""
+            print(without_secrets(f"error: {error}{cure}"), file=sys.stderr, flush=True)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -19,6 +19,7 @@ from errors import InputError
 Flags = TypeVar("Flags")
 Signed = NewType("Signed", float)  # a flag of any other number cannot be negative
 Spelled = list[tuple[str, list[str]]]  # flags as they were written, each with its words
+MAX_CONFIG_BYTES = 2**24
 BOOLEANS = {"true": True, "false": False}
 
 
@@ -188,7 +189,11 @@ def _convert(words: list[str], kind: Any, flag: str) -> Any:
 def _read_config(path: str) -> Spelled:
     """A JSON object as flags. Groups may be nested objects or dotted names."""
     try:
-        config = json.loads(Path(path).read_bytes())  # as bytes, a BOM and UTF-16 are recognised
+        with Path(path).open("rb") as file:
+            content = file.read(MAX_CONFIG_BYTES + 1)
+        if len(content) > MAX_CONFIG_BYTES:
+            raise InputError(f"{path} is too large for a config file; data goes after --train_data")
+        config = json.loads(content)  # as bytes, a BOM and UTF-16 are recognised
     except OSError as error:
         raise InputError(
             f"cannot read the config file {path!r}: {error.strerror}. Flags are written --name "

@@ -1,6 +1,5 @@
 """A run's output folder: whose it is, whether it resumes, and its logs."""
 
-import fcntl
 import filecmp
 import hashlib
 import json
@@ -17,7 +16,7 @@ from typing import Any
 
 import checkpoint
 import exports
-from errors import InputError, say, unlogged
+from errors import InputError, say, unlogged, without_secrets
 
 FORMAT_VERSION = 1  # of run.json, metrics.jsonl and result.json
 LOCK = ".lock"
@@ -107,22 +106,11 @@ class RunFolder:
         self.path, self.source = path, source_files()
         self._lock = (path / LOCK).open("w")
         try:
-            self._take_lock()
+            checkpoint.lock(self._lock.fileno(), path)
             self.manifest = self._claim(json.loads(json.dumps(identity)), overwrite)
         except BaseException:
             self.close()
             raise
-
-    def _take_lock(self) -> None:
-        """The system frees this kind of lock when its process dies, so none goes stale."""
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(
-                f"another run is using {self.path}; wait, or choose another --output_dir"
-            ) from None
-        except OSError as error:
-            say(f"warning: cannot lock {self.path} ({error.strerror}); start no second run in it")
 
     def _claim(self, identity: dict[str, Any], overwrite: bool) -> dict[str, Any]:
         digests = {
@@ -206,7 +194,7 @@ class RunFolder:
         """Append to run.log these lines, then whatever was said since the last time."""
         said = [unlogged.popleft() for _ in range(len(unlogged))]
         with (self.path / "run.log").open("a", encoding="utf-8", errors="replace") as log:
-            log.writelines(line + "\n" for line in [*lines, *said])
+            log.writelines(without_secrets(line) + "\n" for line in [*lines, *said])
 
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
         with (self.path / "metrics.jsonl").open("a") as file:

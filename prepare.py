@@ -12,10 +12,10 @@ import json
 import os
 import shutil
 import sys
-import tempfile
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -23,11 +23,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+from checkpoint import lock
 from errors import InputError, clean_exit, say
 from flags import Command, build, refuse_together, require_positive
 from labelled import LABELS_FILE, LabelledReader, write_labelled_shards
 from readers import ReadFlags, find_files, read_documents
-from shards import ShardWriter, open_shard
+from shards import MOVING_IN, ShardWriter, open_shard
 from tables import TableFlags, find_tables
 from task_classify import choose_labels
 from tasks import TaskFlags
@@ -195,6 +196,31 @@ def write_labelled(
     return {"documents": len(rows), "tokens": tokens, "skipped": skipped, "sha256": sha256}
 
 
+@contextmanager
+def replacing(folder: Path, patterns: Sequence[str]) -> Iterator[Path]:
+    """Yields a folder to fill, whose files then replace those of these patterns. Bad input leaves
+    the old ones whole, and a kill leaves them whole or marked as unfinished."""
+    folder.mkdir(parents=True, exist_ok=True)
+    partial, moving = folder / ".partial", folder / MOVING_IN
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        lock(handle, folder)
+        shutil.rmtree(partial, ignore_errors=True)  # a killed run's
+        try:
+            partial.mkdir()
+            yield partial
+            moving.mkdir(exist_ok=True)
+            for path in [path for pattern in patterns for path in folder.glob(pattern)]:
+                path.unlink()
+            for path in list(partial.iterdir()):
+                path.rename(folder / path.name)
+            moving.rmdir()
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    finally:
+        os.close(handle)
+
+
 def main(words: Sequence[str]) -> None:
     command = Command(__doc__, {"prepare": Prepare}, positional="files")
     command.exit_if_help(words)
@@ -214,8 +240,9 @@ def main(words: Sequence[str]) -> None:
         files = find_files(flags.files)
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--output_dir {folder} is a file; name a folder")
-    old = [*folder.glob(SHARD_PATTERN), *folder.glob("tokenizer.json"), *folder.glob(LABELS_FILE)]
-    if old and not flags.overwrite_output_dir:
+    own = SHARD_PATTERN, "tokenizer.json", LABELS_FILE
+    old = [path for pattern in own for path in folder.glob(pattern)]
+    if old and not (flags.overwrite_output_dir or (folder / MOVING_IN).exists()):
         raise InputError(
             f"{folder} already holds {old[0].name}; add --overwrite_output_dir to replace it"
         )
@@ -224,19 +251,13 @@ def main(words: Sequence[str]) -> None:
     else:
         tokenizer = train_bpe(sample_texts(files, flags), flags.train_bpe)
 
-    # Shards appear only once all are written, so that bad input leaves the old ones whole.
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as partial:
+    with replacing(folder, own) as partial:
         if flags.task == "classify":
-            counts = write_labelled(files, Path(partial), tokenizer, flags)
+            counts = write_labelled(files, partial, tokenizer, flags)
         else:
             counts = write_shards(
-                files, Path(partial), tokenizer, flags, flags.shard_tokens, flags.workers
+                files, partial, tokenizer, flags, flags.shard_tokens, flags.workers
             )
-        for path in old:
-            path.unlink()
-        for path in Path(partial).iterdir():
-            shutil.move(path, folder)
     print(json.dumps(counts))
 
 

@@ -27,7 +27,7 @@ NOT_DATA = re.compile(
 )
 TEXT_FIELDS = ("text", "content", "body", "document")
 BLOCK = 2**20
-MAX_JSON_VALUE = 2**29  # characters in one record
+MAX_RECORD = 2**27  # characters in one line or JSON record
 
 Document = Iterable[str]  # its text, in one block or several
 
@@ -119,10 +119,28 @@ def read_documents(path: Path, flags: ReadFlags) -> Iterator[Document]:
     else:
         with open_text(path, flags) as stream:
             if flags.split_on == "line":
-                yield from ([line.removesuffix("\n")] for line in stream)
+                yield from ([line.removesuffix("\n")] for line in lines(stream, path))
             else:
-                runs = itertools.groupby(stream, str.isspace)
-                yield from (["".join(run).removesuffix("\n")] for blank, run in runs if not blank)
+                runs = itertools.groupby(lines(stream, path), str.isspace)
+                yield from (_paragraph(run) for blank, run in runs if not blank)
+
+
+def _too_long(path: Path, line: int) -> InputError:
+    return InputError(
+        f"{path}, line {line}: over {MAX_RECORD:,} characters in one line or record; split it"
+    )
+
+
+def lines(stream: TextIO, path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD + 1), ""), 1):
+        if len(line) > MAX_RECORD:
+            raise _too_long(path, number)
+        yield line
+
+
+def _paragraph(run: Iterable[str]) -> Iterator[str]:
+    """Line by line, without the last one's end."""
+    return (("\n" if i else "") + line.removesuffix("\n") for i, line in enumerate(run))
 
 
 def _text_blocks(path: Path, flags: ReadFlags) -> Iterator[str]:
@@ -198,12 +216,15 @@ def json_values(stream: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
             value, end = decode(text, at)
         except json.JSONDecodeError as error:
             may_go_on = error.pos > len(text) - 16 or error.msg.startswith("Unterminated string")
-            if ended or not may_go_on or len(text) - at > MAX_JSON_VALUE:
+            if may_go_on and len(text) - at > MAX_RECORD:
+                raise _too_long(path, line) from None
+            if ended or not may_go_on:
                 raise InputError(
                     f"{path}, line {line}: the record that starts here is not valid JSON "
                     f"({error.msg.removesuffix(' at')}); mend or remove it"
                 ) from None
-            more = stream.read(max(BLOCK, len(text) - at))  # doubling keeps a long record linear
+            held = len(text) - at  # doubling keeps a long record linear
+            more = stream.read(max(BLOCK, min(held, MAX_RECORD + 1 - held)))
             text, at, counted, ended = text[at:] + more, 0, 0, not more
         except (RecursionError, ValueError):
             raise InputError(

@@ -20,6 +20,7 @@ SIGNATURE, RECORD_VERSION = b"lmsp", 1
 HEADER = struct.Struct("<iii4si32s32s128s")
 SCANNED_BYTES = 2**28  # of a corpus, before training; the loader checks the rest as it reads
 MAPPED_BYTES = 2**26  # the most that stays mapped, so that memory does not grow with the corpus
+MOVING_IN = ".moving"  # stands in a folder while new shards replace its old ones
 MAX_OPEN_SHARDS = 128
 PAGES_PER_FAULT = 2**16  # bytes that the kernel maps around each touched page
 
@@ -39,6 +40,8 @@ class Shard:
 
 
 def open_shard(path: Path, headerless_dtype: str | None = None) -> Shard:
+    if (path.parent / MOVING_IN).exists():
+        raise InputError(f"prepare.py did not finish in {path.parent}; run the same command again")
     try:
         size = path.stat().st_size
         with path.open("rb") as file:

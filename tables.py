@@ -19,6 +19,7 @@ from readers import (
     find_files,
     import_pyarrow,
     json_values,
+    lines,
     open_text,
     suffix,
     without_surrogates,
@@ -31,6 +32,7 @@ SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars"}
 NO_SEPARATOR = "\x1f"
 HEAD_ROWS = 200  # that decide the separator and the header
 MAX_TITLE_ROWS = 20
+MAX_COLUMNS = 4096
 INSPECTED_BYTES = 2**28  # that decide the encoding
 Split = Literal["train", "valid", "test"]
 SPLIT_WORDS: dict[Split, set[str]] = {
@@ -161,7 +163,7 @@ def read_table(path: Path, flags: TableFlags, expected: Collection[str]) -> Tabl
             else:
                 given = [flags.text_field, flags.pair_field, *expected]
                 names = {plain_name(name) for name in given if name and not name.isdigit()}
-                table = _delimited_table(path, stream.read(), flags, names)
+                table = _delimited_table(path, "".join(lines(stream, path)), flags, names)
     else:
         raise InputError(
             f"{path}: cannot read this kind of file; save it as one of {', '.join(TABLE_SUFFIXES)}"
@@ -216,6 +218,11 @@ def _records_of(value: dict[str, Any]) -> list[Any]:
     return [value]
 
 
+def _require_few(columns: int, where: str) -> None:
+    if columns > MAX_COLUMNS:
+        raise InputError(f"{where}: over {MAX_COLUMNS:,} columns; keep only those that are needed")
+
+
 def _json_table(path: Path, values: list[tuple[int, Any]]) -> Table:
     unit = "line"
     if len(values) == 1 and isinstance(values[0][1], dict):
@@ -236,6 +243,7 @@ def _json_table(path: Path, values: list[tuple[int, Any]]) -> Table:
             if index in cells:  # two spellings in one record are two columns
                 index = columns.setdefault(f" {name}", (len(columns), name))[0]
             cells[index] = value
+        _require_few(len(columns), f"{path}, {unit} {number}")
         if cells:
             rows.append((number, [cells.get(index) for index in range(len(columns))]))
     return Table(path, [name for _, name in columns.values()], rows, unit)
@@ -347,12 +355,15 @@ def _delimited_table(path: Path, text: str, flags: TableFlags, expected: set[str
     )
     if hint := re.match(r'"?sep=(.)"?\n', text):  # Excel's
         text, separators = "\n" + text[hint.end() :], [hint[1]]
+    widest = max(text.count(s, 0, text.find("\n") % (len(text) + 1)) for s in separators)
+    _require_few(widest // 256, f"{path}, line 1")  # it may be a text, whose commas do not count
     separator, first, named = _find_header(text, separators, expected)
     text = "\n" * (first - 1) + text.split("\n", first - 1)[-1]
     rows, quoted = _rows(path, text, separator, flags.quoted)
     if not rows:
         return Table(path, [], [])
     header = [cell.strip() for cell in rows[0][1]]
+    _require_few(len(header), f"{path}, line {rows[0][0]}")
     body = rows[1:]
     if len(header) > 1:  # files that were joined repeat it
         body = [row for row in body if [c.strip().lstrip("\ufeff") for c in row[1]] != header]

@@ -191,7 +191,7 @@ class Tokenizer:
         return near, near  # no word ends here: the text survives, in other ids at this one place
 
     def save(self, folder: Path) -> None:
-        self.inner.save(str(folder / "tokenizer.json"))
+        (folder / "tokenizer.json").write_text(self.inner.to_str(), encoding="utf-8")
 
 
 def load_tokenizer(name: str) -> Tokenizer:

@@ -22,7 +22,7 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(body)
+            self.wfile.write(body[: len(body) // 2] if self.server.breaks_off else body)
 
     def do_GET(self):
         path, files = unquote(urlparse(self.path).path).strip("/"), self.server.files
@@ -76,7 +76,7 @@ class Handler(BaseHTTPRequestHandler):
 class StandInHub(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.files, self.downloads = {}, []
+        self.files, self.downloads, self.breaks_off = {}, [], False
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.env = {
             "HF_ENDPOINT": self.url,

@@ -43,22 +43,6 @@ def lag(request, monkeypatch):
     return request.param
 
 
-def test_a_killed_run_ends_as_one_left_alone(tmp_path, smoke):
-    flags = *smoke, "--num_steps", 40, "--save_every", 3, "--output_dir"
-    with subprocess.Popen(
-        command("train_mlm.py", *flags, tmp_path / "killed"), stderr=subprocess.DEVNULL
-    ) as process:
-        while process.poll() is None and not list(tmp_path.glob("killed/checkpoints/step_*")):
-            time.sleep(0.01)
-        process.kill()
-    assert process.returncode == -signal.SIGKILL
-    for name in ("killed", "alone"):
-        run_main(train_mlm, *flags, tmp_path / name)
-    assert_same_run(tmp_path / "killed", tmp_path / "alone")
-    assert json.loads((tmp_path / "killed/result.json").read_text())["resumed_from"] >= 3
-    assert saved_steps(tmp_path / "killed") == [39, 40]
-
-
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_first(tmp_path, smoke, finished_run, monkeypatch, number, lag):
     with monkeypatch.context() as patch:

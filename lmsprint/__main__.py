@@ -1,0 +1,51 @@
+"""lmsprint SCRIPT [flags]    run train_mlm, train_ul2, train_mup, finetune, predict, prepare or bench
+lmsprint init DIR          copy the scripts into DIR, to read and change
+
+Under torchrun: torchrun --nproc_per_node=8 -m lmsprint train_mlm [flags]"""
+
+import os
+import shutil
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+SCRIPTS = "train_mlm", "train_ul2", "train_mup", "finetune", "predict", "prepare", "bench"
+
+
+def scripts_folder() -> Path:
+    """A wheel has them inside the package, so that no `model` or `data` lands in site-packages."""
+    package = Path(__file__).resolve().parent
+    return package / "scripts" if (package / "scripts").is_dir() else package.parent
+
+
+def init(folder: Path) -> None:
+    sources = sorted(scripts_folder().glob("*.py"))
+    for source in sources:
+        if (copy := folder / source.name).exists() and copy.read_bytes() != source.read_bytes():
+            raise FileExistsError(f"{copy} exists and differs; choose another folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    for source in (source for source in sources if not (folder / source.name).exists()):
+        shutil.copyfile(source, folder / source.name)
+    print(f"copied the scripts to {folder}; try `python train_mlm.py` there", file=sys.stderr)
+
+
+def main() -> int:
+    name, *words = sys.argv[1:] or [""]
+    if (script := name.removesuffix(".py")) in SCRIPTS:
+        path = scripts_folder() / f"{script}.py"
+        os.execv(sys.executable, [sys.executable, "-u", str(path), *words])
+    if {"--help", "-h", "--version"} & {name, *words}:
+        print(version("lmsprint") if name == "--version" else __doc__)
+        return 0
+    try:
+        if name != "init" or len(words) != 1:
+            raise ValueError(f"usage:\n{__doc__}")
+        init(Path(words[0]).expanduser())
+    except (ValueError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
