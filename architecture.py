@@ -4,6 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 Mlp = Literal["relu2", "gelu", "gelu_tanh", "geglu", "geglu_tanh", "swiglu"]
+LIMITS = {  # far above any real model, so that a damaged config.json is refused at once
+    **dict.fromkeys(["num_layers", "encoder_layers", "num_experts"], 1024),
+    **dict.fromkeys(["model_dim", "intermediate_dim", "vocab_size", "learned_positions"], 2**22),
+}
 NOT_FLAGS = {
     "vocab_size": "the tokenizer sets it. --train_bpe N trains a tokenizer of N entries",
     **dict.fromkeys(["family", "context_length"], "it comes from a released model"),
@@ -74,6 +78,9 @@ class ModelConfig:
         for name in (*sizes, "local_window", "global_window", "local_rope_base", *more, *scales):
             if getattr(self, name) is not None and getattr(self, name) <= 0:
                 raise ValueError(f"--{name} must be positive, not {getattr(self, name)}")
+        for name, most in LIMITS.items():
+            if getattr(self, name) > most:
+                raise ValueError(f"--{name} is {getattr(self, name):,}, past the limit of {most:,}")
         object.__setattr__(self, "rope_kept", tuple(self.rope_kept))  # JSON gives a list
         if self.rope_kept and (len(self.rope_kept) != 2 or self.rope_kept[0] >= self.rope_kept[1]):
             raise ValueError("--rope_kept takes two wavelengths, the shorter first")

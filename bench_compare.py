@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from checkpoint import read_json
 from errors import InputError, RunError, say
 from flags import require_positive
 from folder import SOURCE_CHANGED
@@ -130,8 +131,8 @@ def collect(flags: Compare) -> list[list[Path]]:
 
 def read_run(folder: Path) -> dict[str, Any]:
     try:
-        manifest = json.loads((folder / "run.json").read_bytes())
-        run = manifest["identity"] | json.loads((folder / "result.json").read_bytes())
+        manifest = read_json(folder / "run.json")
+        run = manifest["identity"] | read_json(folder / "result.json")
         run["recipe"] = json.dumps(
             [manifest["identity"] | {"--seed": None}, manifest.get("source")]
         )

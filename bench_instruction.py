@@ -2,7 +2,7 @@
 
 import itertools
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,10 @@ import exports
 import finetune_decoder
 from contestants import (
     as_words,
+    interleaved,
     median_and_range,
     peak_bytes,
     require_transformers,
-    seconds,
     update_peer,
 )
 from decoder_tokenizer import DecoderTokenizer
@@ -133,13 +133,13 @@ def instruction_speed(
             "transformers": Padded(ours, Path(folder)),
         }
     tokens: dict[str, list[int]] = {name: [] for name in sides}
-    times: dict[str, list[float]] = {name: [] for name in sides}
     for side in sides.values():
         side.step()  # warm-up
-    for _, (name, side) in itertools.product(range(rounds), sides.items()):
-        times[name].append(
-            seconds(lambda side=side, name=name: tokens[name].append(side.step()), world, repeats)
-        )  # type: ignore[misc]
+
+    def step_of(name: str) -> Callable[[], None]:
+        return lambda: tokens[name].append(sides[name].step())
+
+    times = interleaved({name: step_of(name) for name in sides}, world, rounds, repeats)
     speeds = {
         name: np.reshape(tokens[name], (rounds, -1)).mean(axis=1) / times[name] for name in sides
     }

@@ -21,7 +21,7 @@ import torch
 
 import train_mlm
 import train_ul2
-from checkpoint import write_json
+from checkpoint import read_json, write_json
 from contestants import (
     Contestant,
     Ours,
@@ -173,7 +173,7 @@ class Racetrack:
         key = json.dumps([what, self.corpus.digests, self.flags.valid_tokens, chip])
 
         def known() -> dict[str, Any]:
-            return json.loads(path.read_bytes()) if path.exists() else {}
+            return read_json(path) if path.exists() else {}
 
         if key not in known():
             made = {key: make()}

@@ -70,9 +70,7 @@ class Chat:
         self.aliased = tokenizers.Tokenizer.from_str(tokenizer.inner.to_str())
         self.aliased.encode_special_tokens = True
         aliases = {
-            i: AddedToken(
-                f"{self.secret}a{i};", lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized
-            )
+            i: AddedToken(f"{self.secret}a{i};", lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
             for i, t in control.items()
         }
         self.aliased.add_tokens([*aliases.values(), AddedToken(self.seam, normalized=False)])

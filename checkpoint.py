@@ -16,6 +16,7 @@ from torch import Tensor
 from errors import InputError, RunError, say
 
 FORMAT_VERSION = 1
+MAX_JSON_BYTES = 2**26
 PATTERN = "step_*.safetensors"
 SHARDED_PATTERN = "step_*.sharded"  # folders
 
@@ -47,6 +48,28 @@ def lock(handle: int, folder: Path) -> None:
         ) from None
     except OSError as error:
         say(f"warning: cannot lock {folder} ({error.strerror}); start no second run in it")
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        lock(handle, folder)
+        yield
+    finally:
+        os.close(handle)
+
+
+def read_json(path: Path) -> Any:
+    """Of settings, and never of data. As bytes, a BOM and UTF-16 are recognised."""
+    with path.open("rb") as file:
+        content = file.read(MAX_JSON_BYTES + 1)
+    if len(content) > MAX_JSON_BYTES:
+        raise ValueError(f"it has over {MAX_JSON_BYTES:,} bytes")
+    try:
+        return json.loads(content)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

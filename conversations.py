@@ -36,6 +36,11 @@ def _message(turn: Any, where: str) -> Message:
             f"{where}: a message needs a `role` and a `content` of text, or `from` and `value`; "
             f"found {str(turn)[:60]}"
         )
+    if fields.get("weight") not in (None, 1) and ROLES.get(role.lower()) == "assistant":
+        raise InputError(
+            f"{where}: a reply's `weight` is not implemented, as all are learned; remove the "
+            "reply or the field"
+        )
     if (name := ROLES.get(role.strip().lower())) is None:
         raise InputError(
             f"{where}: the role {role[:30]!r} is unknown; use system, user or assistant"
@@ -90,6 +95,13 @@ def read_conversations(
     if not lists and needs_reply and not table.find(*reply_fields):
         raise table.lacks("column of replies", "--label_field")
     context_fields = fields(flags.pair_field, "--pair_field", CONTEXT_FIELDS)
+    halves = [
+        table.values(c) for names in (prompt_fields, reply_fields) if (c := table.find(*names))
+    ]
+    if not lists and isinstance(halves[0][0], list):  # a prompt and a completion, each of messages
+        for row, parts in enumerate(zip(*halves, strict=True)):
+            yield table.where(row), [m for part in parts for m in _turns(part, table.where(row))]
+        return
     used = lists or [
         c for names in (prompt_fields, context_fields, reply_fields) if (c := table.find(*names))
     ]

@@ -1,14 +1,14 @@
 """A decoder's tokenizer, which stays as it was released unless tokens are added by name."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tokenizers
-from tokenizers import processors
+from tokenizers import AddedToken, processors
 
+from checkpoint import read_json
 from errors import InputError
 from tokenizer import Tokenizer, read_tokenizer
 from weights import model_file
@@ -64,6 +64,18 @@ class DecoderTokenizer(Tokenizer):
         inner = tokenizers.Tokenizer.from_str(self.inner.to_str())
         known = {token.content for token in self.control_tokens().values()}
         inner.add_special_tokens([token for token in added if token not in known])
+        if template or self.template:  # else Llama's normalizer hides a </s> that follows a word
+            for token in (token for token in self.control_tokens().values() if token.normalized):
+                inner.add_special_tokens(
+                    [
+                        AddedToken(
+                            token.content,
+                            lstrip=token.lstrip,
+                            rstrip=token.rstrip,
+                            normalized=False,
+                        )
+                    ]
+                )
         # A template that spells eos_token goes on meaning the old one.
         roles = dict(self.special)
         if eos is not None and "eos_token" not in (template or self.template or ""):
@@ -90,6 +102,20 @@ class DecoderTokenizer(Tokenizer):
             (folder / TEMPLATE_FILE).write_text(self.template, encoding="utf-8")
 
 
+def _template_file(home: str) -> str | None:
+    """Any text would pass for a template and reach the export, so a link must not lead away."""
+    if (path := model_file(home, TEMPLATE_FILE)) is None:
+        return None
+    in_hub_cache = "snapshots" in path.parent.resolve().parts
+    if path.resolve().parent != path.parent.resolve() and not (
+        in_hub_cache and "blobs" in path.resolve().parts
+    ):
+        raise InputError(
+            f"{path} links to a file outside its folder; put the template itself there"
+        )
+    return path.read_text(encoding="utf-8-sig")
+
+
 def load_decoder_tokenizer(name: str, merges: str | None = None) -> DecoderTokenizer:
     """Of a model, or any --tokenizer, with what the files beside it say."""
     path = Path(name).expanduser()
@@ -102,20 +128,19 @@ def load_decoder_tokenizer(name: str, merges: str | None = None) -> DecoderToken
         else None
     )
 
-    def beside(file: str) -> str:
-        found = home and model_file(home, file)
-        return found.read_text(encoding="utf-8-sig") if found else ""
+    def beside(file: str) -> Any:
+        return (found := home and model_file(home, file)) and read_json(found)
 
     file = "tokenizer_config.json"
     try:
-        settings = json.loads(beside(file) or "{}")
+        settings = beside(file) or {}
         spelled = {role: settings.get(f"{role}_token") for role in ROLES}
         roles = {k: v if isinstance(v, str) else v["content"] for k, v in spelled.items() if v}
-        template = beside(TEMPLATE_FILE) or settings.get("chat_template")
+        template = (home and _template_file(home)) or settings.get("chat_template")
         if isinstance(template, list):
             template = {entry["name"]: entry["template"] for entry in template}["default"]
         file = "generation_config.json"
-        stops = json.loads(beside(file) or "{}").get("eos_token_id") or []
+        stops = (beside(file) or {}).get("eos_token_id") or []
         stops = [int(stop) for stop in (stops if isinstance(stops, list) else [stops])]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{file} of {name} is damaged ({error!r}); fetch it again") from None

@@ -15,7 +15,7 @@ import modernbert
 from checkpoint import write_json
 from decoder_tokenizer import TEMPLATE_FILE, DecoderTokenizer
 from denoisers import Control
-from errors import RunError, say
+from errors import RunError, say, without_secrets
 from families import decoder_to_theirs, family_of
 from hf import FORMAT_VERSION, HEAD_CLASSES, load_model
 from model import Transformer, unpadded_batch, with_source
@@ -117,12 +117,12 @@ def write(
     """`source` is the code as it was when the run began: the files may have been edited since.
     `fetch` gives the weights of a model that has none of its own, being spread over ranks."""
     folder.mkdir(exist_ok=True)
+    for old in files_in(folder):  # config.json goes first and comes last, so no part passes for all
+        old.unlink()
     naming, family = Naming(model), family_of(model.config)
     shapes = naming.to_theirs(lambda name: torch.empty(naming.shapes[name], device="meta"), dtype)
     weights = naming.to_theirs(fetch or model.get_parameter, dtype)
     save_weights(folder, weights, (tensor.nbytes for _, tensor in shapes))
-    precision = dict.fromkeys(["dtype", "torch_dtype"], str(dtype).removeprefix("torch."))
-    write_json(folder / "config.json", _config_json(model, tokenizer) | precision)
     if model.config.causal:
         write_json(folder / "generation_config.json", _generation_json(model, tokenizer))
     tokenizer.save(folder)
@@ -134,7 +134,9 @@ def write(
         relative = re.sub(
             r"(?m)^from (architecture|ops|layers|model) import", r"from .\1 import", code
         )
-        (folder / name).write_text(relative, encoding="utf-8")
+        (folder / name).write_text(without_secrets(relative), encoding="utf-8")
+    precision = dict.fromkeys(["dtype", "torch_dtype"], str(dtype).removeprefix("torch."))
+    write_json(folder / "config.json", _config_json(model, tokenizer) | precision)
 
 
 def document_logits(model: Transformer, tokens: Tensor) -> Tensor:
@@ -172,6 +174,7 @@ def reloaded_logits(folder: Path, model: Transformer, tokens: Tensor) -> tuple[T
 
 def require_close(folder: Path, error: float, tolerance: float, through: str) -> None:
     if not error < tolerance:
+        (folder / "config.json").unlink()
         raise RunError(
             f"the export in {folder} is off by {error:.2g} in its logits; the checkpoints are safe"
         )

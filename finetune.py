@@ -26,7 +26,7 @@ from flags import Command, build, refuse_together
 from folder import refuse_foreign
 from layers import Dropout
 from model import Batch, StepOptions, TaskHead, Transformer
-from optim import OptimFlags, Optimizer, gentle_rate, refuse_optimizer_conflicts
+from optim import OptimFlags, Optimizer, gentle_rate, rates_for_tuning, refuse_optimizer_conflicts
 from run import Run, RunFlags
 from runtime import World, start_world
 from task_classify import Classify
@@ -195,7 +195,7 @@ def configure(words: Sequence[str]) -> Finetune:
         raise InputError(f"--task {flags.task} needs {needed}, which {flags.base_model} is not")
     if "lr_hidden" not in values:
         rate = gentle_rate(config)
-        values |= dict.fromkeys(["lr_hidden", "lr_embed", "lr_scalar"], rate)
+        values |= rates_for_tuning(config, hf.growth(flags.base_model, config))
         values["lr_head"] = rate if flags.task == "seq2seq" else 10 * rate
     return build(Finetune, values | given)
 

@@ -3,7 +3,6 @@
 import dataclasses
 import difflib
 import inspect
-import json
 import math
 import re
 import sys
@@ -14,12 +13,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NewType, TypeVar
 
-from errors import InputError
+from checkpoint import read_json
+from errors import InputError, say
 
 Flags = TypeVar("Flags")
 Signed = NewType("Signed", float)  # a flag of any other number cannot be negative
 Spelled = list[tuple[str, list[str]]]  # flags as they were written, each with its words
-MAX_CONFIG_BYTES = 2**24
 BOOLEANS = {"true": True, "false": False}
 
 
@@ -32,6 +31,7 @@ class Command:
     aliases: Mapping[str, str] = field(default_factory=dict)  # an original's name: ours
     refused: Mapping[str, str] = field(default_factory=dict)  # a name: why it has no meaning here
     other_groups: Sequence[str] = ()  # an original's, under which any flag may stand
+    blanks: Spelled = field(default_factory=list)  # by which an original means that none is given
     positional: str | None = None  # the list flag that takes bare words; else one is a config file
 
     def parse(self, words: Sequence[str]) -> dict[str, Any]:
@@ -71,7 +71,7 @@ class Command:
         }
         values: dict[str, Any] = {}
         spelled: dict[str, str] = {}
-        for spelling, words in flags:
+        for spelling, words in (flag for flag in flags if flag not in self.blanks):
             group, _, short = spelling.replace("-", "_").rpartition(".")
             name = self.aliases.get(short, short)
             if name in self.refused:
@@ -116,6 +116,13 @@ def comments(cls: type) -> dict[str, str]:
         for flag in dataclasses.fields(cls)
     }
     return {name: comment[1] if comment else "" for name, comment in found.items()}
+
+
+def report_idle(cls: type, given: Mapping[str, Any]) -> None:
+    """`cls` holds an original's flags that have no effect here. Their comments say why."""
+    for name, reason in comments(cls).items():
+        if name in given:
+            say(f"--{name} has no effect here: {reason}")
 
 
 def build(cls: type[Flags], values: Mapping[str, Any]) -> Flags:
@@ -189,17 +196,13 @@ def _convert(words: list[str], kind: Any, flag: str) -> Any:
 def _read_config(path: str) -> Spelled:
     """A JSON object as flags. Groups may be nested objects or dotted names."""
     try:
-        with Path(path).open("rb") as file:
-            content = file.read(MAX_CONFIG_BYTES + 1)
-        if len(content) > MAX_CONFIG_BYTES:
-            raise InputError(f"{path} is too large for a config file; data goes after --train_data")
-        config = json.loads(content)  # as bytes, a BOM and UTF-16 are recognised
+        config = read_json(Path(path))
     except OSError as error:
         raise InputError(
             f"cannot read the config file {path!r}: {error.strerror}. Flags are written --name "
             "value"
         ) from None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(config, dict):
         raise InputError(f'{path} must hold one JSON object, such as {{"num_steps": 500}}')

@@ -16,6 +16,7 @@ from typing import Any
 
 import checkpoint
 import exports
+from checkpoint import read_json
 from errors import InputError, say, unlogged, without_secrets
 
 FORMAT_VERSION = 1  # of run.json, metrics.jsonl and result.json
@@ -29,6 +30,7 @@ OWN_FILES = [
     "result.json",
     "run.log",
 ]
+BEGUN = "metrics.jsonl", "checkpoints", "model"  # a run that was refused in warm-up has none
 LOGGED_PACKAGES = ["torch", "triton", "numpy", "tiktoken", "tokenizers", "safetensors"]
 
 
@@ -126,6 +128,7 @@ class RunFolder:
         manifest_path = self.path / "run.json"
         if manifest_path.exists():
             old, objection = self._compare(manifest_path, identity)
+            began = "finished" not in old or any((self.path / name).exists() for name in BEGUN)
             # A requeued job repeats --overwrite_output_dir, and must not lose its progress to it.
             if not objection and not (overwrite and (old["finished"] or not old["overwrite"])):
                 if changed := [
@@ -135,7 +138,7 @@ class RunFolder:
                 ]:
                     say(f"warning: {SOURCE_CHANGED}: {', '.join(changed)}")
                 return old
-            if not overwrite:
+            if began and not overwrite:
                 raise InputError(
                     f"{self.path} {objection}. Choose another --output_dir, or add "
                     "--overwrite_output_dir"
@@ -151,7 +154,7 @@ class RunFolder:
     def _compare(path: Path, identity: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
         """The folder's manifest, and why this run cannot continue it."""
         try:
-            old = json.loads(path.read_bytes())
+            old = read_json(path)
             if old["format_version"] > FORMAT_VERSION:
                 return old, "was written by a newer lmsprint"
             differences = [

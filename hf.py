@@ -1,7 +1,7 @@
 """Reading our exports and released models. The architecture comes from their config.json."""
 
 import dataclasses
-import json
+import statistics
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,9 +12,11 @@ from torch import Tensor
 
 import modernbert
 from architecture import ModelConfig
+from checkpoint import read_json
 from decoder_tokenizer import load_decoder_tokenizer
 from errors import InputError
 from families import FAMILIES, decoder_from_theirs
+from layers import Role
 from model import TaskHead, Transformer
 from tokenizer import Tokenizer, load_tokenizer
 from weights import Naming, WeightFiles, Weights, required_file
@@ -33,7 +35,7 @@ def config_of(name: str) -> Iterator[tuple[dict[str, Any], ModelConfig]]:
     """config.json as stored, and its architecture. A fault in using them is blamed on the file."""
     path = Path(name) if Path(name).suffix == ".json" else required_file(name, "config.json")
     try:
-        stored = json.loads(path.read_bytes())
+        stored = read_json(path)
         if stored.get("model_type") not in ("lmsprint", *FAMILIES):
             raise InputError(
                 f"{path} describes a {stored.get('model_type')} model; give one that lmsprint "
@@ -56,6 +58,12 @@ def config_of(name: str) -> Iterator[tuple[dict[str, Any], ModelConfig]]:
 def load_config(name: str) -> ModelConfig:
     with config_of(name) as (_, config):
         return config
+
+
+def is_narrow(name: str) -> bool:
+    """Stored in 16 bits. Only config.json is fetched."""
+    with config_of(name) as (stored, _):
+        return (stored.get("dtype") or stored.get("torch_dtype")) in ("bfloat16", "float16")
 
 
 def _own_task(stored: Mapping[str, Any]) -> TaskHead | None:
@@ -122,6 +130,17 @@ def load_model(
     model.load_state_dict(weights, assign=True)
     model.compute_dtype = dtype
     return model, tokenizer
+
+
+def growth(name: str, config: ModelConfig) -> dict[Role, float]:
+    """How many times their initial size the weights of one of our own models are."""
+    if config.family or config.init != "uniform":
+        return {}
+    model, first = load_model(name, needs_head=False)[0], 0.5 * config.model_dim**-0.5
+    sizes: dict[Role, list[float]] = {"hidden": [], "embedding": []}
+    for key, role in model.roles().items():
+        sizes.get(role, []).append(model.get_parameter(key).square().mean().sqrt().item())
+    return {role: statistics.median(own) / first for role, own in sizes.items()}
 
 
 def _fill_missing_head(

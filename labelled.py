@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import json
 import re
 import unicodedata
 from collections import Counter
@@ -14,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from checkpoint import write_json
+from checkpoint import read_json, write_json
 from errors import InputError, say
 from readers import suffix
 from shards import ShardWriter, TokenStream, open_shard
@@ -280,7 +279,7 @@ def _stored_names(shard: Path) -> list[str]:
     if not path.exists():
         return []
     try:
-        stored = json.loads(path.read_bytes())
+        stored = read_json(path)
         if stored["format_version"] > LABELS_VERSION:
             raise InputError(f"{path} was written by a newer lmsprint; update to read it")
         return [str(label) for label in stored["labels"]]

@@ -52,7 +52,7 @@ class Indexed:
         return np.split(self.shard.map(), self.offsets[1:] // self.shard.dtype.itemsize)
 
 
-def read_index(prefix: Path) -> Indexed:
+def read_idx(prefix: Path) -> Indexed:
     """Of the .idx alone."""
     path = Path(f"{prefix}.idx")
     with path.open("rb") as file:
@@ -86,7 +86,7 @@ def read_index(prefix: Path) -> Indexed:
 
 
 def open_indexed(prefix: Path) -> Indexed:
-    indexed = read_index(prefix)
+    indexed = read_idx(prefix)
     shard = indexed.shard
     size, promised = (
         shard.path.stat().st_size if shard.path.is_file() else 0,

@@ -64,12 +64,15 @@ ALIASES = {
     "use_bias": "bias",
     "sliding_window_size": "local_window",
     "max_position_embeddings": "context_length",
+    "dropout": "hidden_dropout",
+    "exit_interval": "exit_steps",
     "recompute_activations": "gradient_checkpointing",
 }
 REFUSED = {
     "fp16": "it needs loss scaling; use --bf16",
     "batch_size_start": "a decoder's batch keeps its size",
     "default_data": "give --train_data",
+    "train_samples": "give --train_iters or --epochs",
     "vocab_size": "the tokenizer sets it",
 }
 
@@ -120,6 +123,9 @@ class IdleFlags:
     """Each comment says why the flag has no effect here."""
 
     finetune: bool = False  # --load always starts a new run, and --save resumes its own
+    no_load_optim: bool = False  # --load never reads an optimizer's state
+    no_load_rng: bool = False  # randomness follows from --seed and the step
+    log_params_norm: bool = False  # it is not logged
     metrics: tuple[str, ...] = ()  # all are reported
     log_interval: int | None = None  # every step is logged
     log_timers_to_tensorboard: bool = False  # train_seconds is logged
@@ -157,15 +163,19 @@ def from_megatron(given: Mapping[str, Any]) -> dict[str, Any]:
         Path(given[name]).expanduser() if given.get(name) else None
         for name in ("base_model", "output_dir")
     )
-    if base and output and base.resolve() == output.resolve():  # as Megatron-LLM's users resume
-        if (base / "config.json").exists() or (flags.eval_only and base.exists()):
-            ours["output_dir"] = str(output / ("evaluated" if flags.eval_only else BESIDE_THE_BASE))
-            say(
-                f"the base model in {base} stays as it is, and this run goes into "
-                f"{ours['output_dir']}"
-            )
-        elif given.get("num_layers"):
-            ours["base_model"] = None
+    same = base and output and base.resolve() == output.resolve()  # as Megatron-LLM's users resume
+    if output and same and (output / "config.json").exists():
+        ours["output_dir"] = str(output := output / BESIDE_THE_BASE)
+    elif same and not flags.eval_only and given.get("num_layers"):
+        say(f"{base} holds no released model, so this is a run from random weights")
+        ours["base_model"] = None
+    if output and flags.eval_only and (output / "run.json").exists():  # the run, and not its start
+        ours |= {"base_model": str(output), "output_dir": str(output / "evaluated")}
+        say(f"evaluating the export of {output}")
+    elif output and flags.eval_only and same:
+        ours["output_dir"] = str(output.with_name("evaluated"))
+    if "output_dir" in ours:
+        say(f"this run goes into {ours['output_dir']}")
     return ours
 
 

@@ -11,7 +11,7 @@ import torch
 from architecture import ModelConfig
 from errors import InputError
 from ops import LOGITS_AT_ONCE, LOGITS_AT_ONCE_CPU
-from parallel import Layout
+from parallel import ROUND, Grid
 
 GIB = 2**30
 USABLE = 0.9  # of a GPU: the rest goes to its context, NCCL and fragmentation
@@ -36,7 +36,7 @@ def device_memory(device: torch.device) -> float:
 @dataclass(frozen=True)
 class Footprint:
     config: ModelConfig
-    layout: Layout
+    layout: Grid
     row_length: int
     rows: int = 1  # in a micro-batch
     recompute: bool = False
@@ -77,7 +77,8 @@ class Footprint:
             inner + (matrices - 1) * c.intermediate_dim / tensor
         )
         kept = size * c.model_dim if self.recompute else per_layer
-        activations = tokens * (c.num_layers * kept + per_layer)
+        passed = min(2, stages - 1) * ROUND * stages * size * c.model_dim
+        activations = tokens * (c.num_layers * kept + per_layer + passed)
         return {
             "state": state / copies,
             "working copies": working + head,
@@ -102,21 +103,21 @@ class Footprint:
                 return [" ".join(flags)]
         ranks = self.layout.pipeline * self.layout.data * self.layout.tensor
 
-        def layout_flags(layout: Layout) -> list[str]:
+        def layout_flags(layout: Grid) -> list[str]:
             return [
                 f"--{name}_model_parallel_size {getattr(layout, name)}"
                 for name in ("tensor", "pipeline")
                 if getattr(layout, name) != getattr(self.layout, name)
             ]
 
-        lora = replace(small, lora_rank=self.lora_rank or SUGGESTED_RANK, layout=Layout(data=ranks))
+        lora = replace(small, lora_rank=self.lora_rank or SUGGESTED_RANK, layout=Grid(data=ranks))
         tried = [([f"--lora_rank {lora.lora_rank}", *layout_flags(lora.layout)], lora)]
         shorter = (replace(small, row_length=self.row_length // 2**i) for i in range(1, 4))
         tried += [([f"--row_length {f.row_length}"], f) for f in shorter if f.total <= available][
             :1
         ]
         for count in (ranks * 2**i for i in range(10)):
-            layouts = [Layout(1, count // t, t) for t in (1, 2, 4, 8) if count % t == 0]
+            layouts = [Grid(1, count // t, t) for t in (1, 2, 4, 8) if count % t == 0]
             fitting = [
                 (layout_flags(layout) + [f"on {count} ranks"] * (count > ranks), footprint)
                 for layout in layouts[: 1 if self.lora_rank else None]

@@ -10,10 +10,6 @@ from errors import InputError, say
 from flags import build, refuse_together
 
 DROPOUTS = "embd_pdrop", "resid_pdrop", "attn_pdrop"
-WITHOUT_EFFECT = {
-    "use_fast_tokenizer": "the tokenizer always is",
-    "is_training_ckpt_self": "the same command resumes the run in --output_dir",
-}
 
 
 @dataclass(frozen=True)
@@ -24,8 +20,6 @@ class MuScalingFlags:
     model_load_pretrained: bool = False  # refused, for --base_model
     final_train_dir: str | None = None  # a folder with a save_to_disk `lm`, and its `tokenizer`
     unified_dropout: float | None = None  # all three dropout rates
-    use_fast_tokenizer: bool = True  # no effect
-    is_training_ckpt_self: bool = False  # no effect
 
 
 def _from_config(name: str) -> dict[str, Any]:
@@ -44,8 +38,6 @@ def _from_config(name: str) -> dict[str, Any]:
 def from_mu_scaling(given: Mapping[str, Any]) -> dict[str, Any]:
     """Our flags for them. Those that the user gave directly go before these."""
     flags, ours = build(MuScalingFlags, given), dict[str, Any]()
-    for name in WITHOUT_EFFECT.keys() & given.keys():
-        say(f"--{name} has no effect here: {WITHOUT_EFFECT[name]}")
     if flags.model_load_pretrained:
         raise InputError(
             "--model_load_pretrained is not supported; --base_model starts from weights"

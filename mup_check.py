@@ -1,6 +1,7 @@
 """The coordinate check: after a few steps, has each layer's output moved equally at every width?
 
-It takes the flags of training too. It ends with status 1 if a layer fails.
+It takes the flags of training too. It runs in fp32 with no dropout, and ends with status 1 if a
+layer fails.
 """
 
 import json
@@ -22,6 +23,11 @@ from optim import OptimFlags, Optimizer
 from reports import plot, report_folder, write_report
 from runtime import World
 
+DEFAULT_WIDTHS = 5  # from the base width up, each twice the last
+REFUSED = dict.fromkeys(
+    ["base_model", "final_output_dir", "hf_model_name"], "it makes new models, and keeps none"
+)
+
 
 @dataclass(frozen=True)
 class Check:
@@ -34,9 +40,6 @@ class Check:
         require_positive(self, "check_steps", "check_tokens", "max_slope")
         if self.widths and len(set(self.widths)) < 2:
             raise InputError("--widths needs at least two that differ")
-
-    def doublings(self, preset: str) -> int:
-        return 3 if preset == "smoke" else 4
 
 
 @torch.no_grad()

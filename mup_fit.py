@@ -18,7 +18,7 @@ import numpy as np
 from errors import InputError, say
 from flags import Command, build, require_positive
 from mup_sweep import RATE_FLAGS, REPORT
-from reports import plot, report_folder, write_report
+from reports import plot, read_report, report_folder, write_report
 from student import t_quantile
 from tables import TableFlags, read_table
 
@@ -42,7 +42,7 @@ def _from_sweep(path: Path) -> list[tuple[float, float]]:
     """muP's promise is one setting for all widths: the best of those that most widths finished."""
     settings: dict[str, list[tuple[float, float]]] = {}
     try:
-        for run in json.loads(path.read_bytes())["runs"]:
+        for run in read_report(path)["runs"]:
             if run["use_mup"] and not run["diverged"]:
                 flags = [f for f in (*RATE_FLAGS, "initializer_range", "output_mult") if f in run]
                 setting = " ".join(f"--{flag} {run[flag]:g}" for flag in flags)
@@ -52,15 +52,19 @@ def _from_sweep(path: Path) -> list[tuple[float, float]]:
     best = min(
         settings, key=lambda s: (-len(settings[s]), sum(y for _, y in settings[s])), default=""
     )
+    if not settings:
+        raise InputError(f"{path} has no run that ended well under muP, whose losses are fitted")
     if best:
         say(f"fitting the runs with {best}")
     return settings.get(best, [])
 
 
-def _numbers(cells: Sequence[str], places: Sequence[str], name: str) -> list[float]:
+def _numbers(
+    cells: Sequence[str], places: Sequence[str], name: str, may_group: bool
+) -> list[float]:
     """A comma is a decimal mark, unless the column shows that it groups thousands."""
     cells = [re.sub(r"[\s_']", "", cell) for cell in cells]
-    grouped = name == "parameters" and all(
+    grouped = may_group and all(
         "," not in cell or re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?", cell) for cell in cells
     )
     numbers = []
@@ -82,12 +86,13 @@ def read_points(path: Path) -> list[tuple[float, float]]:
     if not path.exists():
         raise InputError(f"{path} does not exist; give a sweep's folder, or a CSV")
     table = read_table(path, TableFlags(), ["parameters", "loss"])
-    places, columns = [table.where(row) for row in range(len(table.rows))], []
-    for name in ("parameters", "loss"):
+    places, columns, may_group = [table.where(row) for row in range(len(table.rows))], [], False
+    for name in ("loss", "parameters"):
         if (column := table.find(name)) is None:
             raise InputError(f"{path} has no column {name!r}; its header must be parameters,loss")
-        columns.append(_numbers(table.texts(column), places, name))
-    return list(zip(*columns, strict=True))
+        columns.append(_numbers(table.texts(column), places, name, may_group))
+        may_group = "," not in "".join(table.texts(column))  # else this file has decimal commas
+    return list(zip(*reversed(columns), strict=True))
 
 
 def fit(sizes: np.ndarray, losses: np.ndarray, at: float) -> dict[str, Any]:
@@ -110,22 +115,24 @@ def fit(sizes: np.ndarray, losses: np.ndarray, at: float) -> dict[str, Any]:
     b = -float(grid[best])
     squares, a, c = solve(b)
     loss, variance = a * (at / unit) ** b + c, squares / (len(x) - 3)
-    faults = {
-        "the loss does not fall with size": a <= 0 or np.ptp(losses) == 0,
-        "the points scatter too widely": squares > MAX_UNEXPLAINED * losses.var() * len(x),
-        "the loss does not level off as a power does": not 1.01 * EXPONENTS[0]
-        < -b
-        < 0.99 * EXPONENTS[1],
-        "it predicts a loss under 0": loss <= 0,
-    }
-    for fault in (fault for fault, found in faults.items() if found):
-        raise InputError(f"this fit means nothing: {fault}. Train longer, or add larger models")
 
     def slopes(n: np.ndarray) -> np.ndarray:  # by a, b and c
         return np.stack([n**b, a * n**b * np.log(n), np.ones_like(n)], axis=1)
 
     spread = np.linalg.norm(slopes(np.array([at / unit])) @ np.linalg.pinv(slopes(x)))
     half = t_quantile(1 - LEVEL, len(x) - 3) * math.sqrt(variance * (1 + spread**2))
+    faults = {
+        "the loss does not fall with size": a <= 0 or np.ptp(losses) == 0,
+        "the points scatter too widely": squares > MAX_UNEXPLAINED * losses.var() * len(x),
+        "the loss does not level off as a power does": not 1.01 * EXPONENTS[0]
+        < -b
+        < 0.99 * EXPONENTS[1],
+        "its interval reaches under 0, or is wider than all the losses' range": half
+        > min(loss, np.ptp(losses)),
+    }
+    for fault in (fault for fault, found in faults.items() if found):
+        raise InputError(f"this fit means nothing: {fault}. Train longer, or add larger models")
+
     law = {"a": a * unit**-b, "b": b, "c": c}
     return law | {"at": at, "loss": loss, "interval": [loss - half, loss + half], "level": LEVEL}
 

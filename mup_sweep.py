@@ -8,11 +8,13 @@ import json
 import math
 import os
 import queue
+import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,12 +22,23 @@ from typing import Any
 import torch
 
 from architecture import ModelConfig
-from checkpoint import write_json
+from checkpoint import locked, read_json, write_json
 from errors import InputError, RunError, say
-from reports import plot, report_folder, write_report
-from run import RunFlags, run_identity
+from reports import plot, read_report, report_folder, write_report
+from run import run_identity
 
 REPORT = "sweep.json"
+DEFAULT_WIDTHS = 4  # from the base width up, each twice the last; a fit needs as many
+REFUSED = {
+    **dict.fromkeys(
+        ["base_model", "final_output_dir", "hf_model_name"], "it trains many new models"
+    ),
+    **dict.fromkeys(["tensorboard_dir", "wandb_id"], "its runs would write over each other"),
+    **dict.fromkeys(
+        ["per_device_train_batch_size", "gradient_accumulation_steps"],
+        "each run has one device, so give the whole step as --batch_size, in tokens",
+    ),
+}
 ADAMW_RATES = tuple(1e-3 * 2.0**k for k in range(-1, 5))
 MUON_RATES = tuple(0.0025 * 2.0**k for k in range(6))
 RATE_FLAGS = "learning_rate", "lr_hidden"
@@ -34,8 +47,8 @@ Point = dict[str, Any]  # the flags of one run that the grid sets
 
 @dataclass(frozen=True)
 class Sweep:
-    widths: tuple[int, ...] = ()  # by default the base width, doubled twice
-    learning_rates: tuple[float, ...] = ()  # AdamW's; with --optimizer muon, Muon's; by default six
+    widths: tuple[int, ...] = ()  # by default the base width, doubled three times
+    learning_rates: tuple[float, ...] = ()  # AdamW's, or with --optimizer muon, Muon's
     initializer_ranges: tuple[float, ...] = ()  # a further axis of the grid
     output_mults: tuple[float, ...] = ()  # and another
     baseline: bool = False  # run the grid without muP too
@@ -45,12 +58,13 @@ class Sweep:
             if isinstance(values, tuple) and 0 in values:
                 raise InputError(f"--{name} must all be greater than 0")
 
-    def doublings(self, preset: str) -> int:
-        return 1 if preset == "smoke" else 2
-
-    def axes(self, given: Mapping[str, Any]) -> dict[str, Sequence[float]]:
+    def axes(self, given: Mapping[str, Any], uses_muon: bool) -> dict[str, Sequence[float]]:
         """By the flag that each sets. A rate that is given leaves no axis of rates."""
-        muon, fixed = given.get("optimizer") == "muon", any(given.get(f) for f in RATE_FLAGS)
+        by_role = given.keys() & {"optimizer", "lr_embed", "lr_head", "lr_scalar"}
+        muon, fixed = (
+            uses_muon and (by_role or not self.learning_rates),
+            any(map(given.get, RATE_FLAGS)),
+        )
         usual = () if fixed else MUON_RATES if muon else ADAMW_RATES
         axes = {
             "lr_hidden" if muon else "learning_rate": self.learning_rates or usual,
@@ -82,9 +96,20 @@ class Launcher:
         self.stopped = threading.Event()
 
     def run(self, point: Point) -> dict[str, Any]:
-        folder, gpu = self.folder / run_name(point), self.free.get()
+        if ((folder := self.folder / run_name(point)) / "result.json").exists():
+            return point | outcome(folder)  # it ended just before the sweep was stopped
+        gpu = self.free.get()
         flags, log = (folder.with_name(f"{folder.name}.{kind}") for kind in ("json", "log"))
-        write_json(flags, {"export": False, **self.given, **point, "output_dir": str(folder)})
+        write_json(
+            flags,
+            {
+                "export": False,
+                **self.given,
+                **point,
+                "output_dir": str(folder),
+                "overwrite_output_dir": True,
+            },
+        )
         try:
             with log.open("wb") as output:
                 process = subprocess.Popen(
@@ -117,30 +142,26 @@ class Launcher:
 
 def outcome(folder: Path) -> dict[str, Any]:
     """A run that ends worse than it began has diverged too, though its loss is finite."""
-    result = json.loads((folder / "result.json").read_bytes())
+    result = read_json(folder / "result.json")
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     first = next((line["train_loss"] for line in lines if "train_loss" in line), math.inf)
     kept = {name: result[name] for name in ("val_loss", "parameters", "steps", "train_seconds")}
     return kept | {"diverged": result["val_loss"] > first}
 
 
-def best_runs(runs: Sequence[Point], axes: Mapping[str, Sequence[float]]) -> list[Point]:
+def best_runs(runs: Sequence[Point], axes: Sequence[str]) -> list[Point]:
     """For each width, with and without muP. `edges` names the flags whose best may lie beyond."""
     best = []
     for use_mup, width in sorted({(run["use_mup"], run["model_dim"]) for run in runs}):
-        own = [
-            r
-            for r in runs
-            if (r["use_mup"], r["model_dim"], r["diverged"]) == (use_mup, width, False)
-        ]
+        tried = [r for r in runs if (r["use_mup"], r["model_dim"]) == (use_mup, width)]
+        own = [run for run in tried if not run["diverged"]]
         what = f"width {width}{'' if use_mup else ' without muP'}"
         if not own:
             say(f"warning: every run of {what} diverged; try lower rates")
             continue
         run = min(own, key=lambda run: run["val_loss"])
-        edges = [
-            flag for flag, grid in axes.items() if grid[1:] and run[flag] in (grid[0], grid[-1])
-        ]
+        grids = {flag: sorted({run[flag] for run in tried}) for flag in axes}
+        edges = [f for f, grid in grids.items() if grid[1:] and run[f] in (grid[0], grid[-1])]
         say(f"{what}: loss {run['val_loss']:.4f}" + "".join(f", --{f} {run[f]:g}" for f in axes))
         for flag in edges:
             say(f"warning: that --{flag} lies at the edge of the grid; extend it")
@@ -167,32 +188,47 @@ def draw(runs: Sequence[Point], axis: str, path: Path) -> None:
         panels[0].set(ylabel="validation loss")
 
 
-def earlier_runs(path: Path, identity: Mapping[str, Any], overwrite: bool) -> list[Point]:
-    if overwrite or not path.exists():
-        return []
+def earlier_runs(path: Path, identity: Mapping[str, Any], overwrite: bool) -> list[Point] | None:
+    """None for a fresh start. A requeued job repeats --overwrite_output_dir, and keeps its runs."""
+    if not path.exists():
+        return None
     try:
-        old = json.loads(path.read_bytes())
-        new = json.loads(json.dumps(identity))
+        old, new = read_report(path), json.loads(json.dumps(identity))
         differ = sorted(k for k in old["identity"] | new if old["identity"].get(k) != new.get(k))
-        if not differ:
+        if not differ and not (overwrite and "best" in old):
             return list(old["runs"])
     except (ValueError, KeyError, TypeError):
         differ = ["its form"]
+    if overwrite:
+        return None
     raise InputError(
         f"{path} is of another sweep, which differs in {', '.join(differ)}. Choose another "
         "--output_dir, or add --overwrite_output_dir"
     )
 
 
+def run_all(launcher: Launcher, points: Sequence[Point]) -> Generator[Point, None, None]:
+    """As they end. Ctrl-C and SIGTERM stop the runs, which save."""
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with ThreadPoolExecutor(launcher.slots) as pool:
+        try:
+            for done in as_completed([pool.submit(launcher.run, point) for point in points]):
+                yield done.result()
+        finally:
+            launcher.stop()
+            pool.shutdown(cancel_futures=True)
+            signal.signal(signal.SIGTERM, earlier)
+
+
 def sweep(
     own: Sweep,
-    flags: RunFlags,
+    flags: Any,  # of training
     given: Mapping[str, Any],
     configs: Sequence[ModelConfig],
     digests: Mapping[str, str],
     script: Path,
 ) -> int:
-    axes = own.axes(given)
+    axes = own.axes(given, flags.uses_muon)
     grid: dict[str, Sequence[Any]] = {
         "use_mup": [True, False] if own.baseline else [configs[0].use_mup],
         "model_dim": [config.model_dim for config in configs],
@@ -205,21 +241,26 @@ def sweep(
         "--exit_steps": flags.exit_steps,
         "the axes": list(axes),
     }
-    runs = earlier_runs(folder / REPORT, identity, flags.overwrite_output_dir)
-    waiting = [point for point in points if not any(point.items() <= run.items() for run in runs)]
-    launcher = Launcher(script, given, folder)
-    say(f"{len(waiting)} of {len(points)} runs are to do, {launcher.slots} at a time, in {folder}")
-    with ThreadPoolExecutor(launcher.slots) as pool:
-        try:
-            for done in as_completed([pool.submit(launcher.run, point) for point in waiting]):
-                runs.append(run := done.result())
+    with locked(folder):
+        runs = earlier_runs(folder / REPORT, identity, flags.overwrite_output_dir)
+        for name in ("result.json", "run.json") if runs is None else ():
+            for stale in folder.glob(f"use_mup_*/{name}"):
+                stale.unlink()
+        runs = runs or []
+        write_report(folder / REPORT, {"identity": identity, "runs": runs})
+        waiting = [p for p in points if not any(p.items() <= run.items() for run in runs)]
+        launcher = Launcher(script, given, folder)
+        say(
+            f"{len(waiting)} of {len(points)} runs are to do, {launcher.slots} at a time, in "
+            f"{folder}"
+        )
+        with closing(run_all(launcher, waiting)) as ended:
+            for run in ended:
+                runs.append(run)
                 write_report(folder / REPORT, {"identity": identity, "runs": runs})
                 loss = "diverged" if run["diverged"] else f"{run['val_loss']:.4f}"
                 say(f"{run_name({flag: run[flag] for flag in grid})}: {loss}")
-        finally:
-            launcher.stop()
-            pool.shutdown(cancel_futures=True)
-    best = best_runs(runs, {flag: sorted({run[flag] for run in runs}) for flag in axes})
+    best = best_runs(runs, list(axes))
     write_report(folder / REPORT, {"identity": identity, "runs": runs, "best": best})
     draw(runs, next(iter(axes), "model_dim"), folder / "sweep.png")
     print(json.dumps({"best": best}))

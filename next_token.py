@@ -9,8 +9,6 @@ from data import RowReader, Rows
 from shards import TokenStream
 from tokenizer import Tokenizer
 
-Objective = Callable[[np.ndarray], Rows]  # of (rows, row_length + 1) tokens
-
 
 class TextReader(RowReader):
     """Each row has one token more, which is the next row's first, so all but one are targets."""
@@ -47,8 +45,10 @@ class BorderFlags:
         return Rows(tokens, opens, text[:, 1:], weights.astype(np.float32), columns - restarts)
 
 
-def validation_rows(stream: TokenStream, most: int, row_length: int, objective: Objective) -> Rows:
-    """The start of a stream, in order. What fills the last row weighs nothing."""
+def first_rows(
+    stream: TokenStream, most: int, row_length: int, objective: Callable[[np.ndarray], Rows]
+) -> Rows:
+    """The start of a stream, in order, for validation. What fills the last row weighs nothing."""
     text = stream.read(0, most + 1)
     count = max(1, -(-(len(text) - 1) // row_length))
     places = row_length * np.arange(count)[:, None] + np.arange(row_length + 1)

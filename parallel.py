@@ -28,8 +28,10 @@ from model import Batch
 from runtime import World
 from stage import VOCAB_MULTIPLE, VOCAB_ROWS, Stage, layers_of, local
 
+ROUND = 8  # micro-batches for each stage; a pipeline idles for about one over this
 
-class Layout(NamedTuple):
+
+class Grid(NamedTuple):
     """How many ranks lie along each way of splitting. Their product is the world's size."""
 
     pipeline: int = 1
@@ -58,6 +60,11 @@ class Layout(NamedTuple):
             return "this model's layers lend values to each other, so only FSDP can split it"
         return None
 
+    def rounds(self, micro_batches: int) -> tuple[int, int]:
+        """How many, and of what size. A pipeline holds buffers for each micro-batch of a round."""
+        count = -(-micro_batches // (ROUND * self.pipeline)) if self.pipeline > 1 else 1
+        return count, -(-micro_batches // count)
+
     def __str__(self) -> str:
         names = "pipeline stages", "FSDP2 shards", "tensor-parallel ranks"
         parts = [f"{size} {name}" for size, name in zip(self, names, strict=True) if size > 1]
@@ -69,20 +76,20 @@ class LayoutFlags:
     tensor_model_parallel_size: int = 1  # ranks that share each matrix; keep them on one node
     pipeline_model_parallel_size: int = 1  # stages of layers; FSDP2 takes the ranks that remain
 
-    def layout(self, ranks: int) -> Layout:
+    def layout(self, ranks: int) -> Grid:
         tensor, pipeline = self.tensor_model_parallel_size, self.pipeline_model_parallel_size
         if not tensor * pipeline or ranks % (tensor * pipeline):
             raise InputError(
                 f"--tensor_model_parallel_size {tensor} times --pipeline_model_parallel_size "
                 f"{pipeline} does not divide the {ranks} rank(s); change them, or --nproc_per_node"
             )
-        return Layout(pipeline, ranks // (tensor * pipeline), tensor)
+        return Grid(pipeline, ranks // (tensor * pipeline), tensor)
 
 
-def place(rank: int, layout: Layout) -> Layout:
+def place(rank: int, layout: Grid) -> Grid:
     """A rank's number along each way. Neighbouring ranks share matrices, as they talk the most."""
     rest, tensor = divmod(rank, layout.tensor)
-    return Layout(*divmod(rest, layout.data), tensor)
+    return Grid(*divmod(rest, layout.data), tensor)
 
 
 def split_matrices(stage: Stage, mesh: Any) -> None:
@@ -115,7 +122,7 @@ def shard_weights(stage: Stage, mesh: Any, keep_gathered: bool) -> None:
 class Engine:
     """Runs a stage together with the other ranks. All of them call each method."""
 
-    def __init__(self, stage: Stage, layout: Layout, world: World):
+    def __init__(self, stage: Stage, layout: Grid, world: World):
         self.stage, self.layout, self.world = stage, layout, world
         self.place = place(world.rank, layout)
         self.reports = stage.is_last and self.place.tensor == 0  # others would count a loss twice
@@ -123,7 +130,7 @@ class Engine:
         self._schedule: Any = None
         self._tied_group: Any = None
         if world.size > 1:
-            self.mesh = init_device_mesh(world.device.type, layout, mesh_dim_names=Layout._fields)
+            self.mesh = init_device_mesh(world.device.type, layout, mesh_dim_names=Grid._fields)
         if layout.tensor > 1:
             split_matrices(stage, self.mesh["tensor"])
         if layout.data > 1:  # a pipeline would gather them again for each micro-batch
@@ -178,12 +185,14 @@ class Engine:
                 losses.append(stage(None, number).sum())
                 losses[-1].backward()
         else:
-            self._schedule = self._schedule or self._pipeline(batches)
-            numbers = torch.arange(float(len(batches)))  # it splits tensors, and cannot split ours
-            inputs = [numbers] if stage.is_first else []
-            self._schedule.step(
-                *inputs, number=numbers, target=numbers, losses=losses, return_outputs=False
-            )
+            size = self.layout.rounds(len(batches))[1]
+            self._schedule = self._schedule or self._pipeline(batches[:size])
+            for numbers in torch.arange(float(len(batches))).split(size):  # it cannot split ours
+                inputs, own = [numbers] if stage.is_first else [], list[Tensor]()
+                self._schedule.step(
+                    *inputs, number=numbers, target=numbers, losses=own, return_outputs=False
+                )
+                losses += own
         if self._tied_group is not None and stage.embedding is not None:
             dist.all_reduce(local(stage.embedding.weight.grad), group=self._tied_group)  # type: ignore[arg-type]
         if not self.reports:

@@ -23,18 +23,17 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from checkpoint import lock
+from checkpoint import locked
 from errors import InputError, clean_exit, say
 from flags import Command, build, refuse_together, require_positive
 from labelled import LABELS_FILE, LabelledReader, write_labelled_shards
 from readers import ReadFlags, find_files, read_documents
-from shards import MOVING_IN, ShardWriter, open_shard
+from shards import MOVING_IN, SHARD_TOKENS, ShardWriter, open_shard
 from tables import TableFlags, find_tables
 from task_classify import choose_labels
 from tasks import TaskFlags
 from tokenizer import Tokenizer, load_tokenizer, train_bpe
 
-SHARD_TOKENS = 10**8
 SHARD_PATTERN = "shard_" + "[0-9]" * 6 + ".bin"
 JOB_CHARACTERS = 2**18
 BPE_SAMPLE_CHARACTERS = 2**25
@@ -50,7 +49,7 @@ class Prepare(ReadFlags, TableFlags):
     overwrite_output_dir: bool = False  # replace the shards that the folder already holds
     tokenizer: str = "gpt2"  # a tiktoken name, a Hub id, a tokenizer.json or its folder
     train_bpe: int | None = None  # instead, train a byte-level BPE of this size on a sample
-    task: Literal["text", "classify"] = "text"  # what the files hold: documents, or labelled rows
+    task: Literal["text", "gpt", "classify"] = "text"  # labelled rows, or else documents
     label_field: str | None = None  # classify: the column of the label; by default a guess
     label_names: tuple[str, ...] = ()  # classify: the classes in order
     ignore_labels: tuple[str, ...] = ()  # classify: further spellings of "no label"
@@ -202,9 +201,7 @@ def replacing(folder: Path, patterns: Sequence[str]) -> Iterator[Path]:
     the old ones whole, and a kill leaves them whole or marked as unfinished."""
     folder.mkdir(parents=True, exist_ok=True)
     partial, moving = folder / ".partial", folder / MOVING_IN
-    handle = os.open(folder, os.O_RDONLY)
-    try:
-        lock(handle, folder)
+    with locked(folder):
         shutil.rmtree(partial, ignore_errors=True)  # a killed run's
         try:
             partial.mkdir()
@@ -217,8 +214,6 @@ def replacing(folder: Path, patterns: Sequence[str]) -> Iterator[Path]:
             moving.rmdir()
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-    finally:
-        os.close(handle)
 
 
 def main(words: Sequence[str]) -> None:

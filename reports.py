@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from checkpoint import write_json
+from checkpoint import read_json, write_json
 from errors import InputError
 from folder import fresh_folder
 
@@ -22,6 +22,13 @@ def report_folder(path: Path | None) -> Path:
     folder = path or fresh_folder()
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def read_report(path: Path) -> dict[str, Any]:
+    report = read_json(path)
+    if report["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{path} was written by a newer lmsprint; update to read it")
+    return report
 
 
 def write_report(path: Path, content: Mapping[str, Any]) -> None:

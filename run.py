@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from tqdm import tqdm
 import checkpoint
 import exports
 import hub
+from checkpoint import read_json
 from corpus import DataFlags
 from errors import InputError, RunError, say
 from flags import require_positive
@@ -159,7 +160,7 @@ class Run:
     def hardware(self) -> str:
         return f"{self.world.size} x {device_name(self.world.device)}"
 
-    def __enter__(self) -> "Run":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -434,6 +435,7 @@ class Run:
         """After --exit_steps, the same command still goes on with the run."""
         if self.folder and self.progress.step == self.num_steps:
             self.folder.mark_finished()
+        if self.folder:
             self._publish()
 
     def report_finished(self) -> None:
@@ -441,7 +443,7 @@ class Run:
         if self.folder:
             say(f"{self.path} is finished; --overwrite_output_dir would run it again")
             self._publish()
-            print(json.dumps(json.loads((self.path / "result.json").read_bytes())))
+            print(json.dumps(read_json(self.path / "result.json")))
 
     def _publish(self) -> None:
         export = self.path / "model"

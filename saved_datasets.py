@@ -1,18 +1,16 @@
 """`save_to_disk` folders: their index files, and their `input_ids` as token shards."""
 
-import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from checkpoint import read_json
 from errors import InputError
 from readers import import_pyarrow
-from shards import ShardWriter
+from shards import SHARD_TOKENS, ShardWriter
 from tokenizer import Tokenizer
-
-SHARD_TOKENS = 10**8
 
 
 def is_saved_split(path: Path) -> bool:
@@ -22,7 +20,7 @@ def is_saved_split(path: Path) -> bool:
 
 def read_index(path: Path) -> Any:
     try:
-        return json.loads(path.read_bytes())
+        return read_json(path)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {path} ({error}); save the dataset again") from None
 

@@ -27,7 +27,7 @@ class AdamFlags:
     adam_beta1: float = 0.9  # decay of the mean gradient
     adam_beta2: float = 0.999  # decay of the mean squared gradient
     adam_epsilon: float = 1e-8  # added to the root of that
-    weight_decay: float = 0.01  # of matrices, multiplied by the rate
+    weight_decay: float = 0.01  # of all matrices, the embedding too, times the rate
     max_grad_norm: float = 1.0  # scale a larger gradient down to this norm; 0 never does
 
     def __post_init__(self) -> None:
@@ -70,7 +70,8 @@ class ShardedAdamW:
         # muP, as in optim.py: by how much a parameter's rate is divided. Only matrices decay.
         self._groups: dict[tuple[float, bool], list[str]] = {}
         for name, param in self.params.items():
-            hidden = name.startswith("blocks") and param.ndim == 2
+            owner = engine.stage.get_submodule(name.rpartition(".")[0])
+            hidden = param.ndim == 2 and getattr(owner, "role", None) == "hidden"
             key = engine.stage.config.width_ratio if hidden else 1.0, param.ndim == 2
             self._groups.setdefault(key, []).append(name)
 

@@ -1,7 +1,8 @@
 """A run whose model is spread over ranks: its checkpoints, and its export."""
 
-import json
+import itertools
 import shutil
+import time
 import warnings
 import zlib
 from collections.abc import Callable, Mapping
@@ -16,6 +17,7 @@ from torch import Tensor
 
 import checkpoint
 import exports
+from checkpoint import read_json
 from data import BatchShape, Rows, share, to_device
 from errors import InputError, RunError, say
 from memory import host_memory
@@ -26,6 +28,8 @@ from tokenizer import Tokenizer
 from weights import Naming
 
 FORMAT_VERSION = 1
+PATIENCE = 60  # seconds
+FILE_BYTES = 2**30  # about; a file is put together in memory, twice over
 MANIFEST = "manifest.json"  # written last, so a folder without one is no checkpoint
 
 
@@ -39,7 +43,7 @@ def _crc32(path: Path) -> str:
 
 class ShardedRun(Run):
     """Its `model` is on the meta device, and only describes the whole. Each rank writes its parts
-    to a safetensors file, and any layout reads what it needs from those."""
+    to safetensors files, and any layout reads what it needs from those."""
 
     optimizer: ShardedAdamW
 
@@ -58,6 +62,12 @@ class ShardedRun(Run):
             group, alone = self.world.host_group, self.world.size == 1
             action(self.optimizer.state(), **storage, process_group=group, no_dist=alone)
 
+    def _file_numbers(self) -> dict[str, int]:
+        state = self.optimizer.state()
+        ends = itertools.accumulate(local(tensor).nbytes for tensor in state.values())
+        own = {name: 1 + end // FILE_BYTES for name, end in zip(state, ends, strict=True)}
+        return {name: number for part in self.world.gather(own) for name, number in part.items()}
+
     def _saved(self) -> list[Path]:
         found = checkpoint.checkpoints(self.path / "checkpoints", checkpoint.SHARDED_PATTERN)
         return [folder for folder in found if (folder / MANIFEST).exists()]
@@ -74,7 +84,9 @@ class ShardedRun(Run):
         try:
             self._transfer(
                 dcp.save,
-                storage_writer=dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True),
+                storage_writer=dcp.HuggingFaceStorageWriter(
+                    str(folder), self._file_numbers(), save_distributed=True
+                ),
             )
         except dcp.CheckpointException as error:
             raise RunError(
@@ -93,16 +105,19 @@ class ShardedRun(Run):
                 shutil.rmtree(old)
 
     def _load(self) -> dict[str, Any] | None:
+        for _ in range(PATIENCE):  # a network file system takes a moment to show a new file
+            if shared := self.world.all((self.path / "run.json").exists()):
+                break
+            time.sleep(1)
         saved, *others = self.world.gather(self._saved())
-        if any(other != saved for other in others):
+        if not shared or any(other != saved for other in others):
             raise InputError(
-                f"the ranks see different checkpoints in {self.path}; put it on a shared file "
-                "system"
+                f"the ranks see different files in {self.path}; put it on a shared file system"
             )
         for folder in reversed(saved):
             files = self._checksums(folder)
             try:
-                manifest = json.loads((folder / MANIFEST).read_bytes())
+                manifest = read_json(folder / MANIFEST)
                 if manifest["format_version"] > FORMAT_VERSION:
                     raise InputError(
                         f"{folder} was written by a newer lmsprint; update to resume it"
@@ -127,6 +142,7 @@ class ShardedRun(Run):
         engine, naming, folder = self.optimizer.engine, Naming(self.model), self.path / "model"
 
         def fetch(name: str) -> Tensor:
+            self.world.gather(None)  # NCCL would not wait as long as writing may take
             return engine.fetch(name, naming.shapes[name])
 
         if self.flags.export:

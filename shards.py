@@ -13,6 +13,7 @@ from errors import InputError
 
 MAGIC = 20240520
 HEADER_BYTES = 1024
+SHARD_TOKENS = 10**8
 DTYPES = {(MAGIC, 1): "<u2", (MAGIC, 2): "<u4", (20240801, 7): "<u4"}  # the last is llm.c's uint32
 SIGNATURE, RECORD_VERSION = b"lmsp", 1
 # Magic, version and token count; then our record, in what other readers ignore: signature, its

@@ -18,7 +18,7 @@ from decoder_tasks import (
 from decoder_tokenizer import DecoderTokenizer
 from errors import InputError, say
 from megatron import open_indexed, prefix_of, split_ranges, weighted_sources
-from next_token import TextReader, validation_rows
+from next_token import BorderFlags, TextReader, first_rows
 from shards import TokenStream
 
 SEARCHED_AT_ONCE = 2**22  # tokens
@@ -48,6 +48,15 @@ def split_documents(stream: TokenStream, opener: int, split: str) -> list[TokenS
     ]
 
 
+def end_of_document(tokenizer: DecoderTokenizer, names: Sequence[str]) -> int:
+    """Megatron's files show theirs. It may not be the token at which a tuned model stops."""
+    for prefix in filter(None, map(prefix_of, names)):
+        indexed = open_indexed(prefix)
+        last = int(indexed.shard.map()[indexed.start(1) - 1])
+        return last if last in tokenizer.control_tokens() else tokenizer.eos
+    return tokenizer.opener if tokenizer.closer is None else tokenizer.closer
+
+
 class Gpt(DecoderTask):
     def __init__(
         self, flags: DecoderDataFlags, tokenizer: DecoderTokenizer, row_length: int, seed: int
@@ -55,10 +64,9 @@ class Gpt(DecoderTask):
         self.flags, self.row_length, self.example_length = flags, row_length, row_length
         self.tokenizer = tokenizer = with_new_tokens(tokenizer, flags)
         self.counts = {}
-        named = [*flags.train_data, *flags.valid_data]
-        megatrons = tokenizer.inner.token_to_id("<EOD>") or tokenizer.eos
-        ours = tokenizer.opener if tokenizer.closer is None else tokenizer.closer
-        self.end = megatrons if any(map(prefix_of, named)) else ours
+        self.end = end_of_document(
+            tokenizer, [*flags.train_data, *flags.valid_data, *flags.test_data]
+        )
 
         self.sets: dict[str, list[tuple[float, TokenStream]]] = {
             name: [(weight, self._stream(paths)) for weight, paths in weighted_sources(words)]
@@ -89,6 +97,13 @@ class Gpt(DecoderTask):
             [Text(reader, flags, self.end) for reader in readers if len(reader.stream) > 1],
             [weight for weight, stream in self.sets["train"] if len(stream) > 1],
         )
+        streams = [stream for sources in self.sets.values() for _, stream in sources]
+        asked = [name for name in vars(BorderFlags()) if getattr(flags, name)]
+        if asked and not any(self.end in stream.read(0, SEARCHED_AT_ONCE) for stream in streams):
+            say(
+                f"warning: --{asked[0]} does nothing, as no token {self.end} ends a document "
+                "early in the data"
+            )
         if 0 < len(self.train.sources) < len(readers):
             raise InputError("a source of the blend has no training text left; change --split")
 
@@ -124,7 +139,7 @@ class Gpt(DecoderTask):
     def held_out(self, name: Literal["valid", "test"], most_tokens: int) -> tuple[Rows, int] | None:
         """The start of each source, for its share of the tokens."""
         parts = [
-            validation_rows(
+            first_rows(
                 stream,
                 max(1, round(weight * most_tokens)),
                 self.row_length,
@@ -137,5 +152,6 @@ class Gpt(DecoderTask):
         return (rows, len(rows.tokens)) if rows and rows.weights.any() else None
 
     def example(self) -> tuple[np.ndarray, np.ndarray]:
-        rows = self.train.rows(range(1))
+        held = self.held_out("valid", self.row_length) or self.held_out("test", self.row_length)
+        rows = held[0] if held and not self.train.sources else self.train.rows(range(1))
         return np.append(rows.tokens[0, 0], rows.labels[0]), np.append(False, rows.weights[0] > 0)

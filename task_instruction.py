@@ -98,10 +98,11 @@ def with_template(tokenizer: DecoderTokenizer, megatron: bool, may_add: bool) ->
         return tokenizer.changed(marks, chatml("question", "answer"), end)
     if tokenizer.template is None:
         say("the model has no chat template, so it learns ChatML")
+        start = "{{ bos_token }}" if tokenizer.prefix else ""  # as it was pretrained
         if may_add or None not in map(tokenizer.inner.token_to_id, CHATML_MARKS):
-            tokenizer = tokenizer.changed(CHATML_MARKS, chatml())
+            tokenizer = tokenizer.changed(CHATML_MARKS, start + chatml())
         else:  # its marks are plain text, which could not stop a reply
-            tokenizer = tokenizer.changed(template=chatml(end="eos_token"))
+            tokenizer = tokenizer.changed(template=start + chatml(end="eos_token"))
     return tokenizer.changed(eos=Chat(tokenizer).stop)
 
 
@@ -150,9 +151,14 @@ class Instruction(DecoderTask):
         readers = [
             ConversationReader(p, row_length, seed, flags.scalar_loss_mask) for _, p in trained
         ]
-        self.train = Blended(readers, [weight for weight, _ in trained])
-        rates = [w / reader.lengths.mean() for (w, _), reader in zip(trained, readers, strict=True)]
-        self.example_length = float(1 / sum(rates)) if rates else row_length
+        # A weight is a share of the conversations, and long ones fill more rows.
+        shares = [
+            w * r.rows_per_epoch / len(r.examples)
+            for (w, _), r in zip(trained, readers, strict=True)
+        ]
+        self.train = Blended(readers, [share / sum(shares) for share in shares])
+        means = [w * r.lengths.mean() for (w, _), r in zip(trained, readers, strict=True)]
+        self.example_length = float(sum(means)) or row_length
 
     def _parts(self, paths: Sequence[str]) -> Sequence[list[Conversation]]:
         """For training, and whatever is held out of that for validation and test."""

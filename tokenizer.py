@@ -15,6 +15,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors, trainers
 
 import hub
+from checkpoint import read_json
 from errors import InputError
 
 # tiktoken fetches these two from another host; the Hub's GPT-2 has the same ids.
@@ -237,7 +238,7 @@ def read_tokenizer(
             merges = merges or str(path.with_name("merges.txt"))
             inner = _byte_level(models.BPE.from_file(str(path), merges))
             if (added := path.with_name("added_tokens.json")).is_file():
-                ids = json.loads(added.read_bytes())
+                ids = read_json(added)
                 inner.add_special_tokens(sorted(ids, key=ids.get))
         else:
             inner = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))

@@ -1,13 +1,14 @@
 """Copies of a run's metrics for TensorBoard and Weights & Biases, where a flag asks for them."""
 
 import importlib.util
+import json
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from errors import InputError, RunError
+from errors import InputError, RunError, without_secrets
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Trackers:
                     entity=flags.wandb_entity,
                     id=flags.wandb_id or f"{zlib.crc32(repr(began).encode()):08x}",
                     resume="allow",
-                    config=dict(settings),
+                    config=json.loads(without_secrets(json.dumps(settings))),
                     dir=folder,
                 )
             except wandb.Error as error:

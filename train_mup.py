@@ -3,7 +3,7 @@
 python train_mup.py                          # a CPU: minutes, on text already on the machine
 torchrun --nproc_per_node=8 train_mup.py     # GPUs, on FineWeb-Edu
 python train_mup.py check                    # is the parametrisation right?
-python train_mup.py sweep --widths 64 128    # which learning rate is best?
+python train_mup.py sweep --output_dir runs/sweep  # which learning rate is best?
 python train_mup.py fit runs/sweep --at 1e8  # what would a larger model score?
 """
 
@@ -35,13 +35,13 @@ from folder import refuse_foreign
 from layers import Dropout
 from model import Batch, StepOptions, Transformer
 from mu_scaling_flags import MuScalingFlags, from_mu_scaling
-from next_token import TextReader, documents_apart, validation_rows
+from next_token import TextReader, documents_apart, first_rows
 from optim import OptimFlags, Optimizer, for_trained_weights, refuse_optimizer_conflicts
 from run import Run, RunFlags
 from runtime import World, start_world
 from trainer_flags import (
     TRAINER_ALIASES,
-    TRAINER_REFUSED,
+    IdleTrainerFlags,
     TrainerFlags,
     from_trainer,
     without_trainers_blanks,
@@ -104,23 +104,32 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 COMMAND = Command(
     __doc__,
-    groups={"train": Train, "model": ModelConfig, "trainer": TrainerFlags, "mu": MuScalingFlags},
+    groups={
+        "train": Train,
+        "model": ModelConfig,
+        "trainer": TrainerFlags,
+        "idle": IdleTrainerFlags,
+        "mu": MuScalingFlags,
+    },
     aliases={  # Mu-scaling's names
         "hp_tune_actual_width": "model_dim",
+        "head_size": "size_per_head",
+        "dropout": "unified_dropout",
+        "attention_dropout": "attn_pdrop",
         "final_lm_dir": "train_data",
         "final_tokenize_dir": "tokenizer",
         **TRAINER_ALIASES,
     },
     refused={
         **NOT_FLAGS,
-        **dict.fromkeys(["num_attention_heads", "head_size"], "--size_per_head sets it"),
+        "num_attention_heads": "--size_per_head sets it",
+        "head_size": "--size_per_head is its name here",
         "intermediate_dim": "--mlp_ratio sets it, so that it follows the width",
         **dict.fromkeys(
             ["causal", "encoder_layers", "encoder_pattern", "num_experts", "topk_experts"],
             "it is for an encoder-decoder; see train_ul2.py",
         ),
         "neighbours": "a decoder cannot see its neighbours on both sides",
-        **TRAINER_REFUSED,
     },
 )
 TOOLS: dict[str, type] = {"check": mup_check.Check, "sweep": mup_sweep.Sweep}
@@ -154,6 +163,8 @@ def settle(given: dict[str, Any]) -> tuple[Train, ModelConfig]:
             f"the width {values['model_dim']} is no multiple of --size_per_head "
             f"{flags.size_per_head}"
         )
+    if flags.size_per_head % 4:
+        raise InputError(f"--size_per_head must be a multiple of 4, not {flags.size_per_head}")
     if values["rope"] == "none":
         values.setdefault("learned_positions", flags.row_length)
     elif values.get("tie_head", True):  # else every input would be zero
@@ -189,7 +200,7 @@ class Objective:
 
     def validation_rows(self) -> Rows:
         flags, valid = self.flags, self.corpus.valid
-        rows = validation_rows(
+        rows = first_rows(
             valid,
             flags.valid_tokens,
             flags.row_length,
@@ -291,7 +302,9 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
         epochs = [rows.stop / objective.reader.rows_per_epoch for rows in [range(0), *plan]]
         say(corpus.description)
         scaled = (
-            f"muP at {config.width_ratio:g} times the base width" if config.use_mup else "no muP"
+            f"muP at {config.width_ratio:g} times the base width of {config.hp_tune_base_width}"
+            if config.use_mup
+            else "no muP"
         )
         run.announce(f"{epochs[-1]:.1%} of the corpus, {scaled}")
         shape = warm_up(optimizer, flags, flags, objective.shape, objective.options(0))
@@ -315,19 +328,21 @@ def run_tool(name: str, words: Sequence[str], world: World) -> int:
     """`check` and `sweep` take the flags of training, and their own."""
     if world.size > 1:
         raise InputError(f"run `train_mup.py {name}` without torchrun; a sweep uses every GPU")
-    module = mup_check if name == "check" else mup_sweep
-    command = replace(
-        COMMAND, about=module.__doc__ or "", groups={name: TOOLS[name], **COMMAND.groups}
-    )
+    module: Any = mup_check if name == "check" else mup_sweep
+    command = replace(COMMAND, about=module.__doc__, groups={name: TOOLS[name], **COMMAND.groups})
     given = parse(words, command)
     own: Any = build(TOOLS[name], given)
     given = {flag: value for flag, value in given.items() if flag not in vars(own)}
-    for flag in given.keys() & {"base_model", "model_dim", "final_output_dir", "hf_model_name"}:
-        raise InputError(f"--{flag} has no meaning in `{name}`, which makes models of its --widths")
+    for flag in sorted(given.keys() & module.REFUSED.keys()):
+        raise InputError(f"--{flag} has no meaning in `{name}`: {module.REFUSED[flag]}")
+    if given.pop("model_dim", None):
+        say(f"`{name}` makes models of its --widths, and not of the one width that was given")
+    if name == "check" and "config_name" not in given:
+        given.setdefault("num_layers", 2)  # depth shows nothing more, and wide layers are large
     base = (PRESETS[given["preset"]] | given).get(
         "hp_tune_base_width", ModelConfig.hp_tune_base_width
     )
-    widths = own.widths or [base * 2**i for i in range(own.doublings(given["preset"]) + 1)]
+    widths = own.widths or [base * 2**i for i in range(module.DEFAULT_WIDTHS)]
     flags, *_ = settle(given | {"model_dim": widths[0]})
     configs = [settle(given | {"model_dim": width})[1] for width in sorted(set(widths))]
     if name == "sweep":

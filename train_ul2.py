@@ -28,14 +28,20 @@ from flags import Command, build, refuse_together, require_positive
 from folder import refuse_foreign
 from layers import Dropout
 from model import Batch, StepOptions, Transformer
-from optim import OptimFlags, Optimizer, for_trained_weights, refuse_optimizer_conflicts
+from optim import (
+    OptimFlags,
+    Optimizer,
+    for_trained_weights,
+    refuse_optimizer_conflicts,
+    widened_under_mup,
+)
 from pairs import Pairs, PairShape
 from run import Run, RunFlags
 from runtime import World, start_world
 from saved_datasets import saved_splits
 from trainer_flags import (
     TRAINER_ALIASES,
-    TRAINER_REFUSED,
+    IdleTrainerFlags,
     TrainerFlags,
     from_trainer,
     without_trainers_blanks,
@@ -88,7 +94,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cpu": dict(
         num_layers=2, encoder_layers=1, model_dim=128, num_attention_heads=4, intermediate_dim=192,
         mlp="geglu", neighbours=1, head_bias=True, logit_softcap=0.0, unet=False,
-        value_residual=False, sentinel_tokens=100, sampled_logits=1024,
+        value_residual=False, sentinel_tokens=100, sampled_logits=1024, aux_loss_weight=0.02,
         num_steps=2000, row_length=128, batch_size=2048, valid_loss_every=500,
         lr_hidden=0.015, lr_embed=0.007, lr_scalar=0.007, muon_momentum=0.85, muon_iterations=3,
         adam_beta1=0.7, adam_beta2=0.99, warmup_fraction=0.0, cooldown_fraction=0.4,
@@ -109,7 +115,12 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 COMMAND = Command(
     __doc__,
-    groups={"train": Train, "model": ModelConfig, "trainer": TrainerFlags},
+    groups={
+        "train": Train,
+        "model": ModelConfig,
+        "trainer": TrainerFlags,
+        "idle": IdleTrainerFlags,
+    },
     aliases={  # ROT5's names
         "tokenizer_name": "tokenizer",
         "model_path": "base_model",
@@ -123,7 +134,6 @@ COMMAND = Command(
     refused={
         **NOT_FLAGS,
         "causal": "the decoder always is, and the encoder never",
-        **TRAINER_REFUSED,
     },
 )
 
@@ -148,7 +158,12 @@ def configure(words: Sequence[str]) -> tuple[Train, ModelConfig]:
     )
     preset = given.get("preset", "gpu" if torch.cuda.is_available() else "cpu")
     papers = [word.lower() for word in given.get("denoisers", ())] == ["ul2"]
-    values = PRESETS[preset] | {"mode_prefixes": papers} | given
+    values = (
+        PRESETS[preset]
+        | {"mode_prefixes": papers}
+        | widened_under_mup(PRESETS[preset], given)
+        | given
+    )
     if "encoder_layers" not in given and ("num_layers" in given or "encoder_layers" not in values):
         values["encoder_layers"] = values["num_layers"]
     COMMAND.exit_if_help(words, values)

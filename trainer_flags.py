@@ -2,13 +2,12 @@
 
 import itertools
 import os
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from errors import InputError, say
-from flags import Command, build, refuse_together, require_positive
+from flags import Command, build, refuse_together, report_idle, require_positive
 
 Strategy = Literal["no", "steps", "epoch"]
 Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup"]
@@ -22,19 +21,7 @@ TRAINER_ALIASES = {
     "save_total_limit": "keep_checkpoints",
     "lr": "learning_rate",
 }
-TRAINER_REFUSED = {"deepspeed": "the optimizer's state is always sharded over the ranks"}
-WITHOUT_EFFECT = {
-    "per_device_eval_batch_size": "validation has the micro-batches of training",
-    "logging_steps": "every step is logged",
-    "resume_from_checkpoint": "the same command resumes the run in --output_dir",
-    "logging_strategy": "every step is logged",
-    "dataloader_num_workers": "one thread loads fast enough",
-    "report_to": "figures go to metrics.jsonl",
-    "do_train": "--num_steps 0 only validates",
-    "do_eval": "a run always validates",
-    "ddp_timeout": "ranks wait for each other as long as torch's default",
-    "local_rank": "torchrun gives each process its rank",
-}
+TRAINER_BLANKS = [("max_steps", ["-1"]), ("report_to", []), ("local_rank", ["-1"])]
 
 
 @dataclass(frozen=True)
@@ -46,25 +33,34 @@ class TrainerFlags:
     save_strategy: Strategy | None = None  # `no` saves by the clock and at the end only
     bf16: bool = False  # --precision bf16
     fp16: bool = False  # refused, for --bf16
-    per_device_eval_batch_size: int | None = None  # no effect
-    logging_steps: float | None = None  # no effect
-    resume_from_checkpoint: str | None = None  # no effect
-    logging_strategy: Strategy | None = None  # no effect
-    dataloader_num_workers: int | None = None  # no effect
-    report_to: tuple[str, ...] | None = None  # no effect
-    do_train: bool = True  # no effect
-    do_eval: bool = True  # no effect
-    ddp_timeout: int | None = None  # no effect
-    local_rank: int | None = None  # no effect
 
     def __post_init__(self) -> None:
         require_positive(self, "per_device_train_batch_size", "gradient_accumulation_steps")
 
 
+@dataclass(frozen=True)
+class IdleTrainerFlags:
+    """Each comment says why the flag has no effect here."""
+
+    per_device_eval_batch_size: int | None = None  # validation has the micro-batches of training
+    logging_steps: float | None = None  # every step is logged
+    logging_strategy: Strategy | None = None  # every step is logged
+    resume_from_checkpoint: str | None = None  # the same command resumes the run in --output_dir
+    is_training_ckpt_self: bool = False  # the same command resumes the run in --output_dir
+    dataloader_num_workers: int | None = None  # one thread loads fast enough
+    report_to: tuple[str, ...] | None = None  # see --tensorboard_dir and --wandb_logger
+    do_train: bool = True  # --num_steps 0 only validates
+    do_eval: bool = True  # a run always validates
+    deepspeed: str | None = None  # the optimizer's state is always sharded over the ranks
+    ddp_timeout: int | None = None  # ranks wait for each other as long as torch's default
+    local_rank: int | None = None  # torchrun gives each process its rank
+    use_fast_tokenizer: bool = True  # the tokenizer always is
+
+
 def without_trainers_blanks(command: Command, words: Sequence[str]) -> dict[str, Any]:
     """Parse, leaving out the values by which Trainer means that a flag is not set."""
-    line = re.sub(r"--max_steps[\0=]-1\0", "", "".join(f"{word}\0" for word in words))
-    given = command.parse(line.split("\0")[:-1])
+    given = replace(command, blanks=TRAINER_BLANKS).parse(words)
+    report_idle(IdleTrainerFlags, given)
     constant = given.get("lr_scheduler_type") == "constant"
     for name, other in itertools.permutations(["warmup_steps", "warmup_fraction"]):
         if given.get(name) == 0 and (constant or other in given):
@@ -75,8 +71,6 @@ def without_trainers_blanks(command: Command, words: Sequence[str]) -> dict[str,
 def from_trainer(given: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
     """Our flags for those of Trainer's that were given. `values` are ours so far."""
     flags, ours = build(TrainerFlags, given), dict[str, Any]()
-    for name in WITHOUT_EFFECT.keys() & given.keys():
-        say(f"--{name} has no effect here: {WITHOUT_EFFECT[name]}")
     if flags.fp16:
         raise InputError("--fp16 is not supported, as it needs loss scaling; use --bf16")
     if "bf16" in given:
@@ -118,7 +112,11 @@ def _schedule(flags: TrainerFlags, given: Mapping[str, Any]) -> dict[str, Any]:
             "warmup_fraction": 0.0,
         }
         ours = {name: value for name, value in usual.items() if name not in given}
+        if given.keys() & {"log_warmup", "warmup_steps"}:
+            ours.pop("warmup_fraction", None)
         kind = kind or (None if given.keys() & set(cooldowns) else "linear")
+        if ours:
+            say(f"as in Trainer, that comes with {' '.join(f'--{k} {v}' for k, v in ours.items())}")
     if kind in ("linear", "cosine"):
         ours |= {"cooldown": kind, "cooldown_fraction": None}
     elif kind:

@@ -1,7 +1,6 @@
 """Weights in safetensors files and under a family's names, one tensor at a time, so that no
 process needs room for a whole model."""
 
-import json
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -12,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 import hub
-from checkpoint import save_tensors, write_json
+from checkpoint import read_json, save_tensors, write_json
 from errors import InputError
 from families import FAMILIES, family_of
 from model import Transformer
@@ -64,7 +63,7 @@ class WeightFiles(Mapping[str, Tensor]):
         files = [ONE_FILE]
         if index:
             try:
-                files = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+                files = sorted(set(read_json(index)["weight_map"].values()))
                 beside = all(Path(file).name == file != ".." for file in files)
             except (ValueError, KeyError, TypeError, AttributeError):
                 beside = False
@@ -91,13 +90,6 @@ class WeightFiles(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self.homes)
-
-    @property
-    def is_narrow(self) -> bool:
-        """Stored in 16 bits."""
-        name = max(self.homes)
-        with safe_open(self.homes[name], "pt") as file:
-            return file.get_slice(name).get_dtype() in ("BF16", "F16")
 
     @property
     def digest(self) -> str:

@@ -1,5 +1,5 @@
-"""lmsprint SCRIPT [flags]    run train_mlm, train_ul2, train_mup, finetune, predict, prepare or bench
-lmsprint init DIR          copy the scripts into DIR, to read and change
+"""lmsprint SCRIPT [flags]  run train_mlm, train_ul2, train_mup, finetune, predict, prepare or bench
+lmsprint init DIR        copy the scripts into DIR, to read and change
 
 Under torchrun: torchrun --nproc_per_node=8 -m lmsprint train_mlm [flags]"""
 

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import tokenizers
 from helpers import write_records
 
 from chat import CHATML_MARKS, Chat, Message, TemplateRefusal, chatml
@@ -69,6 +70,18 @@ def test_a_message_is_never_a_special_token_or_a_template(tokenizer, name):
     )
 
 
+def test_a_stop_token_that_llamas_normalizer_would_hide():
+    pieces = {piece: i for i, piece in enumerate(["<unk>", "<s>", "</s>", "▁", "a", "b"])}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(pieces, [], unk_token="<unk>"))
+    inner.normalizer = tokenizers.normalizers.Prepend("▁")
+    inner.add_special_tokens([tokenizers.AddedToken(t, normalized=True) for t in ("<s>", "</s>")])
+    template = "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
+    chat = Chat(DecoderTokenizer(inner, "llama", {}).changed(template=template))
+    ids, _ = chat.encode([Message("user", "a"), Message("assistant", "b")])
+    saved = tokenizers.Tokenizer.from_str(chat.tokenizer.inner.to_str())
+    assert ids.tolist() == saved.encode("a</s>b</s>").ids == [3, 4, 2, 3, 5, 2]
+
+
 def test_a_template_runs_in_a_sandbox_and_may_refuse(tokenizer):
     with pytest.raises(TemplateRefusal, match="SecurityError"):
         chat_of(tokenizer, "{{ messages.__class__.__mro__ }}").encode(TWO_TURNS)
@@ -115,13 +128,14 @@ LAYOUTS = [
     {"input": ASKED[0].content, "output": "3"},
     {"prompt": ASKED[0].content, "completion": "3"},
 ]
+HALVES = {"prompt": [ASKED[0]._asdict()], "completion": [ASKED[1]._asdict()]}
 
 
 def read(path, **flags):
     return [messages for _, messages in read_conversations(path, TableFlags(**flags))]
 
 
-@pytest.mark.parametrize("record", LAYOUTS, ids=lambda record: "-".join(record))
+@pytest.mark.parametrize("record", [*LAYOUTS, HALVES], ids=lambda record: "-".join(record))
 def test_every_layout_in_every_kind_of_file(record, tmp_path):
     assert read(write_records(tmp_path / "a.jsonl", [record])) == [ASKED]
     assert read(write_records(tmp_path / "a.jsonl", [record] * 2)) == [ASKED] * 2
@@ -150,6 +164,7 @@ def test_mixed_layouts_spreadsheets_and_named_fields(tmp_path):
     [
         ({"messages": [{"role": "narrator", "content": "a"}]}, "line 1: the role 'narrator'"),
         ({"messages": [{"role": "user"}]}, "line 1: a message needs"),
+        ({"messages": [{"role": "assistant", "content": "a", "weight": 0}]}, "`weight`"),
         ({"messages": "hello"}, "line 1: expected a list"),
         ({"text": "a"}, "--text_field"),
         ({"instruction": "a"}, "--label_field"),

@@ -5,12 +5,15 @@ import pytest
 from helpers import ROOT, documents, run_main, write_jsonl
 
 import finetune
+import finetune_decoder
 import hf
 import predict
 import prepare
 import train_mlm
+import train_mup
 import train_ul2
 from architecture import ModelConfig
+from megatron_flags import SizeFlags, architecture
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "records/README.md"]
 
@@ -21,15 +24,24 @@ def commands(page, script):
     return [shlex.split(line, comments=True) for line in found]
 
 
+def pretended_config(name):
+    if re.search("weights|llama|gpt2|smol", name.lower()):
+        return architecture(SizeFlags("llama2", 8, 64, 8), None, 4096)
+    return ModelConfig(encoder_layers="ul2" in name)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere_and_training_commands_parse(page, monkeypatch):
-    monkeypatch.setattr(hf, "load_config", lambda name: ModelConfig(encoder_layers="ul2" in name))
+    monkeypatch.setattr(hf, "load_config", pretended_config)
+    monkeypatch.setattr(hf, "growth", lambda *_: {})
     monkeypatch.setattr(hf, "load_task", lambda name: None)
     for target in re.findall(r"\]\(([^)#]+)[^)]*\)", page.read_text()):
         assert (page.parent / target).exists(), target
-    for script in (train_mlm, train_ul2, finetune):
+    for script in (train_mlm, train_ul2, train_mup, finetune):
         for words in commands(page, f"{script.__name__}.py"):
-            script.configure(words)
+            decoder = script is finetune and finetune.is_for_a_decoder(words)
+            if words[0] not in ("check", "sweep", "fit"):
+                (finetune_decoder if decoder else script).configure(words)
 
 
 def test_the_commands_for_your_own_data_run(tmp_path, monkeypatch, capsys):

@@ -190,7 +190,9 @@ def test_cut_and_dropped_conversations_are_counted_and_shown(tune, tmp_path, cap
     flags = *tune, "--train_data", data, "--row_length", 32, "--output_dir", tmp_path / "run"
     run_main(finetune, *flags, "--valid_data", data, "--show_example")
     shown = capsys.readouterr().out
-    assert shown.startswith("<|im_start|>user\nred<|im_end|>\n<|im_start|>assistant\n⟦mill mill")
+    assert shown.startswith(
+        "[CLS]<|im_start|>user\nred<|im_end|>\n<|im_start|>assistant\n⟦mill mill"
+    )
     assert shown.count("<|im_end|>") == 1 and not (tmp_path / "run").exists()  # it did not end
     run_main(
         finetune,
@@ -436,3 +438,54 @@ def test_a_decoder_and_an_encoder_are_not_taken_for_each_other(tune, llama, mode
         capsys, finetune, "--base_model", llama, "--train_data", "a.csv"
     )
     assert "needs a decoder" in refusal(capsys, finetune, *tune, "--base_model", modernbert)
+
+
+def test_eval_only_beside_a_training_command_scores_the_tuned_model(tune, tmp_path):
+    run_main(finetune, *tune, "--lr", 0.01, "--save", tmp_path)
+    run_main(
+        finetune, *tune, "--lr", 0.01, "--save", tmp_path, "--eval_only", "--overwrite_output_dir"
+    )
+    assert result_of(tmp_path / "evaluated")["val_loss"] == pytest.approx(
+        result_of(tmp_path)["val_loss"]
+    )
+    assert result_of(tmp_path)["steps"] == 10
+
+    # Its stop token is new, and Megatron's files still end their documents in the old one.
+    data = write_indexed(tmp_path / "a", [[9, 9, 2]] * 40)
+    words = (
+        "--task",
+        "gpt",
+        "--load",
+        tmp_path,
+        "--valid_data",
+        data,
+        "--eval_only",
+        "--eod_mask_loss",
+    )
+    task, _ = finetune_decoder.read_task(*finetune_decoder.configure(list(map(str, words))))
+    assert task.held_out("valid", 999)[0].weights.sum() == 80 and "⟦" in task.show_example()
+
+
+def test_a_blend_of_instructions_weighs_conversations_and_not_rows(tune, tmp_path):
+    files = [
+        write_records(
+            tmp_path / f"{length}.jsonl",
+            [{"input": f"{i}", "output": word * length} for i in range(10, 99)],
+        )
+        for word, length in [(" mill", 1), (" fox", 80)]
+    ]
+    words = *tune, "--train_data", 1, files[0], 1, files[1]
+    task, _ = finetune_decoder.read_task(*finetune_decoder.configure(list(map(str, words))))
+    tokens = task.train.rows(range(200)).tokens
+    short, long = ((tokens == task.tokenizer.encode(word)[0]).sum() for word in (" mill", " fox"))
+    assert short == pytest.approx(long / 80, rel=0.1)
+
+
+def test_a_template_that_links_out_of_its_folder_is_refused(tune, llama, tmp_path, capsys):
+    (tmp_path / "notes.txt").write_text("not a template")
+    (shutil.copytree(llama, tmp_path / "base") / "chat_template.jinja").symlink_to(
+        tmp_path / "notes.txt"
+    )
+    assert "outside its folder" in refusal(
+        capsys, finetune, *tune, "--base_model", tmp_path / "base"
+    )

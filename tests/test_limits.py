@@ -87,7 +87,27 @@ def test_a_damaged_shard_is_refused_or_reads_ids_in_range(tmp_path):
     assert 100 < refused < 450
 
 
-VALUES = [*"0 1 2 3 7 64 0.5 1e9 -1 nan none true false a L ul2 R:3:0.15 1,1".split(), "", "é\n"]
+VALUES = [
+    0,
+    1,
+    2,
+    3,
+    7,
+    64,
+    0.5,
+    1e9,
+    -1,
+    "nan",
+    None,
+    True,
+    False,
+    "a",
+    "L",
+    "ul2",
+    "1,1",
+    "",
+    "é\n",
+]
 
 
 @pytest.mark.parametrize("script", [train_mlm, train_ul2, train_mup, finetune, finetune_decoder])

@@ -6,7 +6,7 @@ import pytest
 from helpers import SHARED, needs_shared, write_indexed
 
 from errors import InputError
-from megatron import Blend, open_indexed, prefix_of, read_index, split_ranges, weighted_sources
+from megatron import Blend, open_indexed, prefix_of, read_idx, split_ranges, weighted_sources
 from next_token import BorderFlags
 
 SEQUENCES = [[1, 2, 3], [], [100], [7, 7, 7, 7]]
@@ -38,7 +38,7 @@ def test_offsets_past_32_bits_are_exact_and_a_short_bin_is_refused(tmp_path):
     (tmp_path / "a.idx").write_bytes(
         header + struct.pack("<3i4q", *[2**29] * 3, 0, 2**31, 2**32, 0)
     )
-    indexed = read_index(tmp_path / "a")
+    indexed = read_idx(tmp_path / "a")
     assert [indexed.start(i) for i in range(4)] == [0, 2**29, 2**30, 3 * 2**29]
     (tmp_path / "a.bin").write_bytes(bytes(8))
     with pytest.raises(InputError, match="has 8 bytes, and its index lists 6,442,450,944"):

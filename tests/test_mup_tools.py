@@ -67,11 +67,14 @@ PUBLISHED = table(zip(SIZES, LOSSES, strict=True))
         PUBLISHED.encode(),
         ("Our runs\n\n" + PUBLISHED.title()).replace("\n", "\r\n").encode("utf-16"),
         PUBLISHED.replace(",", ";").replace(".", ",").encode("utf-8-sig"),
+        table(((f"{n:.3f}", y) for n, y in zip(SIZES, LOSSES, strict=True)), "parameters;loss", ";")
+        .replace(".", ",")
+        .encode(),
         table(
             zip(LOSSES[::-1], "abcdefg", SIZES[::-1], strict=True), " Loss , name, Parameters", ", "
         ).encode(),
     ],
-    ids=["plain", "utf-16 with a title", "decimal commas", "other order"],
+    ids=["plain", "utf-16 with a title", "decimal commas", "three decimals", "other order"],
 )
 def test_the_published_fit(tmp_path, capsys, content):
     (tmp_path / "a.csv").write_bytes(content)
@@ -97,7 +100,7 @@ def test_a_sweep_is_fitted_at_one_setting_in_any_units(tmp_path, capsys):
         for mup, rate, more in [(True, 0.1, 0), (True, 0.2, 0.1), (False, 0.1, -1)]
     ]
     (tmp_path / "sweep").mkdir()
-    (tmp_path / "sweep/sweep.json").write_text(json.dumps({"runs": runs}))
+    (tmp_path / "sweep/sweep.json").write_text(json.dumps({"runs": runs, "format_version": 1}))
     assert fitted(capsys, tmp_path / "sweep", 1446.72 * 2**20)["loss"] == pytest.approx(
         3.0369, abs=1e-4
     )
@@ -120,6 +123,7 @@ def test_the_interval_holds_about_as_often_as_it_says():
         ([3.0] * 7, "does not fall"),
         ([3.9, 3.2, 3.8, 3.1, 3.7, 3.0, 3.6], "scatter"),
         ([4 - size / 200 for size in SIZES], "means nothing"),
+        ([5.0, 4.5, 4.45, 4.1], "means nothing"),
         ([*LOSSES[:6], "nan"], "line 8: loss is 'nan'"),
     ],
 )

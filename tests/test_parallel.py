@@ -20,7 +20,7 @@ from data import BatchShape
 from errors import InputError
 from megatron_flags import SizeFlags, architecture
 from memory import GIB, Footprint
-from parallel import Engine, Layout
+from parallel import Engine, Grid
 from runtime import World
 from sharded_adamw import AdamFlags, ShardedAdamW
 from stage import Stage, local
@@ -106,16 +106,18 @@ def test_a_middle_stage_and_bf16(recipes, tmp_path):
     runs = {
         "three": [*flags["tied"], *three],
         "one micro-batch": [*flags["tied"], *three, "--grad_accum_per_device", 1],
+        "two rounds": [*flags["tied"], *three, "--batch_size", 27 * 64],
         "bf16 stages": [*flags["tied"], *three, "--precision", "bf16"],
         "bf16 shards": [*flags["tied"], "--precision", "bf16", "--recompute_activations"],
     }
     on_ranks(3, [[*words, "--save", tmp_path / name] for name, words in runs.items()])
+    run_main(finetune, *flags["tied"], "--batch_size", 27 * 64, "--save", alone / "two rounds")
     expected = result_of(alone / "tied")["val_loss"]
     for name in runs:
         if "bf16" in name:
             assert result_of(tmp_path / name)["val_loss"] == pytest.approx(expected, abs=0.03)
         else:
-            assert_same(tmp_path / name, alone / "tied")
+            assert_same(tmp_path / name, alone / (name if "rounds" in name else "tied"))
 
 
 def test_two_nodes_train_together(recipes, tmp_path):
@@ -151,19 +153,19 @@ def llama3(sizes):
 
 def test_layouts_that_do_not_divide_are_refused():
     config = llama3(LLAMA_8B)
-    assert "does not divide the 8 heads" in Layout(tensor=16).fault(config)
-    assert "more than the 32 layers" in Layout(pipeline=33).fault(config)
-    assert Layout(4, 3, 8).fault(config) is None
+    assert "does not divide the 8 heads" in Grid(tensor=16).fault(config)
+    assert "more than the 32 layers" in Grid(pipeline=33).fault(config)
+    assert Grid(4, 3, 8).fault(config) is None
 
 
 def test_the_flags_that_a_refusal_names_would_fit():
-    one = Footprint(llama3(LLAMA_8B), Layout(), 4096, frozen_itemsize=2)
+    one = Footprint(llama3(LLAMA_8B), Grid(), 4096, frozen_itemsize=2)
     assert one.parts()["state"] == pytest.approx(16 * 8_030_261_248, rel=1e-4)
     with pytest.raises(InputError, match=r"checkpointing --lora_rank 16; or with .* on \d ranks"):
         one.require_fit(72 * GIB)
-    for cure in (dict(lora_rank=16), dict(layout=Layout(data=4))):
+    for cure in (dict(lora_rank=16), dict(layout=Grid(data=4))):
         replace(one, recompute=True, **cure).require_fit(72 * GIB)
-    assert replace(one, layout=Layout(data=8), rows=4).cures(72 * GIB) == ["--micro_batch_size 1"]
+    assert replace(one, layout=Grid(data=8), rows=4).cures(72 * GIB) == ["--micro_batch_size 1"]
 
 
 def test_the_documented_estimates_are_current():
@@ -177,7 +179,7 @@ def test_the_documented_estimates_are_current():
         assert f"{Footprint(config, layout, 4096, 1, *settings).total / GIB:.0f} GiB" == stated
 
 
-@pytest.mark.parametrize("layout", [Layout(data=8), Layout(data=2, tensor=4)], ids=str)
+@pytest.mark.parametrize("layout", [Grid(data=8), Grid(data=2, tensor=4)], ids=str)
 def test_the_llama_3_8b_step_traces_on_eight_ranks(layout, monkeypatch):
     """Fake tensors hold no values, so a step that reads one on the host is an error."""
     monkeypatch.setattr(flex, "_validate_device", lambda *_: None)

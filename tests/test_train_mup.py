@@ -139,7 +139,8 @@ def test_a_json_file_of_mu_scalings_flags(tokenizer, tmp_path):
         output_mult=5, initializer_range=0.05, unified_dropout=0, log_warmup=True, exit_steps=2,
         readout_zero_init=True, query_zero_init=True, max_lm_train_samples=40, do_train=True,
         per_device_train_batch_size=4, num_train_epochs=1, learning_rate=1e-3, warmup_ratio=0.01,
-        use_fast_tokenizer=True, output_dir=str(tmp_path / "run"),
+        max_steps=-1, report_to=[], deepspeed=None, use_fast_tokenizer=True,
+        output_dir=str(tmp_path / "run"),
     )  # fmt: skip
     (tmp_path / "flags.json").write_text(json.dumps(flags))
     assert run_main(train_mup, tmp_path / "flags.json") == 0
@@ -207,6 +208,11 @@ def test_the_other_recipes_switch_mup_on(script, gpt, tmp_path):
     for name, more in [("off", []), ("base", [32]), ("wide", [8])]:
         mup = ["--use_mup", "--hp_tune_base_width", *more] if more else []
         run_main(script, *flags, *mup, "--output_dir", tmp_path / name)  # which checks the export
+    usual, wide = (
+        script.configure([*map(str, flags), *more])[1]
+        for more in ([], ["--use_mup", "--model_dim", "128"])
+    )
+    assert (wide.head_dim, wide.intermediate_dim) == (usual.head_dim, 4 * usual.intermediate_dim)
     assert losses(tmp_path / "off") == losses(tmp_path / "base") != losses(tmp_path / "wide")
 
 
@@ -223,3 +229,7 @@ def test_the_other_recipes_switch_mup_on(script, gpt, tmp_path):
 )
 def test_bad_settings_get_one_message(gpt, flags, message, capsys, tmp_path):
     assert message in refusal(capsys, train_mup, *gpt, *flags.split(), "--output_dir", tmp_path)
+    assert (
+        run_main(train_mup, *gpt, "--num_steps", 0, "--export", "false", "--output_dir", tmp_path)
+        == 0
+    )
