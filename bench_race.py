@@ -27,6 +27,7 @@ from contestants import (
     Ours,
     Peer,
     PeerSettings,
+    fastest_of,
     fastest_peer,
     interleaved,
     score,
@@ -216,7 +217,7 @@ class Racetrack:
         if name == PEER:
             start = self.fastest_peer(vars(PeerSettings()), False)
         else:
-            start = KBERT_START if name == KBERT else self.fastest_t5()
+            start = KBERT_START if name == KBERT else self.fastest_t5(vars(T5Settings()), False)
         start = start | {
             "compile": False,
             "num_steps": math.ceil(self.flags.trial_tokens / start["batch_size"]),
@@ -247,12 +248,10 @@ class Racetrack:
         """Its final run, on its fastest path."""
         best = self.tuned(name)
         best = best | {"num_steps": math.ceil(self.flags.peer_tokens / best["batch_size"])}
-        final = (
-            self.fastest_peer(best, self.flags.compile)
-            if name == PEER
-            else best | {"compile": self.flags.compile and name == KBERT}
-        )
-        return self.train(final, CURVE_POINTS)
+        if name == KBERT:
+            return self.train(best | {"compile": self.flags.compile}, CURVE_POINTS)
+        fastest = self.fastest_peer if name == PEER else self.fastest_t5
+        return self.train(fastest(best, self.flags.compile), CURVE_POINTS)
 
     def fastest_peer(self, settings: Settings, may_compile: bool) -> Settings:
         def choose() -> Settings:
@@ -264,15 +263,16 @@ class Racetrack:
 
         return self.remembered(["fastest", settings, may_compile], choose)
 
-    def fastest_t5(self) -> Settings:
-        precisions = ["fp32", "bf16"] if has_fast_bf16(self.world.device) else ["fp32"]
+    def fastest_t5(self, settings: Settings, may_compile: bool) -> Settings:
+        def choose() -> Settings:
+            precisions = ["fp32", "bf16"] if has_fast_bf16(self.world.device) else ["fp32"]
+            ways = [{"precision": precision} for precision in precisions]
+            ways = [{}, {"compile": True}] if may_compile else ways  # the trials chose a precision
+            peers = [T5(settings | way, self.corpus, self.world) for way in ways]
+            repeats = min(10, self.flags.peer_tokens // 10**5 + 1)
+            return vars(fastest_of(peers, self.world, repeats).settings)
 
-        def choose() -> str:
-            steps = {p: self.enter({"precision": p}).step for p in precisions}
-            times = interleaved(steps, self.world, rounds=5)
-            return min(times, key=lambda precision: min(times[precision]))
-
-        return vars(T5Settings(precision=self.remembered(["fastest T5"], choose)))
+        return self.remembered(["fastest T5", settings, may_compile], choose)
 
     def chase(self, target: float, first_tokens: int) -> Settings | None:
         """Our shortest run that ends at or under the target."""

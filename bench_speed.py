@@ -245,7 +245,9 @@ def ul2(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
         "compile": flags.compile,
     }
     ours, repeats = OursUl2(settings, corpus, world), 10 if world.device.type == "cuda" else 1
-    for row in side_by_side(ours, t5_of_same_size(ours), world, flags.rounds, repeats):
+    for row in side_by_side(
+        ours, t5_of_same_size(ours, flags.compile), world, flags.rounds, repeats
+    ):
         yield {"recipe": "ul2"} | row
 
 

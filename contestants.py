@@ -7,7 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -21,9 +21,10 @@ from errors import InputError, say
 from model import Batch, StepOptions, Transformer, unpadded_batch
 from optim import OptimFlags, Optimizer, rate_factor
 from runtime import World
-from warmup import describe_path
+from warmup import describe_path, warm_up
 
 Name = TypeVar("Name")
+AnyPeer = TypeVar("AnyPeer", bound="Contestant")
 PEER_SCHEDULE = OptimFlags(warmup_fraction=0.05, cooldown_fraction=0.4)
 MAX_EAGER_ATTENTION = 1024  # past this row length, transformers' whole score matrices only lose
 
@@ -97,6 +98,28 @@ class Ours(Recipe):
 
     def flops_per_token(self) -> float:
         return train_mlm.flops_per_token(self.model, self.flags, self.reader)
+
+
+class WithObjective(Recipe):
+    """A script whose `Objective` makes its steps."""
+
+    script: ClassVar[Any]
+
+    def __init__(self, settings: Mapping[str, Any], corpus: Corpus, world: World):
+        self.flags, config = self.script.configure(as_words(settings))
+        self.objective = objective = self.script.Objective(self.flags, corpus)
+        self.model, self.world = self.script.new_model(config, objective).to(world.device), world
+        self.plan = plan_steps(self.flags, objective.reader.rows_per_epoch)
+        self.num_steps = len(self.plan)
+        self.optimizer = Optimizer(self.model, self.flags, self.num_steps, world)
+        self.shape = warm_up(
+            self.optimizer, self.flags, self.flags, objective.shape, objective.options(0)
+        )
+        self.path = describe_path(self.model)
+        self.steps = self.script.training_steps(objective, self.plan, 0, self.shape, world)
+
+    def flops_per_token(self) -> float:
+        return self.objective.flops_per_token(self.model)
 
 
 def require_transformers() -> Any:
@@ -245,6 +268,16 @@ def interleaved(
     return times
 
 
+def fastest_of(peers: Sequence[AnyPeer], world: World, repeats: int = 1) -> AnyPeer:
+    if len(peers) == 1:
+        return peers[0]
+    rounds = 3 if repeats > 1 else 2  # a step that is timed alone is long, and steady
+    times = interleaved({peer: peer.step for peer in peers}, world, rounds, repeats)
+    for peer in peers:
+        say(f"peer, {peer.path}: {min(times[peer]):.3g} s a step")
+    return min(peers, key=lambda peer: min(times[peer]))
+
+
 def fastest_peer(
     settings: Mapping[str, Any],
     precisions: Sequence[str],
@@ -260,15 +293,6 @@ def fastest_peer(
     if world.device.type == "cuda" and importlib.util.find_spec("flash_attn"):
         kinds.append("flash_attention_2")
 
-    def fastest(peers: list[Peer]) -> Peer:
-        if len(peers) == 1:
-            return peers[0]
-        rounds = 3 if repeats > 1 else 1  # a step that is timed alone is long, and steady
-        times = interleaved({peer: peer.step for peer in peers}, world, rounds, repeats)
-        for peer in peers:
-            say(f"peer, {peer.path}: {peer.settings.batch_size / min(times[peer]):,.0f} tokens/s")
-        return min(peers, key=lambda peer: min(times[peer]))
-
     whole = PeerSettings(**settings)
     rows = -(-whole.batch_size // whole.row_length // whole.grad_accum_per_device)
 
@@ -276,12 +300,12 @@ def fastest_peer(
         small = replace(whole, batch_size=rows * whole.row_length, grad_accum_per_device=1)
         return Peer(vars(small) | choice, corpus, world)
 
-    best = fastest([probe(precision=p, attention=kind) for p in precisions for kind in kinds])
+    peers = [probe(precision=p, attention=kind) for p in precisions for kind in kinds]
+    best = fastest_of(peers, world, repeats)
     if may_compile:
         precision = best.settings.precision
-        best = fastest(
-            [best, *(probe(precision=precision, attention=k, compile=True) for k in kinds)]
-        )
+        peers = [probe(precision=precision, attention=k, compile=True) for k in kinds]
+        best = fastest_of([best, *peers], world, repeats)
     best.settings = replace(
         best.settings,
         batch_size=whole.batch_size,

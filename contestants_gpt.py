@@ -1,38 +1,16 @@
 """What bench.py measures for train_mup.py: our recipe, and transformers' GPT-2 of its shape."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 
 import train_mup
-from contestants import Recipe, as_words, interleaved, require_transformers, update_peer
-from corpus import Corpus
-from data import plan_steps, share
-from errors import say
-from optim import Optimizer
-from runtime import World
-from warmup import describe_path, warm_up
+from contestants import WithObjective, fastest_of, require_transformers, update_peer
+from data import share
 
 RATE = 1e-4
 
 
-class OursGpt(Recipe):
-    def __init__(self, settings: Mapping[str, Any], corpus: Corpus, world: World):
-        self.flags, config = train_mup.configure(as_words(settings))
-        self.objective = objective = train_mup.Objective(self.flags, corpus)
-        self.model, self.world = train_mup.new_model(config, objective).to(world.device), world
-        self.plan = plan_steps(self.flags, objective.reader.rows_per_epoch)
-        self.num_steps = len(self.plan)
-        self.optimizer = Optimizer(self.model, self.flags, self.num_steps, world)
-        self.shape = warm_up(
-            self.optimizer, self.flags, self.flags, objective.shape, objective.options(0)
-        )
-        self.path = describe_path(self.model)
-        self.steps = train_mup.training_steps(objective, self.plan, 0, self.shape, world)
-
-    def flops_per_token(self) -> float:
-        return self.objective.flops_per_token(self.model)
+class OursGpt(WithObjective):
+    script = train_mup
 
 
 class Gpt2:
@@ -87,7 +65,4 @@ class Gpt2:
 def fastest_gpt2(ours: OursGpt, may_compile: bool) -> Gpt2:
     kinds = ["sdpa", "eager"] if ours.world.device.type == "cpu" else ["sdpa"]
     peers = [Gpt2(ours, kind, compiled) for kind in kinds for compiled in {False, may_compile}]
-    times = interleaved({peer: peer.step for peer in peers}, ours.world, 2)
-    for peer in peers:
-        say(f"peer, {peer.path}: {min(times[peer]):.3f} s a step")
-    return min(peers, key=lambda peer: min(times[peer]))
+    return fastest_of(peers, ours.world)

@@ -11,42 +11,24 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import train_ul2
-from contestants import Recipe, as_words, require_transformers, update_peer
+from contestants import WithObjective, as_words, fastest_of, require_transformers, update_peer
 from corpus import Corpus
-from data import plan_steps, share, to_device
-from optim import Optimizer
+from data import share, to_device
 from pairs import Pairs, PairShape
 from runtime import World
 from validation_ul2 import validation_pairs
-from warmup import describe_path, warm_up
 
 SCORED_ROWS = 16
 
 
-class OursUl2(Recipe):
-    """train_ul2.py."""
-
-    def __init__(self, settings: Mapping[str, Any], corpus: Corpus, world: World):
-        self.flags, config = train_ul2.configure(as_words(settings))
-        self.objective = objective = train_ul2.Objective(self.flags, corpus)
-        self.model, self.world = train_ul2.new_model(config, objective).to(world.device), world
-        self.plan = plan_steps(self.flags, objective.reader.rows_per_epoch)
-        self.num_steps = len(self.plan)
-        self.optimizer = Optimizer(self.model, self.flags, self.num_steps, world)
-        self.shape = warm_up(
-            self.optimizer, self.flags, self.flags, objective.shape, objective.options(0)
-        )
-        self.path = describe_path(self.model)
-        self.steps = train_ul2.training_steps(objective, self.plan, 0, self.shape, world)
+class OursUl2(WithObjective):
+    script = train_ul2
 
     def target_logits(self, pairs: Pairs) -> Tensor:
         sizes = int(pairs.rows[-1]) + 1, len(pairs.source), len(pairs.target)
         (batch,) = PairShape(*sizes, self.objective.control.start).batches(pairs)
         model, batch = self.model, to_device(batch, self.world.device)
         return model.logits(model.encode(batch, model.geometry(batch, flex=False)))
-
-    def flops_per_token(self) -> float:
-        return self.objective.flops_per_token(self.model)
 
 
 @dataclass(frozen=True)
@@ -64,7 +46,7 @@ class T5Settings:
     grad_accum_per_device: int = 1
     num_steps: int = 1000
     precision: str = "fp32"
-    compile: bool = False  # never: its shapes change with every batch
+    compile: bool = False  # for any shape, as that changes with every batch
 
 
 class T5:
@@ -89,11 +71,15 @@ class T5:
         )
         torch.manual_seed(0)
         self.model = transformers.T5ForConditionalGeneration(config).to(self.device)
+        if s.compile:
+            self.model.compile(dynamic=True)
         self.optimizer = torch.optim.AdamW(
             self.model.parameters(), s.learning_rate, (0.9, 0.98), fused=True
         )
-        self.path = f"{s.precision}, uncompiled, {self.model.config._attn_implementation} attention"
-        self._run(self.objective.pairs(range(1)))[0].loss.backward()  # warm-up
+        how = "compiled" if s.compile else "uncompiled"
+        self.path = f"{s.precision}, {how}, {self.model.config._attn_implementation} attention"
+        rows = -(-s.batch_size // s.row_length // s.grad_accum_per_device)
+        self._run(self.objective.pairs(range(rows)))[0].loss.backward()  # warm-up
         self.optimizer.zero_grad()
 
     def _run(self, pairs: Pairs) -> tuple[Any, Tensor]:
@@ -119,7 +105,8 @@ class T5:
         return s.batch_size
 
     def target_logits(self, pairs: Pairs) -> Tensor:
-        outputs, labels = self._run(pairs)
+        with torch.compiler.set_stance("force_eager"):
+            outputs, labels = self._run(pairs)
         return outputs.logits[labels >= 0]
 
     def held_bytes(self) -> int:
@@ -131,7 +118,7 @@ def cpu_objective(corpus: Corpus, row_length: int, sentinels: int) -> train_ul2.
     return train_ul2.Objective(train_ul2.configure(as_words({"preset": "cpu"} | sizes))[0], corpus)
 
 
-def t5_of_same_size(ours: OursUl2) -> T5:
+def t5_of_same_size(ours: OursUl2, may_compile: bool = False) -> T5:
     known = vars(ours.flags) | vars(ours.model.config)
     names = "num_layers", "model_dim", "num_attention_heads", "intermediate_dim", "sentinel_tokens"
     rows = len(share(ours.plan[0], ours.world))
@@ -140,7 +127,11 @@ def t5_of_same_size(ours: OursUl2) -> T5:
         "grad_accum_per_device": -(-rows // ours.shape.rows),
         "precision": "bf16" if ours.model.compute_dtype == torch.bfloat16 else "fp32",
     }
-    return T5(settings, ours.objective.corpus, ours.world)
+    peers = [
+        T5(settings | {"compile": c}, ours.objective.corpus, ours.world)
+        for c in {False, may_compile}
+    ]
+    return fastest_of(peers, ours.world)
 
 
 class Ul2Scorer:

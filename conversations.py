@@ -74,14 +74,10 @@ def read_conversations(
     """Each with its place. Layouts may be mixed in one file. A prompt's context follows it."""
     known = *TURN_FIELDS, *PROMPT_FIELDS, *CONTEXT_FIELDS, *REPLY_FIELDS
     table = read_table(path, flags, [*known, reply_field or "system"])
-    if table.find("role", "from") and table.find("parent_id"):
+    if table.find("role", "from") and not table.find(*known) and not flags.text_field:
         raise InputError(
             f"{path} holds one message a row; join each thread into one row with a list `messages`"
         )
-    if table.unit == "record" and table.find("role", "from"):  # the file is a single conversation
-        records = [dict(zip(table.columns, cells, strict=False)) for _, cells in table.rows]
-        yield str(path), _turns(records, str(path))
-        return
 
     def fields(given: str | None, flag: str, usual: tuple[str, ...]) -> tuple[str, ...]:
         return (table.require(given, flag),) if given else usual

@@ -15,7 +15,7 @@ from decoder_tokenizer import DecoderTokenizer
 from denoisers import Control
 from errors import InputError
 from flags import require_fraction, require_positive
-from layers import Cache
+from layers import Cache, widened
 from model import Batch, Transformer, unpadded_batch, with_source
 from tokenizer import Tokenizer
 
@@ -37,9 +37,10 @@ class Sampling:
     def picker(self, model: Transformer, tokenizer: Tokenizer) -> Callable[[Tensor], Tensor]:
         """It never picks from the padding past the tokenizer's entries."""
         generator = torch.Generator(model.embedding.weight.device).manual_seed(self.seed)
-        return lambda logits: self.pick(logits[:, : tokenizer.size].float(), generator)
+        return lambda logits: self.pick(logits[:, : tokenizer.size], generator)
 
     def pick(self, logits: Tensor, generator: torch.Generator) -> Tensor:
+        logits = widened(logits)
         if self.temperature < 1e-6:
             return logits.argmax(dim=1)
         best, ids = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]), dim=1)

@@ -33,6 +33,7 @@ def pretended_config(name):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere_and_training_commands_parse(page, monkeypatch):
     monkeypatch.setattr(hf, "load_config", pretended_config)
+    monkeypatch.setenv("WORLD_SIZE", "8")
     monkeypatch.setattr(hf, "growth", lambda *_: {})
     monkeypatch.setattr(hf, "load_task", lambda name: None)
     for target in re.findall(r"\]\(([^)#]+)[^)]*\)", page.read_text()):
@@ -40,7 +41,7 @@ def test_links_lead_somewhere_and_training_commands_parse(page, monkeypatch):
     for script in (train_mlm, train_ul2, train_mup, finetune):
         for words in commands(page, f"{script.__name__}.py"):
             decoder = script is finetune and finetune.is_for_a_decoder(words)
-            if words[0] not in ("check", "sweep", "fit"):
+            if not {"check", "sweep", "fit"} & set(words[:1]):
                 (finetune_decoder if decoder else script).configure(words)
 
 

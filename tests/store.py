@@ -1,0 +1,116 @@
+"""Adds to tests/stored what every later release must still accept: flags, and small files of each
+format. Nothing that is there is replaced. Run it from the checkout: python tests/store.py"""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from helpers import (
+    chats,
+    documents,
+    losses,
+    reviews,
+    run_main,
+    write_jsonl,
+    write_records,
+    write_tsv,
+)
+
+import bench
+import finetune
+import finetune_decoder
+import mup_check
+import mup_fit
+import mup_sweep
+import predict
+import prepare
+import train_mlm
+import train_mup
+import train_ul2
+from flags import Command
+
+STORED = Path(__file__).parent / "stored"
+RELEASE = "0.1"
+SMALL = "--model_dim 8 --num_attention_heads 2 --intermediate_dim 8 --num_layers 2"
+RUNS = {  # from within a release's folder
+    "mlm": (train_mlm, f"--train_data shards {SMALL}"),
+    "ul2": (train_ul2, f"--train_data shards {SMALL} --num_experts 2 --sentinel_tokens 12"),
+    "mup": (train_mup, "--train_data shards --model_dim 8 --size_per_head 4"),
+    "classify": (finetune, "--base_model mlm --train_data labelled --valid_loss_every 1"),
+    "decoder": (
+        finetune,
+        "--model_name llama2 --data_type instruction --train_data chats.jsonl --tokenizer shards "
+        f"{SMALL}",
+    ),
+}
+
+
+def words_of(name):
+    return *RUNS[name][1].split(), "--preset", "smoke", "--num_steps", 4
+
+
+def current_flags():
+    commands = {
+        s.__name__: s.COMMAND
+        for s in (train_mlm, train_ul2, train_mup, finetune, finetune_decoder, predict)
+    }
+    classes = {"prepare": prepare.Prepare, "check": mup_check.Check, "sweep": mup_sweep.Sweep}
+    classes |= {"fit": mup_fit.Fit, "bench": bench.Output}
+    classes |= {f"bench {name}": flags for name, (_, flags) in bench.COMMANDS.items()}
+    commands |= {name: Command("", {"": flags}) for name, flags in classes.items()}
+    found = {}
+    for name, command in commands.items():
+        own = {flag for group in command.groups.values() for flag in group.__dataclass_fields__}
+        found[name] = own - set(command.refused) | set(command.aliases)
+    return found
+
+
+def pinned_flags():
+    path = STORED / "flags.json"
+    stored = json.loads(path.read_text()) if path.exists() else {}
+    return {name: set(flags.split()) for name, flags in stored.items()}
+
+
+def store_formats():
+    """Each run is stored with its export of step 4, but its checkpoint of step 2."""
+    text, table = write_jsonl(Path("a.jsonl"), documents(30)), write_tsv(Path("a.tsv"), reviews(40))
+    write_records(Path("chats.jsonl"), chats(20))
+    run_main(prepare, text, "--output_dir", "shards", "--train_bpe", 270)
+    run_main(
+        prepare, table, "--output_dir", "labelled", "--tokenizer", "shards", "--task", "classify"
+    )
+    for name, (script, _) in RUNS.items():
+        run_main(script, *words_of(name), "--save_every", 2, "--output_dir", name)
+        assert len(losses(Path(name))) == 4
+    sweep = "sweep --preset smoke --train_data shards --learning_rates 0.01 --output_dir sweep"
+    run_main(train_mup, *sweep.split(), "--widths", 16, 32)
+    unneeded = (
+        "a.*",
+        "*/run.log",
+        "*/model/*.py",
+        "*/model/README.md",
+        "*/checkpoints/*4.*",
+        "*/.lock",
+        "sweep/use*",
+        "sweep/*.png",
+    )
+    for path in [path for pattern in unneeded for path in Path().glob(pattern)]:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+if __name__ == "__main__":
+    STORED.mkdir(exist_ok=True)
+    pinned = pinned_flags()
+    merged = {
+        name: " ".join(sorted(own | pinned.get(name, set())))
+        for name, own in current_flags().items()
+    }
+    (STORED / "flags.json").write_text(json.dumps(merged, indent=2) + "\n")
+    if not (STORED / RELEASE).exists():
+        (STORED / RELEASE).mkdir()
+        os.chdir(STORED / RELEASE)
+        store_formats()
