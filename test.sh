@@ -7,4 +7,4 @@ cd "$(dirname "$0")"
 .venv/bin/ruff format --check .
 .venv/bin/mypy
 # The models are tiny, so a process on each core is faster than threads.
-OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"
+OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal "$@"

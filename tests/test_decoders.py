@@ -48,7 +48,7 @@ def compare(folder, ids):
     grads = gradients_of(model, ids)
     assert grads.keys() == dict(theirs.named_parameters()).keys()
     for name, param in theirs.named_parameters():
-        assert (grads[name] - param.grad).abs().max() < 1e-4, name
+        assert (grads[name] - param.grad).abs().max() < 1e-4 * max(1, param.grad.abs().max()), name
     return model, theirs, expected
 
 

@@ -177,10 +177,9 @@ def test_cached_generation_equals_uncached(tokenizer, settings, monkeypatch):
     written = list(generate(model, control, sources, Sampling(12, temperature=1)))
     for source, ids, cached in zip(sources, written, torch.stack(seen, dim=1), strict=True):
         assert_close(cached, logits(model, batch_of([(source, ids)]))[:, : control.tokenizer.size])
-    control.end = int(written[0][4])
-    for ids, longer in zip(
-        generate(model, control, sources, Sampling(12, 1)), written, strict=True
-    ):
+    written = list(generate(model, control, sources, Sampling(12)))
+    control.end = int(written[0][4])  # the others go on without the one that ends
+    for ids, longer in zip(generate(model, control, sources, Sampling(12)), written, strict=True):
         assert ids.tolist() == longer[: [*longer, control.end].index(control.end)].tolist()
 
 
