@@ -1,7 +1,7 @@
 """What a decoder's tuning starts from: a tokenizer, and weights that come one tensor at a time."""
 
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -65,9 +65,11 @@ def first_weights(
     wanted: dict[str, torch.Size],
     known_tokens: int,
     added: Sequence[int],
+    heirs: Mapping[int, int],
     seed: int,
 ) -> Weights:
-    """An added token's rows start as the mean of the others, so it disturbs no prediction."""
+    """An added token's rows start as the mean of the others, so it disturbs no prediction. Each of
+    `heirs` starts as a copy of another token."""
     shapes = {name: param.shape for name, param in model.named_parameters()}
     stored: Collection[str] = wanted.keys() & shapes.keys() if base_model else ()
     if base_model:
@@ -78,6 +80,8 @@ def first_weights(
                 mean = value[:known_tokens].mean(dim=0)
                 value = torch.cat([value, mean.expand(shapes[name][0] - len(value), -1)])
                 value[list(added)] = mean
+            if name in VOCAB_ROWS and heirs:
+                value[list(heirs)] = value[list(heirs.values())]
             yield name, value
     for name, shape in wanted.items():
         if name not in stored:

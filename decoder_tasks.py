@@ -1,7 +1,7 @@
 """What a decoder's two tasks share: their flags, their added tokens, and blends of sources."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -116,6 +116,7 @@ class DecoderTask(ABC):
     digests: dict[str, Any]
     counts: dict[str, int]  # of examples that were left out or cut
     example_length: float  # the mean, in tokens
+    heirs: Mapping[int, int] = {}  # tokens that take over another's meaning
 
     @abstractmethod
     def held_out(self, name: Literal["valid", "test"], most_tokens: int) -> tuple[Rows, int] | None:

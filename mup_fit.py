@@ -127,8 +127,7 @@ def fit(sizes: np.ndarray, losses: np.ndarray, at: float) -> dict[str, Any]:
         "the loss does not level off as a power does": not 1.01 * EXPONENTS[0]
         < -b
         < 0.99 * EXPONENTS[1],
-        "its interval reaches under 0, or is wider than all the losses' range": half
-        > min(loss, np.ptp(losses)),
+        "its interval is over half as wide as the loss itself": 4 * half > loss,
     }
     for fault in (fault for fault, found in faults.items() if found):
         raise InputError(f"this fit means nothing: {fault}. Train longer, or add larger models")

@@ -184,6 +184,9 @@ def draw(runs: Sequence[Point], axis: str, path: Path) -> None:
                     axes.plot(run[axis], run["val_loss"], "o", color=line.get_color())
                 for value in {run[axis] for run in own} - set(losses):
                     axes.plot(value, finite[-1], "x", color=line.get_color())
+            grid = sorted({run[axis] for run in runs})
+            axes.set_xticks(grid, [f"{value:g}" for value in grid])
+            axes.set_xticks([], minor=True)
             axes.set(xlabel=axis, title="muP" if use_mup else "standard")
         panels[0].set(ylabel="validation loss")
 

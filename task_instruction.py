@@ -119,6 +119,8 @@ class Instruction(DecoderTask):
         tokenizer = with_new_tokens(tokenizer, flags, largest)
         self.tokenizer = with_template(tokenizer, bool(self.pairs), not flags.no_new_tokens)
         self.chat = Chat(self.tokenizer)
+        if tokenizer.template is None:  # an unknown stop token would take many steps to learn
+            self.heirs = dict.fromkeys({*self.tokenizer.stops} - {*tokenizer.stops}, tokenizer.eos)
         if largest >= self.tokenizer.size:
             raise InputError(
                 f"{' and '.join(self.pairs)} holds the id {largest:,}, beyond the tokenizer's "

@@ -117,11 +117,13 @@ def test_steps_equal_transformers_with_torchs_adamw(tune, tmp_path, others):
     ]
     data = write_records(tmp_path / "a.jsonl", records)
     flags = *tune, "--train_data", data, "--valid_data", data, "--scalar_loss_mask", others
-    run_main(finetune, *flags, "--num_steps", 0, "--output_dir", tmp_path / "start")
+    run_main(finetune, *flags, "--num_steps", 1, "--lr", 1e-12, "--output_dir", tmp_path / "start")
     model, tokenizer = (
         in_transformers(tmp_path / "start/model"),
         auto_tokenizer(tmp_path / "start/model"),
     )
+    table = model.get_input_embeddings().weight
+    torch.testing.assert_close(table[-2:], torch.stack([table[:-2].mean(dim=0), table[2]]))
     settled = finetune_decoder.configure(list(map(str, flags)))
     batch = 128 * finetune_decoder.read_task(*settled)[0].train.rows_per_epoch
     steps = (
