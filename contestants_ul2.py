@@ -99,7 +99,8 @@ class T5:
         pairs = self.objective.pairs(range(self.taken * count, (self.taken + 1) * count))
         rows = -(-count // s.grad_accum_per_device)
         for part in (pairs.take(first, first + rows) for first in range(0, count, rows)):
-            (self._run(part)[0].loss * len(part.target) / len(pairs.target)).backward()
+            with torch.compiler.set_stance("eager_on_recompile"):  # no clock counts compiling
+                (self._run(part)[0].loss * len(part.target) / len(pairs.target)).backward()
         update_peer(self.optimizer, s.learning_rate, self.taken, self.num_steps)
         self.taken += 1
         return s.batch_size

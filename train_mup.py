@@ -229,7 +229,8 @@ class Objective:
         )
 
     def flops_per_token(self, model: Transformer) -> float:
-        return model.flops_per_token(1.0, self.reader.document_length(), self.options(0))
+        length = min(self.flags.row_length, self.reader.document_length())
+        return model.flops_per_token(1.0, length, self.options(0))
 
 
 def load_text(flags: Train, tokenizer: Any = None) -> Corpus:
