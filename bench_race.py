@@ -266,7 +266,7 @@ class Racetrack:
     def fastest_t5(self, settings: Settings, may_compile: bool) -> Settings:
         def choose() -> Settings:
             precisions = ["fp32", "bf16"] if has_fast_bf16(self.world.device) else ["fp32"]
-            ways = [{"precision": precision} for precision in precisions]
+            ways: list[Settings] = [{"precision": precision} for precision in precisions]
             ways = [{}, {"compile": True}] if may_compile else ways  # the trials chose a precision
             peers = [T5(settings | way, self.corpus, self.world) for way in ways]
             repeats = min(10, self.flags.peer_tokens // 10**5 + 1)

@@ -7,7 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -103,7 +103,7 @@ class Ours(Recipe):
 class WithObjective(Recipe):
     """A script whose `Objective` makes its steps."""
 
-    script: ClassVar[Any]
+    script: Any
 
     def __init__(self, settings: Mapping[str, Any], corpus: Corpus, world: World):
         self.flags, config = self.script.configure(as_words(settings))
