@@ -15,6 +15,7 @@ if [ ! -x .venv/bin/pip ]; then
   "$python" -m venv .venv
 fi
 
+# Python compiles the few files that it imports; pip would take a minute over all of them.
 echo "installing into .venv; the first time takes a few minutes" >&2
 if ! .venv/bin/python -c 'import torch' 2>/dev/null; then
   # The default wheels need a CUDA 13 driver: version 580 or newer. Of the CUDA 12 builds, only
@@ -25,7 +26,7 @@ if ! .venv/bin/python -c 'import torch' 2>/dev/null; then
     build=("$torch" --index-url https://download.pytorch.org/whl/cu126)
     ((BASH_REMATCH[2] < 10)) || build=(torch==2.11.0 --index-url https://download.pytorch.org/whl/cu128)
   fi
-  .venv/bin/pip install --quiet "${build[@]}" >&2
+  .venv/bin/pip install --quiet --no-compile "${build[@]}" >&2
 fi
-.venv/bin/pip install --quiet --editable ".${1:+[$1]}" >&2
+.venv/bin/pip install --quiet --no-compile --editable ".${1:+[$1]}" >&2
 echo "$wanted" >"$stamp"

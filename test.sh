@@ -2,9 +2,11 @@
 # Installs what is missing, then runs the linter, the type checker and the tests. Flags go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")"
+unset PYTHONDONTWRITEBYTECODE # else each of the tests' many processes compiles torch's source
 ./install.sh test
 .venv/bin/ruff check .
 .venv/bin/ruff format --check .
-.venv/bin/mypy
+.venv/bin/mypy &
 # The models are tiny, so a process on each core is faster than threads.
 OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal "$@"
+wait $! # for the type checker's verdict
