@@ -70,6 +70,19 @@ class Speed(DataFlags):
         if len(self.lengths) != len(self.batch_sizes):
             raise InputError("give as many --batch_sizes as --lengths")
 
+    @property
+    def original_recipe(self) -> dict[str, Any]:
+        """A `base` preset at this size, with the first length and the last batch size."""
+        return {
+            "preset": "base",
+            "num_layers": self.num_layers,
+            "model_dim": self.model_dim,
+            "row_length": self.lengths[0],
+            "batch_size": max(self.lengths[0], self.batch_sizes[-1]),
+            "precision": self.precision,
+            "compile": self.compile,
+        }
+
     def settings(self, length: int, batch_size: int) -> dict[str, Any]:
         """ModernBERT's shape and its full softmax, in our flags."""
         return {
@@ -230,19 +243,12 @@ def classify(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, A
 
 
 def ul2(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
-    """ROT5's architecture and AdamW beside T5, at the first length and the last batch size."""
-    settings = {
-        "preset": "base",
-        "num_layers": flags.num_layers,
-        "model_dim": flags.model_dim,
+    """ROT5's architecture and AdamW beside T5."""
+    settings = flags.original_recipe | {
         "num_attention_heads": max(1, flags.model_dim // 64),
         "head_size": min(64, flags.model_dim),
         "intermediate_dim": 4 * flags.model_dim,
         "dropout": 0,
-        "row_length": flags.lengths[0],
-        "batch_size": max(flags.lengths[0], flags.batch_sizes[-1]),
-        "precision": flags.precision,
-        "compile": flags.compile,
     }
     ours, repeats = OursUl2(settings, corpus, world), 10 if world.device.type == "cuda" else 1
     for row in side_by_side(
@@ -252,17 +258,10 @@ def ul2(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
 
 
 def gpt(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
-    """GPT-2 under muP, with AdamW and the whole softmax, at the same length and batch size."""
-    settings = {
-        "preset": "base",
-        "num_layers": flags.num_layers,
-        "model_dim": flags.model_dim,
+    """GPT-2 under muP, with AdamW and the whole softmax."""
+    settings = flags.original_recipe | {
         "size_per_head": min(64, flags.model_dim),
         "unified_dropout": 0,
-        "row_length": flags.lengths[0],
-        "batch_size": max(flags.lengths[0], flags.batch_sizes[-1]),
-        "precision": flags.precision,
-        "compile": flags.compile,
     }
     ours, repeats = OursGpt(settings, corpus, world), 10 if world.device.type == "cuda" else 1
     for row in side_by_side(ours, fastest_gpt2(ours, flags.compile), world, flags.rounds, repeats):
