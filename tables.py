@@ -206,7 +206,8 @@ def _records_of(value: dict[str, Any]) -> list[Any]:
     ):
         return [dict(zip(map(str, columns), row, strict=False)) for row in data]
     lists = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-    if any({"role", "from"} & set(map(plain_name, items[0])) for items in lists):  # messages
+    fields = [set(map(plain_name, items[0])) for items in lists]
+    if any(own >= {"role", "content"} or own >= {"from", "value"} for own in fields):  # messages
         return [value]
     if len(lists) == 1 and not {"question", "paragraphs"} & set(value):
         return lists[0]

@@ -174,3 +174,8 @@ def test_mixed_layouts_spreadsheets_and_named_fields(tmp_path):
 def test_bad_conversations_are_refused_with_their_line(record, message, tmp_path):
     with pytest.raises(InputError, match=message):
         read(write_records(tmp_path / "a.jsonl", [record] * 2))
+
+
+def test_wrapped_rows_with_a_sender_are_no_conversation(tmp_path):
+    rows = [{"from": "Ada", "input": "a", "output": "b"}] * 2
+    assert len(read(write_records(tmp_path / "a.json", [{"data": rows}]))) == 2
