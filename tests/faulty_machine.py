@@ -52,7 +52,11 @@ while len(attempts) < 300 and (not attempts or attempts[-1][0]):
             resource.setrlimit(resource.RLIMIT_FSIZE, (int(500 * 2.5 ** len(attempts)),) * 2)
         try:
             with clean_exit():
-                os._exit(script.main(words) or 0)
+                status = script.main(words) or 0
+            for timer in threading.enumerate():  # on a fast machine, the work can outrun its kill
+                if isinstance(timer, threading.Timer):
+                    timer.join()
+            os._exit(status)
         except SystemExit as stop:
             os._exit(stop.code)
     os.close(writing)
