@@ -34,7 +34,7 @@ class ModelConfig:
     num_experts: int = 1  # MLPs in a block, among which a router chooses
     topk_experts: int = 1  # that each token visits
     causal: bool = False  # tokens see only those before them
-    encoder_layers: int = 0  # of an encoder, to which the --num_layers causal ones attend
+    encoder_layers: int = 0  # of an encoder; a --num_layers given alone sets both stacks
     encoder_pattern: str | None = None  # its own --layer_pattern
     layer_pattern: str = "G"  # repeated over the layers: L is local, G is global
     local_window: int = 65  # a local layer sees tokens fewer than this many places away

@@ -24,7 +24,7 @@ import bench_race
 import bench_speed
 from checkpoint import write_json
 from errors import InputError, clean_exit
-from flags import Command, build
+from flags import HELP, Command, build
 from runtime import device_name, start_world
 
 COMMANDS: dict[str, tuple[Any, type]] = {
@@ -81,7 +81,7 @@ def report(
 
 def main(words: Sequence[str]) -> int:
     if not words or words[0] not in COMMANDS:
-        if {"--help", "-h"} & set(words):
+        if HELP & set(words):
             print(__doc__)
             return 0
         raise InputError(f"usage: python bench.py {'|'.join(COMMANDS)} [flags]; see --help")

@@ -59,7 +59,7 @@ def our_steps(
     reader = ExampleReader(examples, row, flags.seed)
     plan = plan_steps(flags, reader.rows_per_epoch)
     optimizer = Optimizer(model, flags, len(plan), world)
-    shape = warm_up(optimizer, flags, flags, reader.shape, flags.options)
+    shape = warm_up(optimizer, flags, reader.shape, flags.options)
     counter = ExampleReader(examples, row, flags.seed)  # a loading thread may be using the other
     for step, (batch,) in finetune.training_steps(reader, plan, 0, shape, world):
         model(batch, flags.options).backward()

@@ -45,7 +45,7 @@ from examples import Example
 from model import TaskHead
 from optim import orthogonalise
 from runtime import World, has_fast_bf16, peak_flops, process_seconds
-from shards import ShardWriter, TokenStream, open_shard
+from shards import SHARD_PATTERN, ShardWriter, TokenStream, open_shard
 from tokenizer import Tokenizer
 from warmup import TOLERANCE, relative_error
 
@@ -67,12 +67,10 @@ def synthetic_corpus(folder: Path, vocab: int) -> Corpus:
     tokens = (vocab ** rng.random(80 * vocab)).astype(np.int64) % vocab
     starts = rng.lognormal(6.4, 1, len(tokens) // 100).cumsum().astype(np.int64)
     tokens[starts[starts < len(tokens)]] = tokenizer.opener
-    writer = ShardWriter(
-        folder / "shard.bin", tokenizer.size, tokenizer.fingerprint, tokenizer.name
-    )
+    writer = ShardWriter(folder, tokenizer)
     writer.write(tokens)
     writer.close()
-    stream = TokenStream([open_shard(folder / "shard.bin")], tokenizer.size)
+    stream = TokenStream([open_shard(path) for path in folder.glob(SHARD_PATTERN)], tokenizer.size)
     return Corpus(tokenizer, stream, stream, "synthetic tokens", {})
 
 

@@ -21,6 +21,7 @@ from contestants import (
     require_transformers,
     update_peer,
 )
+from decoder_steps import in_tokens
 from decoder_tokenizer import DecoderTokenizer
 from megatron_flags import SizeFlags, architecture
 from model import Transformer
@@ -54,7 +55,7 @@ class Packed:
         flags, config = finetune_decoder.configure([*as_words(settings), "--train_data", *data])
         task, known = finetune_decoder.read_task(flags, config)
         self.tuner = finetune_decoder.Tuner(
-            finetune_decoder.in_tokens(flags, task), config, task, known, world
+            in_tokens(flags, task.example_length), config, task, known, world
         )
         self.optimizer, self.steps = self.tuner.load(), self.tuner.steps(0)
         self.tuner.warm_up()

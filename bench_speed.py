@@ -33,17 +33,16 @@ from contestants import (
 from contestants_gpt import OursGpt, fastest_gpt2
 from contestants_ul2 import OursUl2, t5_of_same_size
 from corpus import Corpus, DataFlags, load_corpus
-from data import BatchShape, RowReader, plan_steps
 from errors import InputError, say
 from families import family_of
 from flags import require_positive
 from hf import load_model
-from prepare import write_shards
 from readers import find_files, read_documents, suffix
 from runtime import World
 from task_classify import Classify
 from tasks import TaskFlags
 from tokenizer import load_tokenizer
+from tokenizing import write_shards
 
 Part = Literal["step", "scaling", "loader", "prepare", "classify", "ul2", "gpt", "instruction"]
 PREPARE_BYTES = 2**25  # of input files, as they lie on disk
@@ -179,13 +178,12 @@ def scaling(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, An
 
 def loader(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
     """Shuffling, reading, masking and packing the gpu preset's steps, in one thread."""
-    preset, _ = train_mlm.configure(["--preset", "gpu"])
-    reader = RowReader(corpus.train, corpus.tokenizer, preset.row_length, preset.seed)
-    plan = itertools.cycle(plan_steps(preset, reader.rows_per_epoch))
-    shape = BatchShape(32, preset.row_length, train_mlm.target_capacities(preset, preset.num_steps))
+    preset, config = train_mlm.configure(["--preset", "gpu"])
+    objective = train_mlm.Objective(preset, config, corpus)
+    plan, shape = itertools.cycle(objective.plan), objective.shape(32)
 
     def one_step() -> None:
-        shape.batches(train_mlm.step_rows(preset, reader, next(plan), 0.0))
+        shape.batches(objective.rows(next(plan), 0.0))
 
     speeds = [preset.batch_size / seconds(one_step, world, 10) for _ in range(flags.rounds)]
     yield {"part": "loader", "tokens/s": median_and_range(speeds)}

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from errors import InputError, RunError, say
+from errors import InputError, RunError, refuse_newer, say
 
 FORMAT_VERSION = 1
 MAX_JSON_BYTES = 2**26
@@ -68,6 +68,9 @@ def read_json(path: Path) -> Any:
         raise ValueError(f"it has over {MAX_JSON_BYTES:,} bytes")
     try:
         return json.loads(content)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not {error.encoding.upper()}; save it as UTF-8") from None
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
@@ -121,8 +124,7 @@ def load_newest(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]] | None
         try:
             with safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
-                if int(metadata["format_version"]) > FORMAT_VERSION:
-                    raise InputError(f"{path} was written by a newer lmsprint; update to resume it")
+                refuse_newer(path, int(metadata["format_version"]), FORMAT_VERSION)
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             if metadata["crc32"] == checksum(tensors, metadata["progress"]):
                 return tensors, json.loads(metadata["progress"])

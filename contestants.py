@@ -4,8 +4,7 @@ import importlib.util
 import itertools
 import statistics
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
@@ -15,11 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import train_mlm
+from architecture import ModelConfig
 from corpus import Corpus
-from data import RowReader, Rows, noise, plan_steps, share
+from data import RowReader, Rows, noise, share
 from errors import InputError, say
-from model import Batch, StepOptions, Transformer, unpadded_batch
+from model import unpadded_batch
 from optim import OptimFlags, Optimizer, rate_factor
+from pretraining import new_model
 from runtime import World
 from warmup import describe_path, warm_up
 
@@ -44,21 +45,28 @@ def as_words(settings: Mapping[str, Any]) -> list[str]:
     return [word for name, value in settings.items() for word in (f"--{name}", str(value))]
 
 
-class Recipe(ABC):
-    """One of ours under some flags, without its output folder."""
+class Recipe:
+    """One of our pretraining scripts under some flags, without its output folder."""
 
-    flags: Any
-    model: Transformer
-    optimizer: Optimizer
-    plan: list[range]
-    steps: Iterator[tuple[int, list[Batch], StepOptions]]
-    world: World
-    num_steps: int
-    path: str
+    script: Any
+
+    def __init__(self, settings: Mapping[str, Any], corpus: Corpus, world: World):
+        self.flags, config = self.script.configure(as_words(settings))
+        self.objective = objective = self.new_objective(config, corpus)
+        self.plan, self.num_steps, self.world = objective.plan, len(objective.plan), world
+        model = new_model(config, objective.tokenizer, objective.target_counts, self.flags.seed)
+        self.model = model.to(world.device)
+        self.optimizer = Optimizer(self.model, self.flags, self.num_steps, world)
+        self.shape = warm_up(self.optimizer, self.flags, objective.shape, objective.options(0))
+        self.path = describe_path(self.model)
+        self.steps = objective.steps(0, self.shape, world)
+
+    def new_objective(self, config: ModelConfig, corpus: Corpus) -> Any:
+        return self.script.Objective(self.flags, corpus)
 
     def step(self) -> int:
-        step, batches, options = next(self.steps)
-        weight = torch.zeros((), device=self.world.device)
+        step, batches = next(self.steps)
+        options, weight = self.objective.options(step), torch.zeros((), device=self.world.device)
         for batch in batches:
             self.model(batch, options).backward()
             weight += batch.target_weight.sum()
@@ -69,57 +77,20 @@ class Recipe(ABC):
         buckets = self.optimizer.buckets
         return sum(x.nbytes for b in buckets for x in (b.weights, b.grads, *b.state.values()))
 
-    @abstractmethod
-    def flops_per_token(self) -> float: ...
+    def flops_per_token(self) -> float:
+        return self.objective.flops_per_token(self.model)
 
 
 class Ours(Recipe):
-    """train_mlm.py."""
+    script = train_mlm
 
-    def __init__(self, settings: Mapping[str, Any], corpus: Corpus, world: World):
-        self.flags, config = train_mlm.configure(as_words(settings))
-        self.reader = RowReader(
-            corpus.train, corpus.tokenizer, self.flags.row_length, self.flags.seed
-        )
-        self.model = train_mlm.new_model(self.flags, config, self.reader).to(world.device)
-        self.plan, self.world = plan_steps(self.flags, self.reader.rows_per_epoch), world
-        self.num_steps = len(self.plan)
-        self.optimizer = Optimizer(self.model, self.flags, self.num_steps, world)
-        self.shape = train_mlm.warm(self.optimizer, self.flags, self.reader)
-        self.path = describe_path(self.model)
-        self.steps = train_mlm.training_steps(
-            self.flags, self.model.config, self.reader, self.plan, 0, self.shape, world
-        )
+    def new_objective(self, config: ModelConfig, corpus: Corpus) -> train_mlm.Objective:
+        return train_mlm.Objective(self.flags, config, corpus)
 
     def logits(self, ids: Tensor, real: Tensor, wanted: Tensor) -> Tensor:
         model, batch = self.model, unpadded_batch(ids[real], real.sum(dim=1))
         geometry = model.geometry(batch, flex=False)
         return model.logits(model.encode(batch, geometry, keep=wanted[real].nonzero()[:, 0]))
-
-    def flops_per_token(self) -> float:
-        return train_mlm.flops_per_token(self.model, self.flags, self.reader)
-
-
-class WithObjective(Recipe):
-    """A script whose `Objective` makes its steps."""
-
-    script: Any
-
-    def __init__(self, settings: Mapping[str, Any], corpus: Corpus, world: World):
-        self.flags, config = self.script.configure(as_words(settings))
-        self.objective = objective = self.script.Objective(self.flags, corpus)
-        self.model, self.world = self.script.new_model(config, objective).to(world.device), world
-        self.plan = plan_steps(self.flags, objective.reader.rows_per_epoch)
-        self.num_steps = len(self.plan)
-        self.optimizer = Optimizer(self.model, self.flags, self.num_steps, world)
-        self.shape = warm_up(
-            self.optimizer, self.flags, self.flags, objective.shape, objective.options(0)
-        )
-        self.path = describe_path(self.model)
-        self.steps = self.script.training_steps(objective, self.plan, 0, self.shape, world)
-
-    def flops_per_token(self) -> float:
-        return self.objective.flops_per_token(self.model)
 
 
 def require_transformers() -> Any:

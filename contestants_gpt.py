@@ -3,13 +3,13 @@
 import torch
 
 import train_mup
-from contestants import WithObjective, fastest_of, require_transformers, update_peer
+from contestants import Recipe, fastest_of, require_transformers, update_peer
 from data import share
 
 RATE = 1e-4
 
 
-class OursGpt(WithObjective):
+class OursGpt(Recipe):
     script = train_mup
 
 
@@ -18,12 +18,8 @@ class Gpt2:
 
     def __init__(self, ours: OursGpt, attention: str, compiled: bool):
         transformers, shape = require_transformers(), ours.model.config
-        self.ours, self.device, self.num_steps, self.taken = (
-            ours,
-            ours.world.device,
-            ours.num_steps,
-            0,
-        )
+        self.ours, self.device = ours, ours.world.device
+        self.num_steps, self.taken = ours.num_steps, 0
         self.bf16 = ours.model.compute_dtype == torch.bfloat16
         config = transformers.GPT2Config(
             vocab_size=shape.vocab_size,

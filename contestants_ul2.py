@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import train_ul2
-from contestants import WithObjective, as_words, fastest_of, require_transformers, update_peer
+from contestants import Recipe, as_words, fastest_of, require_transformers, update_peer
 from corpus import Corpus
 from data import share, to_device
 from pairs import Pairs, PairShape
@@ -21,7 +21,7 @@ from validation_ul2 import validation_pairs
 SCORED_ROWS = 16
 
 
-class OursUl2(WithObjective):
+class OursUl2(Recipe):
     script = train_ul2
 
     def target_logits(self, pairs: Pairs) -> Tensor:

@@ -20,11 +20,11 @@ from filelock import FileLock
 import hub
 from docstrings import write_docstrings
 from errors import InputError, say
-from prepare import SHARD_PATTERN, sample_texts, write_shards
-from readers import ReadFlags, find_files, suffix
+from readers import ReadFlags, find_files, suffix, without_validation
 from saved_datasets import arrow_files, is_saved_split, saved_splits, write_dataset_shards
-from shards import Shard, TokenStream, open_shard
+from shards import SHARD_PATTERN, Shard, TokenStream, open_shard
 from tokenizer import Tokenizer, load_tokenizer, train_bpe
+from tokenizing import sample_texts, write_shards
 
 CACHE_VERSION = 1  # raise it when the same files would give other tokens
 HELD_OUT_SHARE = 0.02
@@ -92,33 +92,24 @@ def load_corpus(
     """`tokens_needed` limits a default corpus's download. `tokenizer` is a base model's."""
     if flags.tokenizer:
         chosen = load_tokenizer(flags.tokenizer)
-        if tokenizer and tokenizer.fingerprint != chosen.fingerprint:
-            raise InputError(
-                f"--tokenizer {flags.tokenizer} is not the base model's; drop the flag"
-            )
         tokenizer = tokenizer or chosen
+        tokenizer.require_same(chosen)
     valid_files = find_corpus_files(flags.valid_data)
     if flags.train_data:
-        train_files, origin = (
-            without_validation(find_corpus_files(flags.train_data), valid_files),
-            " ".join(flags.train_data),
-        )
+        train_files = without_validation(find_corpus_files(flags.train_data), valid_files)
+        origin = " ".join(flags.train_data)
     elif flags.default_data == "docstrings":
         key = f"{sys.version} {version('torch')}"
         folder = _cached(
             flags.cache, "docstrings", key, lambda to: write_docstrings(to / "text.jsonl")
         )
-        train_files, origin = (
-            [folder / "text.jsonl"],
-            "the documentation strings of Python and torch",
-        )
+        train_files = [folder / "text.jsonl"]
+        origin = "the documentation strings of Python and torch"
     else:
         source = HUB_CORPORA[flags.default_data]
         train_files, valid_files = _download(source, tokens_needed, valid_files)
-        origin, theirs = (
-            f"{len(train_files)} shard(s) of {source.repo}",
-            load_tokenizer(source.tokenizer),
-        )
+        origin = f"{len(train_files)} shard(s) of {source.repo}"
+        theirs = load_tokenizer(source.tokenizer)
         if flags.train_bpe is not None or (
             tokenizer and tokenizer.fingerprint != theirs.fingerprint
         ):
@@ -160,16 +151,6 @@ def find_corpus_files(patterns: Sequence[str]) -> list[Path]:
             )
         files += arrow_files(path) if is_saved_split(path) else find_files([pattern])
     return list({file.resolve(): file for file in files}.values())
-
-
-def without_validation(train_files: list[Path], valid_files: list[Path]) -> list[Path]:
-    valid = {path.resolve() for path in valid_files}
-    rest = [path for path in train_files if path.resolve() not in valid]
-    if not rest:
-        say("warning: --valid_data names the training files, so its loss says nothing of new text")
-    elif len(rest) < len(train_files):
-        say(f"leaving {len(train_files) - len(rest)} validation file(s) out of the training data")
-    return rest or train_files
 
 
 def _download(

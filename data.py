@@ -94,6 +94,11 @@ def plan_steps(flags: StepFlags, rows_per_epoch: int) -> list[range]:
     return [range(start, stop) for start, stop in itertools.pairwise(bounds.tolist())]
 
 
+def epochs_of(steps: Sequence[range], rows_per_epoch: int) -> float:
+    """The passes over the data that a run's first `steps` make."""
+    return steps[-1].stop / rows_per_epoch if steps else 0.0
+
+
 def shuffled(indices: np.ndarray, count: int, seed: int, epoch: int) -> np.ndarray:
     """A permutation of range(count) at `indices`, with no table: a Feistel network on two halves
     of the bits, applied again to whatever lands past the end."""
@@ -152,16 +157,11 @@ class RowReader:
     the model sees in training what it will see in use."""
 
     def __init__(self, stream: TokenStream, tokenizer: Tokenizer, row_length: int, seed: int):
-        self.stream, self.tokenizer, self.row_length, self.seed = (
-            stream,
-            tokenizer,
-            row_length,
-            seed,
-        )
+        self.stream, self.tokenizer = stream, tokenizer
+        self.row_length, self.seed = row_length, seed
         self.text_length = row_length - tokenizer.marks(1)
         self.rows_per_epoch = -(-len(stream) // self.text_length)
         self._order, self._ordered = np.zeros(0, np.int64), range(0)
-        self._shortlists: dict[int, Shortlists] = {}
 
     def starts(self, rows: range) -> np.ndarray:
         """In the stream. Rows are numbered through the whole run."""
@@ -191,12 +191,6 @@ class RowReader:
         tokens = self.read(range(min(self.rows_per_epoch, math.ceil(2**20 / self.row_length))))
         is_ordinary = self.tokenizer.is_ordinary
         return np.bincount(tokens.ravel(), minlength=len(is_ordinary)) * is_ordinary + 0.5
-
-    def shortlist(self, size: int, step: int, vocab_size: int) -> Shortlist:
-        if size not in self._shortlists:
-            counts = self.token_counts[:vocab_size]
-            self._shortlists[size] = Shortlists(counts, self.tokenizer.mask, size, self.seed)
-        return self._shortlists[size].draw(step)
 
     def document_length(self) -> float:
         """The length of the document that a token lies in, on average over the first rows."""

@@ -32,8 +32,7 @@ def first_tokenizer(
     given = load_decoder_tokenizer(name, flags.merge_file) if name else None
     if base_model:
         own = hf.load_own_tokenizer(base_model, config)
-        if given and given.fingerprint != own.fingerprint:
-            raise InputError(f"--tokenizer {name} is not the base model's; drop the flag")
+        own.require_same(given or own)
         assert isinstance(own, DecoderTokenizer)
         return own
     if given:

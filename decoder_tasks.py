@@ -20,6 +20,7 @@ from tables import TableFlags
 TokenizerType = Literal["gpt2bpetokenizer", "sentencepiecetokenizer", "falcontokenizer"]
 SENTENCEPIECE_TOKENS = "<CLS>", "<SEP>", "<EOD>", "<MASK>", "<PAD>"
 MEGATRON_SPLIT = "969,30,1"
+DIGEST_NAMES = {"train": "training data", "valid": "validation data", "test": "test data"}
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,11 @@ class RunError(Exception):
     """A run cannot go on, for a reason that a traceback would not explain."""
 
 
+def refuse_newer(path: Path, version: int, known: int) -> None:
+    if version > known:
+        raise InputError(f"{path} was written by a newer lmsprint; update to use it")
+
+
 def without_secrets(text: str) -> str:
     """A log holds the source and the command, and a library's error may quote a header."""
     for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "WANDB_API_KEY"):

@@ -51,6 +51,7 @@ class ExampleReader:
         self.rows_per_epoch = len(self.layout)
         self.most_per_row = max(map(len, self.layout), default=1)
         self._epoch, self._dealt = -1, order
+        self._filled = np.array([self.lengths[row].sum() for row in self.layout])
 
     def _random_keys(self, epoch: int) -> np.ndarray:
         return np.random.PCG64([self.seed, SHUFFLE, epoch + 1, 1]).random_raw(len(self.lengths))
@@ -64,6 +65,15 @@ class ExampleReader:
             self._dealt[self.lengths.argsort(kind="stable")] = anew
         (index,) = shuffled(np.array([index]), self.rows_per_epoch, self.seed, epoch)
         return [self.examples[i] for i in self._dealt[self.layout[index]]]
+
+    def tokens(self, rows: range) -> int:
+        """Of the examples in these rows, without the rows' unused tails."""
+        epochs, places = np.divmod(np.arange(rows.start, rows.stop), self.rows_per_epoch)
+        orders = (
+            shuffled(places[epochs == epoch], self.rows_per_epoch, self.seed, epoch)
+            for epoch in np.unique(epochs).tolist()
+        )
+        return sum(int(self._filled[order].sum()) for order in orders)
 
     def read(self, rows: range) -> Rows:
         shape = len(rows), self.row_length

@@ -2,7 +2,7 @@
 
 import dataclasses
 import importlib.util
-import re
+import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,26 +12,48 @@ import torch
 from torch import Tensor
 
 import modernbert
-from checkpoint import write_json
+from checkpoint import atomically, write_json
 from decoder_tokenizer import TEMPLATE_FILE, DecoderTokenizer
 from denoisers import Control
-from errors import RunError, say, without_secrets
+from errors import RunError, say
 from families import decoder_to_theirs, family_of
-from hf import FORMAT_VERSION, HEAD_CLASSES, load_model
+from hf import FORMAT_VERSION, HEAD_CLASSES, MODEL_CODE, VERSION_KEY, as_exported, load_model
 from model import Transformer, unpadded_batch, with_source
 from model_card import model_card
 from tokenizer import Tokenizer
 from weights import INDEX, ONE_FILE, SHARDS, Naming, save_weights
 
-CODE_FILES = ["model.py", "architecture.py", "layers.py", "ops.py", "modeling_lmsprint.py"]
-FILES = [  # patterns
-    *["config.json", "generation_config.json", "README.md", ONE_FILE, INDEX, SHARDS],
-    *["tokenizer.json", "tokenizer_config.json", TEMPLATE_FILE, *CODE_FILES],
+CODE_FILES = [*MODEL_CODE, "modeling_lmsprint.py"]
+# Patterns. An earlier export's optional files would be taken for parts of a later one.
+OPTIONAL = ["generation_config.json", ONE_FILE, INDEX, SHARDS, TEMPLATE_FILE]
+FILES = [
+    "config.json",
+    "README.md",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    *OPTIONAL,
+    *CODE_FILES,
 ]
 
 
 def files_in(folder: Path) -> list[Path]:
     return [path for pattern in FILES for path in sorted(folder.glob(pattern))]
+
+
+def remove(folder: Path) -> None:
+    """config.json goes first and is written last, so that no part passes for the whole."""
+    for path in files_in(folder):
+        path.unlink()
+
+
+def copy(folder: Path, to: Path) -> None:
+    """Replaces an earlier export. Here too, config.json goes first and comes last."""
+    to.mkdir(parents=True, exist_ok=True)
+    for old in [path for pattern in ("config.json", *OPTIONAL) for path in to.glob(pattern)]:
+        old.unlink()
+    for path in reversed(files_in(folder)):
+        with atomically(to / path.name) as partial:
+            shutil.copyfile(path, partial)
 
 
 def _head_class(model: Transformer) -> str:
@@ -77,7 +99,7 @@ def _config_json(model: Transformer, tokenizer: Tokenizer) -> dict[str, Any]:
         config["id2label"] = dict(enumerate(task.labels))
         config["label2id"] = {label: i for i, label in enumerate(task.labels)}
         config["classifier_pooling"] = task.pooling
-    return config | {"format_version": FORMAT_VERSION}
+    return config | {VERSION_KEY: FORMAT_VERSION}
 
 
 def _generation_json(model: Transformer, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -117,8 +139,7 @@ def write(
     """`source` is the code as it was when the run began: the files may have been edited since.
     `fetch` gives the weights of a model that has none of its own, being spread over ranks."""
     folder.mkdir(exist_ok=True)
-    for old in files_in(folder):  # config.json goes first and comes last, so no part passes for all
-        old.unlink()
+    remove(folder)
     naming, family = Naming(model), family_of(model.config)
     shapes = naming.to_theirs(lambda name: torch.empty(naming.shapes[name], device="meta"), dtype)
     weights = naming.to_theirs(fetch or model.get_parameter, dtype)
@@ -131,10 +152,7 @@ def write(
     (folder / "README.md").write_text(card, encoding="utf-8")
     for name in [] if family else CODE_FILES:
         code = source.get(name) or Path(__file__).with_name(name).read_text(encoding="utf-8")
-        relative = re.sub(
-            r"(?m)^from (architecture|ops|layers|model) import", r"from .\1 import", code
-        )
-        (folder / name).write_text(without_secrets(relative), encoding="utf-8")
+        (folder / name).write_text(as_exported(code), encoding="utf-8")
     precision = dict.fromkeys(["dtype", "torch_dtype"], str(dtype).removeprefix("torch."))
     write_json(folder / "config.json", _config_json(model, tokenizer) | precision)
 
@@ -186,9 +204,7 @@ def check(folder: Path, model: Transformer, tokenizer: Tokenizer) -> None:
     """Reload the export and compare its logits with the live model's, which moves to the CPU."""
     model.cpu().compute_dtype, model.flex = torch.float32, False
     tokens = probe(model, tokenizer)
-    live, (reloaded, through) = (
-        document_logits(model, tokens),
-        reloaded_logits(folder, model, tokens),
-    )
+    live = document_logits(model, tokens)
+    reloaded, through = reloaded_logits(folder, model, tokens)
     tolerance = 1e-3 * max(1.0, live.abs().max().item() / 10)
     require_close(folder, (reloaded - live).abs().max().item(), tolerance, through)

@@ -7,10 +7,9 @@ python finetune.py --task seq2seq --base_model runs/ul2 --train_data pairs.jsonl
 """
 
 import dataclasses
-import json
 import math
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -19,15 +18,16 @@ import torch
 import hf
 from architecture import ModelConfig
 from checkpoint import checksum
-from data import Shape, StepFlags, load, plan_steps, seed_dropout, share
+from data import Shape, epochs_of, load, plan_steps, seed_dropout, share
 from errors import InputError, clean_exit, say
 from examples import ExampleReader
+from finetune_start import default_rates, fit_head, inherited, lengths
 from flags import Command, build, refuse_together
 from folder import refuse_foreign
 from layers import Dropout
-from model import Batch, StepOptions, TaskHead, Transformer
-from optim import OptimFlags, Optimizer, gentle_rate, rates_for_tuning, refuse_optimizer_conflicts
-from run import Run, RunFlags
+from model import Batch, StepOptions
+from optim import FOR_TUNING, Optimizer, check_optimizer_flags
+from run import Run, TrainingFlags, default_preset
 from runtime import World, start_world
 from task_classify import Classify
 from task_qa import QuestionAnswering
@@ -36,15 +36,18 @@ from tasks import Task, TaskFlags, digest
 from tokenizer import load_tokenizer
 from warmup import warm_up
 
+TaskName = Literal["classify", "qa", "seq2seq", "gpt", "instruction"]
 Metric = Literal["accuracy", "f1", "matthews", "exact", "rouge_l", "val_loss"]
 MAX_VALIDATIONS = 4  # in a run, unless --valid_loss_every is given
 FEW_STEPS = 30
+RATES = "lr_hidden", "lr_embed", "lr_head", "lr_scalar"
 AUX_LOSS = 0.001  # keeps the experts of a model that has them in use
 
 
 @dataclass(frozen=True)
-class Finetune(OptimFlags, StepFlags, TaskFlags, RunFlags):
-    task: Literal["classify", "qa", "seq2seq"] = "classify"  # or, for a decoder, gpt or instruction
+class Finetune(TrainingFlags, TaskFlags):
+    task: TaskName = "classify"  # classify, qa or seq2seq; for a decoder, gpt or instruction
+    row_length: int = 512  # tokens in a row, which holds whole examples
     tokenizer: str | None = None  # only checked: the base model brings its own
     valid_loss_every: int | None = None  # steps between validations; by default up to four a run
     metric: Metric | None = None  # that picks the export; by default accuracy, F1 or ROUGE-L
@@ -53,8 +56,8 @@ class Finetune(OptimFlags, StepFlags, TaskFlags, RunFlags):
     label_smoothing: float = 0.0  # classify: share of each label that is spread over all classes
 
     def __post_init__(self) -> None:
-        for flags in Finetune.__bases__:
-            flags.__post_init__(self)  # type: ignore[attr-defined]
+        TrainingFlags.__post_init__(self)
+        TaskFlags.__post_init__(self)
         for name in ("dropout", "head_dropout", "label_smoothing"):
             if getattr(self, name) >= 1:
                 raise InputError(f"--{name} must be less than 1")
@@ -76,10 +79,7 @@ class Finetune(OptimFlags, StepFlags, TaskFlags, RunFlags):
 
 
 # fmt: off
-ADAMW = dict(  # its rates follow the model's size
-    optimizer="adamw", adam_beta1=0.9, adam_beta2=0.98, max_grad_norm=1.0,
-    warmup_fraction=0.1, cooldown_fraction=0.9,
-)
+ADAMW = FOR_TUNING | {"cooldown_fraction": 0.9}  # its rates follow the base model
 PRESETS: dict[str, dict[str, Any]] = {
     "smoke": dict(
         ADAMW, num_steps=10, row_length=128, batch_size=384, precision="fp32", compile=False,
@@ -108,11 +108,12 @@ COMMAND = Command(
     __doc__,
     groups={"train": Finetune},
     other_groups=["model"],
-    aliases={  # KBERT's names
+    aliases={  # KBERT's names, and common ones
         "input_bin": "train_data",
         "input_valid_bin": "valid_data",
         "tokenizer_uri": "tokenizer",
         "lr": "learning_rate",
+        "max_steps": "num_steps",
         "max_target_length": "max_answer_length",
         "source_field": "text_field",
         "target_field": "label_field",
@@ -128,57 +129,21 @@ COMMAND = Command(
 )
 
 
-def lengths(values: dict[str, Any], given: dict[str, Any]) -> dict[str, int]:
-    """Those of the sizes that the user left out follow those that were given."""
-    task, usual = given.get("task"), given.get("row_length") or values["row_length"]
-    target = given.get("max_answer_length", min(128, usual // 4)) if task == "seq2seq" else 0
-    room = usual - (target if "row_length" in given else min(target, usual // 4))
-    longest = given.get("max_length", min(max(8, room), 384 if task == "qa" else 512))
-    row = given.get("row_length") or max(longest + target, usual)
-    batch = given.get("batch_size") or row * math.ceil(values["batch_size"] / row)
-    if batch < longest + target:
-        raise InputError(
-            "--batch_size counts tokens, not examples, and an example may have "
-            f"{longest + target}; "
-            "raise it, or lower --max_length"
-        )
-    if "row_length" not in given:
-        row = batch // next(
-            rows for rows in range(max(1, batch // row), 0, -1) if batch % rows == 0
-        )
-    sizes = {"row_length": row, "batch_size": batch, "max_length": longest}
-    return sizes | {"doc_stride": min(128, longest // 3), "max_answer_length": target or 30}
-
-
-def inherited(given: dict[str, Any]) -> dict[str, Any]:
-    """A base model that was tuned here for the same task goes on cutting text as it did."""
-    head = hf.load_task(given["base_model"]) if given.get("base_model") else None
-    if (
-        head is None
-        or head.kind != given.get("task", "classify")
-        or {"max_length", "row_length"} & set(given)
-    ):
-        return {}
-    return {name: getattr(head, name) for name in ("max_length", "doc_stride", "max_answer_length")}
-
-
 def configure(words: Sequence[str]) -> Finetune:
     """The preset, overridden by what the user gave."""
-    given = COMMAND.parse([word for word in words if word not in ("--help", "-h")])
-    preset = given.get("preset", "gpu" if torch.cuda.is_available() else "cpu")
-    earlier = inherited(given)
-    values = (
-        PRESETS[preset] | lengths(PRESETS[preset], earlier | given) | earlier | {"preset": preset}
-    )
-    COMMAND.exit_if_help(words, values | given)
+    given = COMMAND.parse(words)
+    preset, earlier = PRESETS[given.setdefault("preset", default_preset())], inherited(given)
+    values = preset | lengths(preset, earlier | given) | earlier
+    COMMAND.exit_if_help(words, dict.fromkeys(RATES, "(fits the base model)") | values | given)
     if {"num_steps", "epochs"} & set(given):
         values |= {"epochs": None, "max_epochs": None}
     refuse_together(given, "num_steps", "epochs")
-    refuse_optimizer_conflicts(given)
+    check_optimizer_flags(given, preset)
     flags = build(Finetune, values | given)
     for name, tasks in ONLY_FOR.items():
         if name in given and flags.task not in tasks:
-            raise InputError(f"--{name} is for --task {' or '.join(tasks)}")
+            hint = "; this task has --head_dropout" if name == "dropout" else ""
+            raise InputError(f"--{name} is for --task {' or '.join(tasks)}{hint}")
     if flags.metric not in (None, "val_loss", *TASKS[flags.task].metrics):
         raise InputError(f"--task {flags.task} has no --metric {flags.metric}")
     if not flags.base_model:
@@ -192,40 +157,14 @@ def configure(words: Sequence[str]) -> Finetune:
         raise InputError(f"{flags.base_model} is a decoder; give --task gpt or --task instruction")
     if bool(config.encoder_layers) != (flags.task == "seq2seq"):
         needed = "an encoder-decoder" if flags.task == "seq2seq" else "an encoder"
-        raise InputError(f"--task {flags.task} needs {needed}, which {flags.base_model} is not")
+        fitting = "seq2seq" if config.encoder_layers else "classify or qa"
+        raise InputError(
+            f"--task {flags.task} needs {needed}, which {flags.base_model} is not; its --task is "
+            f"{fitting}"
+        )
     if "lr_hidden" not in values:
-        rate = gentle_rate(config)
-        values |= rates_for_tuning(config, hf.growth(flags.base_model, config))
-        values["lr_head"] = rate if flags.task == "seq2seq" else 10 * rate
+        values |= default_rates(flags.base_model, config)
     return build(Finetune, values | given)
-
-
-def fit_head(model: Transformer, head: TaskHead, flags: Finetune) -> None:
-    """A base model that was tuned for the same task and classes keeps its head."""
-    if head.kind == "seq2seq":
-        model.task = head
-        return
-    old = model.task if model.task and model.task.kind == head.kind else None
-    if (
-        old
-        and flags.label_names
-        and old.labels == tuple(f"LABEL_{i}" for i in range(len(head.labels)))
-    ):
-        old = head  # transformers' placeholders get their names
-    if old and sorted(old.labels) == sorted(head.labels):
-        if old.labels != head.labels:
-            order = [old.labels.index(label) for label in head.labels]
-            for name in ("head.weight", "head_bias"):
-                model.get_parameter(name).data = model.get_parameter(name).data[order]
-        model.task = head
-        say("keeping the base model's head")
-        return
-    if model.task:
-        say("the base model's head is for another task or other classes, so a new one starts")
-    if flags.num_steps == 0:
-        say("warning: with no steps, the head that is scored and exported is a random one")
-    torch.manual_seed(flags.seed)
-    model.replace_head(head)
 
 
 def steps_between_validations(flags: Finetune, task: Task, num_steps: int) -> int:
@@ -261,25 +200,21 @@ def validate(run: Run, task: Task, metric: str) -> None:
 
 
 def train(
-    run: Run,
-    flags: Finetune,
-    task: Task,
-    steps: Iterable[tuple[int, list[Batch]]],
-    step_tokens: list[int],
+    run: Run, flags: Finetune, task: Task, reader: ExampleReader, plan: list[range], shape: Shape
 ) -> None:
     model, optimizer, world = run.model, run.optimizer, run.world
     metric = flags.metric or task.metrics[0]
     if run.num_steps == 0:
         validate(run, task, metric)
     with run.training():
-        for step, batches in steps:
+        for step, batches in training_steps(reader, plan, run.progress.step, shape, world):
             seed_dropout(flags.seed, step, world)
             sums = torch.zeros(2, device=world.device)
             for batch in batches:
                 loss = model(batch, flags.options)  # a weighted sum, which the optimizer divides
                 loss.backward()
                 sums += torch.stack([loss.detach(), batch.target_weight.sum()])
-            total_weight = run.sum_step(sums, step_tokens[step])
+            total_weight = run.sum_step(sums, reader.tokens(plan[step]))
             optimizer.step(step, total_weight)
             if run.validation_due:
                 with run.paused():
@@ -294,8 +229,8 @@ def finetune(flags: Finetune, world: World) -> int:
     assert flags.base_model is not None
     refuse_foreign(flags.output_path, flags.overwrite_output_dir, flags.base_model)
     model, tokenizer = hf.load_model(flags.base_model, needs_head=False)
-    if flags.tokenizer and load_tokenizer(flags.tokenizer).fingerprint != tokenizer.fingerprint:
-        raise InputError(f"--tokenizer {flags.tokenizer} is not the base model's; drop the flag")
+    if flags.tokenizer:
+        tokenizer.require_same(load_tokenizer(flags.tokenizer))
     task = TASKS[flags.task](flags, tokenizer, model.task)
     digests = {
         "training data": digest(task.train, task.head.labels),
@@ -303,7 +238,8 @@ def finetune(flags: Finetune, world: World) -> int:
         "tokenizer": tokenizer.fingerprint,
         "base model": checksum(model.state_dict()),
     }
-    fit_head(model, task.head, flags)
+    if fit_head(model, task.head, bool(flags.label_names), flags.seed) and flags.num_steps == 0:
+        say("warning: with no steps, the head that is scored and exported is a random one")
     reader = task.reader(flags.row_length, flags.seed)
     plan = plan_steps(flags, reader.rows_per_epoch)
     if flags.valid_loss_every is None:
@@ -312,11 +248,10 @@ def finetune(flags: Finetune, world: World) -> int:
         )
     optimizer = Optimizer(model.to(world.device), flags, len(plan), world)
 
-    with Run(flags, vars(flags) | vars(model.config), digests, model, optimizer, world) as run:
+    with Run(flags, digests, model, optimizer, world) as run:
         if run.finished:
-            run.report_finished()
-            return 0
-        epochs = plan[-1].stop / reader.rows_per_epoch if plan else 0.0
+            return run.report_finished()
+        epochs = epochs_of(plan, reader.rows_per_epoch)
         run.announce(
             f"{epochs:.1%} of {len(task.train):,} examples at a rate of {flags.rate('hidden'):g}"
         )
@@ -324,29 +259,24 @@ def finetune(flags: Finetune, world: World) -> int:
             say("warning: a step has fewer rows than there are ranks; raise --batch_size")
         if 0 < len(plan) < FEW_STEPS and flags.preset != "smoke":
             say("warning: so few steps learn little; raise --epochs, or lower --batch_size")
-        shape = warm_up(optimizer, flags, flags, reader.shape, flags.options)
+        shape = warm_up(optimizer, flags, reader.shape, flags.options)
         run.resume()
-        steps = training_steps(reader, plan, run.progress.step, shape, world)
-        train(run, flags, task, steps, [len(rows) * flags.row_length for rows in plan])
+        train(run, flags, task, reader, plan, shape)
         if run.stopping:
             return run.report_stop()
-        if run.folder:
-            best = run.restore_best()
-            model.task = dataclasses.replace(
-                task.head, no_answer_threshold=best.get("no_answer_threshold")
-            )
-            for name, scores in best["sets"].items():
-                say(f"{name}, at step {best['best_step']}:\n{task.describe(scores)}")
-            flops = reader.flops_per_token(model, flags.options) if plan else 0.0
-            result = run.write_result(flops, epochs=epochs, **best, rows=task.counts)
-            run.export(tokenizer, result)
-            print(json.dumps(result))
+        best = run.restore_best()
+        threshold = best.get("no_answer_threshold")
+        model.task = dataclasses.replace(task.head, no_answer_threshold=threshold)
+        for name, scores in best["sets"].items():
+            say(f"{name}, at step {best['best_step']}:\n{task.describe(scores)}")
+        flops = reader.flops_per_token(model, flags.options) if plan else 0.0
+        run.conclude(tokenizer, flops, epochs=epochs, **best, row_counts=task.counts)
     return 0
 
 
 def is_for_a_decoder(words: Sequence[str]) -> bool:
     """By its task, or else by a flag that every command of Megatron-LLM's has."""
-    flags = COMMAND.glance([word for word in words if word != "-h"])
+    flags = COMMAND.glance(words)
     if "task" in flags:
         return "".join(flags["task"]).lower() in ("gpt", "instruction")
     return bool(flags.keys() & {"data_type", "data_path", "train_data_path", "model_name"})
@@ -356,9 +286,7 @@ def main(words: Sequence[str]) -> int:
     if is_for_a_decoder(words):
         import finetune_decoder  # torch's parallel engines take seconds to import
 
-        settled = finetune_decoder.configure(words)
-        with start_world() as world:
-            return finetune_decoder.finetune(*settled, world)
+        return finetune_decoder.main(words)
     flags = configure(words)
     with start_world() as world:
         return finetune(flags, world)

@@ -19,6 +19,7 @@ from errors import InputError, say
 Flags = TypeVar("Flags")
 Signed = NewType("Signed", float)  # a flag of any other number cannot be negative
 Spelled = list[tuple[str, list[str]]]  # flags as they were written, each with its words
+HELP = {"--help", "-h"}
 BOOLEANS = {"true": True, "false": False}
 
 
@@ -48,7 +49,7 @@ class Command:
         """A config file, its flags, and those of the command line."""
         bare: list[str] = []
         flags: Spelled = []
-        for word in words:
+        for word in (word for word in words if word not in HELP):
             if word.startswith("--"):
                 name, has_value, value = word[2:].partition("=")
                 flags.append((name, [value] if has_value else []))
@@ -92,7 +93,7 @@ class Command:
         return values
 
     def exit_if_help(self, words: Sequence[str], defaults: Mapping[str, Any] | None = None) -> None:
-        if not {"--help", "-h"} & set(words):
+        if not HELP & set(words):
             return
         print(self.about.strip())
         for group, cls in self.groups.items():
@@ -155,6 +156,8 @@ def require_fraction(flags: object, *names: str) -> None:
 def _show(value: Any) -> str:
     if value is None or value == ():
         return "none"
+    if isinstance(value, tuple):
+        return " ".join(map(_show, value))
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 

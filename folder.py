@@ -18,6 +18,7 @@ import checkpoint
 import exports
 from checkpoint import read_json
 from errors import InputError, say, unlogged, without_secrets
+from hf import VERSION_KEY
 
 FORMAT_VERSION = 1  # of run.json, metrics.jsonl and result.json
 LOCK = ".lock"
@@ -87,7 +88,7 @@ def refuse_other_export(name: str | None, output_dir: Path | None, overwrite: bo
     except OSError as error:
         raise InputError(f"cannot make --final_output_dir {final}: {error.strerror}") from None
     config = final / "config.json"
-    if overwrite and config.is_file() and b'"format_version"' in config.read_bytes():
+    if overwrite and config.is_file() and VERSION_KEY.encode() in config.read_bytes():
         return
     for file in exports.files_in(final):
         own = output_dir and output_dir / "model" / file.name
@@ -162,11 +163,21 @@ class RunFolder:
                 if not name.startswith("--")
                 else f"{name} was {was}, and is now {identity[name]}"
                 for name, was in old["identity"].items()
-                if identity.get(name, was) != was
+                if identity.get(name, was if name.startswith("--") else None) != was
             ]
         except (ValueError, KeyError, TypeError):
             return {}, "holds a run.json that is damaged or another program's"
         return old, f"holds another run: {'; '.join(differences)}" if differences else None
+
+    @property
+    def finished(self) -> bool:
+        return self.manifest["finished"]
+
+    @property
+    def can_export(self) -> bool:
+        """It has no export, as after --export false, but a checkpoint to make one from."""
+        exported = (self.path / "model" / "config.json").exists()
+        return not exported and any(self.path.glob("checkpoints/step_*"))
 
     def begin_log(self, settings: Mapping[str, Any], step: int) -> None:
         """Record what is about to run, and forget metrics from after the step of a resume."""
@@ -203,10 +214,11 @@ class RunFolder:
         with (self.path / "metrics.jsonl").open("a") as file:
             file.write(json.dumps(metrics) + "\n")
 
-    def write_result(self, result: Mapping[str, Any]) -> None:
-        checkpoint.write_json(
-            self.path / "result.json", {**result, "format_version": FORMAT_VERSION}
-        )
+    def write_result(self, result: Mapping[str, Any]) -> dict[str, Any]:
+        stored = {**result, "format_version": FORMAT_VERSION}
+        checkpoint.write_json(self.path / "result.json", stored)
+        self.log(json.dumps(stored))
+        return stored
 
     def mark_finished(self) -> None:
         checkpoint.write_json(self.path / "run.json", self.manifest | {"finished": True})

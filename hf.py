@@ -1,7 +1,7 @@
 """Reading our exports and released models. The architecture comes from their config.json."""
 
 import dataclasses
-import statistics
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,14 +14,14 @@ import modernbert
 from architecture import ModelConfig
 from checkpoint import read_json
 from decoder_tokenizer import load_decoder_tokenizer
-from errors import InputError
+from errors import InputError, refuse_newer, say, without_secrets
 from families import FAMILIES, decoder_from_theirs
-from layers import Role
 from model import TaskHead, Transformer
 from tokenizer import Tokenizer, load_tokenizer
-from weights import Naming, WeightFiles, Weights, required_file
+from weights import Naming, WeightFiles, Weights, model_file, required_file
 
-FORMAT_VERSION = 1
+VERSION_KEY, FORMAT_VERSION = "lmsprint_format_version", 1  # in config.json
+MODEL_CODE = ["model.py", "architecture.py", "layers.py", "ops.py"]
 HEAD_CLASSES = {
     None: "ForMaskedLM",
     "classify": "ForSequenceClassification",
@@ -41,8 +41,7 @@ def config_of(name: str) -> Iterator[tuple[dict[str, Any], ModelConfig]]:
                 f"{path} describes a {stored.get('model_type')} model; give one that lmsprint "
                 f"exported, or a {', '.join(FAMILIES)}"
             )
-        if stored.get("format_version", 1) > FORMAT_VERSION:
-            raise InputError(f"{path} was written by a newer lmsprint; update to read it")
+        refuse_newer(path, stored.get(VERSION_KEY, 1), FORMAT_VERSION)
         if stored["model_type"] == "modernbert":
             config = modernbert.config_from_theirs(stored, str(path))
         elif stored["model_type"] in FAMILIES:
@@ -112,12 +111,35 @@ def stream_weights(name: str, model: Transformer, wanted: Any = None) -> Weights
         ) from None
 
 
+def as_exported(code: str) -> str:
+    relative = re.sub(r"(?m)^from (architecture|ops|layers|model) import", r"from .\1 import", code)
+    return without_secrets(relative)
+
+
+def _report_other_code(name: str) -> None:
+    """An edit that changes no parameter, such as another activation, would pass unseen."""
+    ours = {file: Path(__file__).with_name(file).read_text(encoding="utf-8") for file in MODEL_CODE}
+    changed = [
+        file
+        for file, code in ours.items()
+        if (path := model_file(name, file))
+        and path.read_text(encoding="utf-8", errors="replace") != as_exported(code)
+    ]
+    if changed:
+        say(
+            f"warning: {name} was trained with another {', '.join(changed)}, and now runs on this "
+            "copy's. If either has an edited architecture, use the copy that trained it"
+        )
+
+
 def load_model(
     name: str, needs_head: bool = True, dtype: torch.dtype = torch.float32
 ) -> tuple[Transformer, Tokenizer]:
     """Builds the model from this checkout's model.py. No code in the folder is run."""
     with config_of(name) as (stored, config), torch.random.fork_rng(devices=[]):
         task = _own_task(stored)
+        if stored["model_type"] == "lmsprint":
+            _report_other_code(name)
         if stored["model_type"] == "modernbert":
             modernbert.warn_of_dropout(stored, name)
             task = task or modernbert.task_from_theirs(stored, config)
@@ -130,17 +152,6 @@ def load_model(
     model.load_state_dict(weights, assign=True)
     model.compute_dtype = dtype
     return model, tokenizer
-
-
-def growth(name: str, config: ModelConfig) -> dict[Role, float]:
-    """How many times their initial size the weights of one of our own models are."""
-    if config.family or config.init != "uniform":
-        return {}
-    model, first = load_model(name, needs_head=False)[0], 0.5 * config.model_dim**-0.5
-    sizes: dict[Role, list[float]] = {"hidden": [], "embedding": []}
-    for key, role in model.roles().items():
-        sizes.get(role, []).append(model.get_parameter(key).square().mean().sqrt().item())
-    return {role: statistics.median(own) / first for role, own in sizes.items()}
 
 
 def _fill_missing_head(

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from errors import InputError, RunError
 
@@ -66,12 +67,18 @@ def create_repo(repo: str) -> None:
         HfApi().create_repo(repo, private=True, exist_ok=True)
 
 
-def upload(repo: str, folder: Path, names: list[str]) -> None:
-    from huggingface_hub import CommitOperationAdd, HfApi
+def upload(repo: str, paths: list[Path], replacing: list[str]) -> None:
+    """One commit, which also deletes the repository's other files of the patterns `replacing`."""
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
-    cure = f"The model is safe in {folder}; the same command tries again"
+    cure = f"The model is safe in {paths[0].parent}; the same command tries again"
     with _explained(f"upload to {repo}", cure, RunError):
         api = HfApi()
         repo = api.create_repo(repo, private=True, exist_ok=True).repo_id  # adds a missing owner
-        files = [CommitOperationAdd(name, folder / name) for name in names]
-        api.create_commit(repo, files, commit_message="Upload a model trained with lmsprint")
+        others = set(api.list_repo_files(repo)) - {path.name for path in paths}
+        stale = [n for n in others if "/" not in n and any(fnmatch(n, p) for p in replacing)]
+        changes: list[Any] = [
+            *map(CommitOperationDelete, stale),
+            *(CommitOperationAdd(p.name, p) for p in paths),
+        ]
+        api.create_commit(repo, changes, commit_message="Upload a model trained with lmsprint")

@@ -1,6 +1,5 @@
 """Texts with labels: from tables, and from and to KBERT's `CLS, label, 65535` shards."""
 
-import hashlib
 import itertools
 import re
 import unicodedata
@@ -14,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from checkpoint import read_json, write_json
-from errors import InputError, say
+from errors import InputError, refuse_newer, say
 from readers import suffix
 from shards import ShardWriter, TokenStream, open_shard
 from tables import Table, TableFlags, read_table
@@ -280,8 +279,7 @@ def _stored_names(shard: Path) -> list[str]:
         return []
     try:
         stored = read_json(path)
-        if stored["format_version"] > LABELS_VERSION:
-            raise InputError(f"{path} was written by a newer lmsprint; update to read it")
+        refuse_newer(path, stored["format_version"], LABELS_VERSION)
         return [str(label) for label in stored["labels"]]
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{path} is damaged; prepare the shards again") from None
@@ -297,17 +295,12 @@ def write_labelled_shards(
     """Returns the SHA-256 of the tokens. No example crosses shards."""
     if len(labels) >= MARKER:
         raise InputError(f"shards hold fewer than {MARKER:,} classes; check --label_field")
-    numbers, sha256 = {label_key(label): i for i, label in enumerate(labels)}, hashlib.sha256()
-    writers: list[ShardWriter] = []
+    numbers = {label_key(label): i for i, label in enumerate(labels)}
+    writer = ShardWriter(folder, tokenizer, shard_tokens)
     for row in rows:
-        tokens = np.insert(tokenizer.frame(*row.ids), 1, [numbers[label_key(row.label)], MARKER])
-        if not writers or writers[-1].length + len(tokens) > shard_tokens:
-            for writer in writers[-1:]:
-                writer.close()
-            path = folder / f"shard_{len(writers):06}.bin"
-            writers.append(ShardWriter(path, tokenizer.size, tokenizer.fingerprint, tokenizer.name))
-        sha256.update(writers[-1].write(tokens))
-    writers[-1].close()
+        marks = [numbers[label_key(row.label)], MARKER]
+        writer.write_whole(np.insert(tokenizer.frame(*row.ids), 1, marks))
+    writer.close()
     tokenizer.save(folder)
     write_json(folder / LABELS_FILE, {"format_version": LABELS_VERSION, "labels": labels})
-    return sha256.hexdigest()
+    return writer.sha256.hexdigest()

@@ -15,9 +15,7 @@ from stage import VOCAB_ROWS, Stage
 @dataclass(frozen=True)
 class LoraFlags:
     lora_rank: int = 0  # train only a change of this rank to each matrix; 0 trains everything
-    lora_alpha: float | None = (
-        None  # over the rank, it scales that change; by default twice the rank
-    )
+    lora_alpha: float | None = None  # the change is scaled by this over the rank; by default by 2
 
     def __post_init__(self) -> None:
         if self.lora_alpha is not None and not (self.lora_alpha and self.lora_rank):

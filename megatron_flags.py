@@ -10,9 +10,11 @@ import hf
 from architecture import ModelConfig
 from errors import InputError, say
 from families import FAMILIES, family_of
-from flags import build, refuse_together, require_positive
+from flags import build, require_positive
+from run import from_bf16
 
 ModelName = Literal["gpt", "llama", "llama2", "llama3", "codellama", "mistral", "gemma", "falcon"]
+Granularity = Literal["full", "selective"]
 MODEL_NAMES: dict[str, dict[str, Any]] = {  # beside the settings that the family always has
     "gpt": dict(family="gpt2", mlp="gelu_tanh"),
     "llama": dict(family="llama", norm_eps=1e-6),
@@ -44,11 +46,14 @@ ALIASES = {
     "test_data_path": "test_data",
     "vocab_file": "tokenizer",
     "train_iters": "num_steps",
+    "max_steps": "num_steps",
     "seq_length": "row_length",
     "max_length": "row_length",
     "eval_interval": "valid_loss_every",
     "save_interval": "save_every",
     "lr": "learning_rate",
+    "cooldown": "lr_decay_style",
+    "lr_scheduler_type": "lr_decay_style",
     "lr_warmup_iters": "warmup_steps",
     "lr_warmup_fraction": "warmup_fraction",
     "adam_eps": "adam_epsilon",
@@ -74,6 +79,13 @@ REFUSED = {
     "default_data": "give --train_data",
     "train_samples": "give --train_iters or --epochs",
     "vocab_size": "the tokenizer sets it",
+    **dict.fromkeys(
+        ["cooldown_fraction", "cooldown_steps"],
+        "the rate falls from its warm-up on; see --lr_decay_style and --lr_decay_iters",
+    ),
+    **dict.fromkeys(
+        ["lr_hidden", "lr_embed", "lr_head", "lr_scalar"], "decoders take one --learning_rate"
+    ),
 }
 
 
@@ -81,9 +93,7 @@ REFUSED = {
 class SizeFlags:
     """Of a new model. Beside --base_model they are checked, but for the context and RoPE's."""
 
-    model_name: ModelName | None = (
-        None  # gpt, llama, llama2, llama3, codellama, mistral, gemma, falcon
-    )
+    model_name: ModelName | None = None  # the family; by default gpt
     num_layers: int | None = None  # a new model needs this and the next two
     model_dim: int | None = None  # width of the residual stream
     num_attention_heads: int | None = None  # of queries
@@ -110,9 +120,7 @@ class SizeFlags:
 class MegatronFlags:
     bf16: bool = False  # --precision bf16
     eval_only: bool = False  # --num_steps 0
-    recompute_granularity: Literal["full", "selective"] | None = (
-        None  # full: --gradient_checkpointing
-    )
+    recompute_granularity: Granularity | None = None  # full is --gradient_checkpointing
     optimizer: Literal["adam", "adamw"] = "adam"  # AdamW either way
     model_type: Literal["encoder_or_decoder"] = "encoder_or_decoder"  # only this one
     data_impl: Literal["infer", "mmap"] = "infer"  # only this kind of index is read
@@ -149,10 +157,7 @@ class IdleFlags:
 
 def from_megatron(given: Mapping[str, Any]) -> dict[str, Any]:
     """Our flags for those of Megatron-LLM's that are no mere other name."""
-    flags, ours = build(MegatronFlags, given), dict[str, Any]()
-    if "bf16" in given:
-        refuse_together(given, "bf16", "precision")
-        ours["precision"] = "bf16" if flags.bf16 else "fp32"
+    flags, ours = build(MegatronFlags, given), from_bf16(given)
     if flags.recompute_granularity == "full":
         ours["gradient_checkpointing"] = True
     elif flags.recompute_granularity:

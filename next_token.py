@@ -1,11 +1,13 @@
 """The next-token objective on plain text: its rows, for training and for validation."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from data import RowReader, Rows
+from errors import InputError
 from shards import TokenStream
 from tokenizer import Tokenizer
 
@@ -54,3 +56,14 @@ def first_rows(
     places = row_length * np.arange(count)[:, None] + np.arange(row_length + 1)
     rows = objective(np.append(text, 0)[places.clip(max=len(text))])
     return rows._replace(weights=rows.weights * (places[:, 1:] < len(text)))
+
+
+def validation_rows(stream: TokenStream, tokenizer: Tokenizer, most: int, row_length: int) -> Rows:
+    rows = first_rows(stream, most, row_length, lambda text: documents_apart(text, tokenizer))
+    if not rows.weights.any():
+        raise InputError(f"{stream.shards[0].path} has no text to validate on; give --valid_data")
+    return rows
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(700.0, loss))  # more would overflow

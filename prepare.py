@@ -1,4 +1,4 @@
-"""Tokenize .txt, .jsonl, .json (gzipped too) and Parquet files into shards, on all cores.
+"""Tokenize text, JSON, CSV and Parquet files into shards, on all cores.
 
     python prepare.py FILE... --output_dir DIR [--tokenizer gpt2 | --train_bpe 8192]
     python prepare.py train.csv --output_dir DIR --tokenizer BASE_MODEL --task classify
@@ -6,40 +6,26 @@
 Prints one JSON object: documents, tokens, skipped, and the sha256 of the token stream.
 """
 
-import hashlib
-import itertools
 import json
-import os
 import shutil
 import sys
-from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
-
-import numpy as np
-from tqdm import tqdm
+from typing import Any, Literal
 
 from checkpoint import locked
-from errors import InputError, clean_exit, say
+from errors import InputError, clean_exit
 from flags import Command, build, refuse_together, require_positive
 from labelled import LABELS_FILE, LabelledReader, write_labelled_shards
-from readers import ReadFlags, find_files, read_documents
-from shards import MOVING_IN, SHARD_TOKENS, ShardWriter, open_shard
+from readers import ReadFlags, find_files
+from shards import MOVING_IN, SHARD_PATTERN, SHARD_TOKENS, open_shard
 from tables import TableFlags, find_tables
 from task_classify import choose_labels
 from tasks import TaskFlags
 from tokenizer import Tokenizer, load_tokenizer, train_bpe
-
-SHARD_PATTERN = "shard_" + "[0-9]" * 6 + ".bin"
-JOB_CHARACTERS = 2**18
-BPE_SAMPLE_CHARACTERS = 2**25
-BPE_SAMPLE_FILES = 256
-MIN_BYTES_PER_TOKEN = 2.0  # a fitting tokenizer gives about 4
-MAX_UNKNOWN_SHARE = 0.01
+from tokenizing import sample_texts, write_shards
 
 
 @dataclass(frozen=True)
@@ -63,123 +49,7 @@ class Prepare(ReadFlags, TableFlags):
             raise InputError("--shard_tokens must be less than 2^31, for the header to hold it")
 
 
-class Part(NamedTuple):
-    """A short document, or a stretch of a long one."""
-
-    text: str
-    opens: bool
-    closes: bool
-
-
-def sample_texts(files: Sequence[Path], flags: ReadFlags) -> Iterator[str]:
-    """A bounded sample for training a BPE: the starts of files spread over the corpus."""
-    chosen = files[:: -(-len(files) // BPE_SAMPLE_FILES)]
-    for path in chosen:
-        left = BPE_SAMPLE_CHARACTERS // len(chosen)
-        for block in itertools.chain.from_iterable(read_documents(path, flags)):
-            # Short pieces, as the trainer is quadratic in the length of a text with no spaces.
-            yield from (block[i : i + 4096] for i in range(0, min(left, len(block)), 4096))
-            if (left := left - len(block)) <= 0:
-                break
-
-
-def _parts(
-    files: Sequence[Path], tokenizer: Tokenizer, flags: ReadFlags, counts: dict[str, Any]
-) -> Iterator[Part]:
-    for path in files:
-        for document in read_documents(path, flags):
-            parts = tokenizer.parts(document)
-            text, opens = next(parts), True
-            for following in parts:
-                yield Part(text, opens, False)
-                text, opens = following, False
-            blank = opens and not text.strip()
-            counts["skipped" if blank else "documents"] += 1
-            if not blank:
-                yield Part(text, opens, True)
-
-
-def _encode(job: list[Part], tokenizer: Tokenizer) -> tuple[np.ndarray, int]:
-    """The tokens of some parts, and the size of their text in bytes."""
-    opener = np.array([tokenizer.opener], np.uint32)
-    closer = np.array([] if tokenizer.closer is None else [tokenizer.closer], np.uint32)
-    ids = []
-    for text, opens, closes in job:
-        ids += [opener[: int(opens)], tokenizer.encode(text), closer[: int(closes)]]
-    return np.concatenate(ids), sum(len(part.text.encode()) for part in job)
-
-
-def _encode_in_order(
-    parts: Iterator[Part], tokenizer: Tokenizer, workers: int
-) -> Iterator[tuple[np.ndarray, int]]:
-    """Threads suffice, as both tokenizers release the interpreter lock. Few jobs are in flight."""
-    pending: deque[Future[tuple[np.ndarray, int]]] = deque()
-    job: list[Part] = []
-    size = 0
-    with ThreadPoolExecutor(workers) as pool:
-        for part in parts:
-            job.append(part)
-            if (size := size + len(part.text)) >= JOB_CHARACTERS:
-                pending.append(pool.submit(_encode, job, tokenizer))
-                job, size = [], 0
-            if len(pending) > 2 * workers:
-                yield pending.popleft().result()
-        if job:
-            pending.append(pool.submit(_encode, job, tokenizer))
-        yield from (future.result() for future in pending)
-
-
-def write_shards(
-    files: Sequence[Path],
-    folder: Path,
-    tokenizer: Tokenizer,
-    flags: ReadFlags,
-    shard_tokens: int = SHARD_TOKENS,
-    workers: int | None = None,
-) -> dict[str, Any]:
-    """Fill an empty folder with shards and their tokenizer, and return the counts."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    workers = workers or cores or 1
-    say(
-        f"tokenizing {len(files)} file(s) with {'tiktoken' if tokenizer.fast else 'tokenizers'} on "
-        f"{workers} thread(s)"
-    )
-    counts: dict[str, Any] = {"documents": 0, "tokens": 0, "skipped": 0}
-    sha256, text_bytes, unknown, writer = hashlib.sha256(), 0, 0, None
-    with tqdm(unit=" tokens", unit_scale=True, disable=None, leave=False) as progress:
-        for tokens, size in _encode_in_order(
-            _parts(files, tokenizer, flags, counts), tokenizer, workers
-        ):
-            text_bytes, unknown = (
-                text_bytes + size,
-                unknown + int((tokens == tokenizer.unknown).sum()),
-            )
-            progress.update(len(tokens))
-            while len(tokens):
-                index, used = divmod(counts["tokens"], shard_tokens)
-                if writer is None or used == 0:
-                    if writer:
-                        writer.close()
-                    path = folder / f"shard_{index:06}.bin"
-                    writer = ShardWriter(
-                        path, tokenizer.size, tokenizer.fingerprint, tokenizer.name
-                    )
-                fitting, tokens = tokens[: shard_tokens - used], tokens[shard_tokens - used :]
-                sha256.update(writer.write(fitting))
-                counts["tokens"] += len(fitting)
-    if writer is None:
-        raise InputError(f"{files[0]}{' and the other files' * (len(files) > 1)}: found no text")
-    writer.close()
-    tokenizer.save(folder)
-
-    text_tokens = max(1, counts["tokens"] - counts["documents"] * tokenizer.marks(1))
-    if text_bytes < MIN_BYTES_PER_TOKEN * text_tokens or unknown > MAX_UNKNOWN_SHARE * text_tokens:
-        say(
-            f"warning: the tokenizer fits this text poorly: {text_bytes / text_tokens:.1f} bytes a "
-            f"token (about 4 is usual), {unknown / text_tokens:.1%} unknown. --train_bpe 32768 "
-            "trains one on it"
-        )
-    return counts | {"sha256": sha256.hexdigest()}
+COMMAND = Command(__doc__, {"prepare": Prepare}, {"train_data": "files"}, positional="files")
 
 
 def write_labelled(
@@ -217,9 +87,8 @@ def replacing(folder: Path, patterns: Sequence[str]) -> Iterator[Path]:
 
 
 def main(words: Sequence[str]) -> None:
-    command = Command(__doc__, {"prepare": Prepare}, positional="files")
-    command.exit_if_help(words)
-    given = command.parse(words)
+    COMMAND.exit_if_help(words)
+    given = COMMAND.parse(words)
     refuse_together(given, "tokenizer", "train_bpe")
     flags = build(Prepare, given)
     if not flags.files or not flags.output_dir:

@@ -108,7 +108,9 @@ def read_documents(path: Path, flags: ReadFlags) -> Iterator[Document]:
     """A record with no text gives a blank document, for the caller to count as skipped."""
     kind = suffix(path)
     if kind not in RAW_SUFFIXES:
-        raise InputError(f"{path}: cannot read this kind of file; use {', '.join(RAW_SUFFIXES)}")
+        raise InputError(
+            f"{path}: cannot read this kind of file; use {', '.join(RAW_SUFFIXES)}, .csv or .tsv"
+        )
     if kind == ".parquet":
         yield from _parquet_documents(path, flags)
     elif kind in JSON_SUFFIXES:
@@ -316,3 +318,13 @@ def _parquet_documents(path: Path, flags: ReadFlags) -> Iterator[Document]:
                     yield [text or ""]
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"{path} is not a whole Parquet file ({error}); copy it again") from None
+
+
+def without_validation(train_files: list[Path], valid_files: list[Path]) -> list[Path]:
+    valid = {path.resolve() for path in valid_files}
+    rest = [path for path in train_files if path.resolve() not in valid]
+    if not rest:
+        say("warning: --valid_data names the training files, so its loss says nothing of new text")
+    elif len(rest) < len(train_files):
+        say(f"leaving {len(train_files) - len(rest)} validation file(s) out of the training data")
+    return rest or train_files

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from checkpoint import read_json, write_json
-from errors import InputError
+from errors import InputError, refuse_newer
 from folder import fresh_folder
 
 FORMAT_VERSION = 1
@@ -26,8 +26,7 @@ def report_folder(path: Path | None) -> Path:
 
 def read_report(path: Path) -> dict[str, Any]:
     report = read_json(path)
-    if report["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{path} was written by a newer lmsprint; update to read it")
+    refuse_newer(path, report["format_version"], FORMAT_VERSION)
     return report
 
 

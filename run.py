@@ -3,10 +3,10 @@
 import dataclasses
 import json
 import math
-import shutil
 import signal
 import sys
 import time
+import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -23,11 +23,12 @@ import exports
 import hub
 from checkpoint import read_json
 from corpus import DataFlags
+from data import StepFlags
 from errors import InputError, RunError, say
-from flags import require_positive
+from flags import refuse_together, require_positive
 from folder import RunFolder, refuse_other_export
 from model import Transformer
-from optim import Optimizer
+from optim import OptimFlags, Optimizer
 from runtime import World, device_name, peak_flops, process_seconds
 from tokenizer import Tokenizer
 from trackers import TrackerFlags, Trackers
@@ -40,6 +41,7 @@ LAYOUT_FLAGS = {  # they say where work and files lie, and leave the result as i
     "grad_accum_per_device",
     "micro_batch_size",
     "memory_gib",
+    "dataset_path",
     "test_data",
     "merge_file",
     "tensor_model_parallel_size",
@@ -82,6 +84,25 @@ class RunFlags(TrackerFlags):
         return Path(self.output_dir).expanduser() if self.output_dir else None
 
 
+@dataclass(frozen=True)
+class TrainingFlags(OptimFlags, StepFlags, RunFlags):
+    """Of every recipe that trains with `optim.Optimizer`."""
+
+    def __post_init__(self) -> None:
+        for flags in (OptimFlags, StepFlags, RunFlags):
+            flags.__post_init__(self)
+
+
+def default_preset() -> Preset:
+    return "gpu" if torch.cuda.is_available() else "cpu"
+
+
+def from_bf16(given: Mapping[str, Any]) -> dict[str, Any]:
+    """--precision, as Trainer and Megatron-LLM spell it."""
+    refuse_together(given, "bf16", "precision")
+    return {"precision": "bf16" if given["bf16"] else "fp32"} if "bf16" in given else {}
+
+
 def run_identity(settings: Mapping[str, Any], digests: Mapping[str, str]) -> dict[str, Any]:
     """What must stay the same on resuming. Data counts by its digest, wherever it lies."""
     free = {field.name for cls in (RunFlags, DataFlags) for field in dataclasses.fields(cls)}
@@ -110,7 +131,6 @@ class Run:
     def __init__(
         self,
         flags: RunFlags,
-        settings: Mapping[str, Any],
         digests: Mapping[str, str],
         model: Transformer,
         optimizer: Any,  # an Optimizer, unless a subclass saves another kind
@@ -121,6 +141,9 @@ class Run:
         self.parameters = sum(p.numel() for p in model.parameters())
         self.progress = Progress()
         self.resumed_from: int | None = None
+        settings = vars(flags) | vars(model.config)
+        shapes = sorted((name, list(value.shape)) for name, value in model.state_dict().items())
+        digests = {**digests, "set of parameters": f"{zlib.crc32(json.dumps(shapes).encode()):08x}"}
         self._settings = {
             "command": sys.argv,
             **settings,
@@ -147,7 +170,8 @@ class Run:
                 self.folder = RunFolder(
                     flags.output_path, run_identity(settings, digests), flags.overwrite_output_dir
                 )
-                verdict = self.folder.path, self.folder.manifest["finished"]
+                done = self.folder.finished and not (flags.export and self.folder.can_export)
+                verdict = self.folder.path, done
             except InputError as error:
                 verdict = error
         verdict = world.gather(verdict)[0]
@@ -358,10 +382,12 @@ class Run:
             self._best_weights = self._weights(BEST) if self.folder else {}
 
     def restore_best(self) -> dict[str, Any]:
-        """On the first rank, after training. Returns the report of those weights."""
+        """After training, on the rank that exports. Returns the report of those weights."""
         best = self.progress.best
         assert best is not None
-        self.model.load_state_dict({k.removeprefix(BEST): v for k, v in self._best_weights.items()})
+        if self.folder:
+            weights = {name.removeprefix(BEST): value for name, value in self._best_weights.items()}
+            self.model.load_state_dict(weights)
         return {**best["report"], "best_step": best["step"]}
 
     @property
@@ -399,12 +425,26 @@ class Run:
         )
         return 128 + self._agreed_signal if self._agreed_signal else 0
 
-    def write_result(self, flops_per_token: float, **more: Any) -> dict[str, Any]:
+    def conclude(self, tokenizer: Tokenizer, flops_per_token: float, **more: Any) -> None:
+        """All ranks call this. The result is written first, as the export may fail."""
+        result = self._write_result(flops_per_token, **more) if self.folder else {}
+        if self.flags.export:
+            self._export(tokenizer, result)
+        elif self.folder:
+            exports.remove(self.path / "model")  # one from --exit_steps would pass for the last
+        if self.folder:
+            if self.progress.step == self.num_steps:  # after --exit_steps, it can still go on
+                self.folder.mark_finished()
+            self._publish()
+            print(json.dumps(result))
+
+    def _write_result(self, flops_per_token: float, **more: Any) -> dict[str, Any]:
         progress, peak = self.progress, peak_flops(self.world.device)
         speed = progress.tokens / progress.train_seconds if progress.tokens else 0.0
         result = {
             "val_loss": progress.val_loss,
             "steps": progress.step,
+            "steps_left": self.num_steps - progress.step or None,
             "tokens": progress.tokens,
             "train_seconds": progress.train_seconds,
             "wall_seconds": self._wall_seconds(),
@@ -420,41 +460,29 @@ class Run:
         if self.flags.target_loss is not None and progress.seconds_to_target is None:
             say(f"did not reach the target loss of {self.flags.target_loss}")
         assert self.folder is not None
-        self.folder.write_result(result)
-        self.folder.log(json.dumps(result))
-        return result
+        return self.folder.write_result(result)
 
-    def export(self, tokenizer: Tokenizer, result: Mapping[str, Any]) -> None:
-        assert self.folder is not None
-        if self.flags.export:
+    def _export(self, tokenizer: Tokenizer, result: Mapping[str, Any]) -> None:
+        if self.folder:
             exports.write(self.path / "model", self.model, tokenizer, result, self.folder.source)
             exports.check(self.path / "model", self.model, tokenizer)
-        self._finish()
 
-    def _finish(self) -> None:
-        """After --exit_steps, the same command still goes on with the run."""
-        if self.folder and self.progress.step == self.num_steps:
-            self.folder.mark_finished()
-        if self.folder:
-            self._publish()
-
-    def report_finished(self) -> None:
+    def report_finished(self) -> int:
         """The run had finished already. Only the copies, which may have failed, are made again."""
         if self.folder:
             say(f"{self.path} is finished; --overwrite_output_dir would run it again")
             self._publish()
             print(json.dumps(read_json(self.path / "result.json")))
+        return 0
 
     def _publish(self) -> None:
-        export = self.path / "model"
-        names = [path.name for path in exports.files_in(export)]
+        export, repo = self.path / "model", self.flags.hf_model_name
         final = Path(self.flags.final_output_dir or export).expanduser()
+        if (repo or final != export) and not (export / "config.json").exists():
+            raise InputError(f"{self.path} holds no export, and no checkpoint to make one from")
         if final.resolve() != export.resolve():
-            final.mkdir(parents=True, exist_ok=True)
-            for name in names:
-                with checkpoint.atomically(final / name) as partial:
-                    shutil.copyfile(export / name, partial)
+            exports.copy(export, final)
             say(f"copied the export to {final}")
-        if self.flags.hf_model_name:
-            hub.upload(self.flags.hf_model_name, export, names)
-            say(f"uploaded to {self.flags.hf_model_name}")
+        if repo:
+            hub.upload(repo, exports.files_in(export), replacing=exports.OPTIONAL)
+            say(f"uploaded to {repo}")

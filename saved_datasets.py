@@ -9,7 +9,7 @@ import numpy as np
 from checkpoint import read_json
 from errors import InputError
 from readers import import_pyarrow
-from shards import SHARD_TOKENS, ShardWriter
+from shards import ShardWriter
 from tokenizer import Tokenizer
 
 
@@ -42,6 +42,17 @@ def saved_splits(folder: Path) -> list[Path]:
     return _listed(index, "splits") if index.is_file() else []
 
 
+def named_split(folder: str, name: str, flag: str) -> str:
+    """The path of one split of --dataset_path, which `flag` names."""
+    splits = {path.name: str(path) for path in saved_splits(Path(folder).expanduser())}
+    if name not in splits:
+        raise InputError(
+            f"--dataset_path {folder} has no split {name!r}; its splits are "
+            f"{', '.join(splits) or 'none'}. Name one with --{flag}, or use --train_data"
+        )
+    return splits[name]
+
+
 def arrow_files(split: Path) -> list[Path]:
     return _listed(split / "state.json", "_data_files")
 
@@ -66,7 +77,7 @@ def _documents(path: Path) -> Iterator[np.ndarray]:
 
 def write_dataset_shards(files: Sequence[Path], folder: Path, tokenizer: Tokenizer) -> None:
     """Each row becomes a document, with our marks in place of any that it has at its ends."""
-    writers: list[ShardWriter] = []
+    writer = ShardWriter(folder, tokenizer)
     for path in files:
         for number, ids in enumerate(_documents(path), 1):
             if len(ids) and not 0 <= ids.min() <= ids.max() < tokenizer.size:
@@ -74,16 +85,8 @@ def write_dataset_shards(files: Sequence[Path], folder: Path, tokenizer: Tokeniz
                     f"{path}, row {number}: its ids pass the {tokenizer.size:,} entries of "
                     f"{tokenizer.name}; give the --tokenizer that made them"
                 )
-            if not len(text := np.flatnonzero(tokenizer.is_ordinary[ids])):
-                continue
-            if not writers or writers[-1].length >= SHARD_TOKENS:
-                for writer in writers[-1:]:
-                    writer.close()
-                shard = folder / f"shard_{len(writers):06}.bin"
-                writers.append(
-                    ShardWriter(shard, tokenizer.size, tokenizer.fingerprint, tokenizer.name)
-                )
-            writers[-1].write(tokenizer.frame(ids[text[0] : text[-1] + 1]))
-    if not writers:
+            if len(text := np.flatnonzero(tokenizer.is_ordinary[ids])):
+                writer.write(tokenizer.frame(ids[text[0] : text[-1] + 1]))
+    writer.close()
+    if not writer.tokens:
         raise InputError(f"{files[0]} holds no tokens; check the dataset")
-    writers[-1].close()

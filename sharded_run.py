@@ -19,7 +19,7 @@ import checkpoint
 import exports
 from checkpoint import read_json
 from data import BatchShape, Rows, share, to_device
-from errors import InputError, RunError, say
+from errors import InputError, RunError, refuse_newer, say
 from memory import host_memory
 from run import Run
 from sharded_adamw import ShardedAdamW
@@ -46,6 +46,7 @@ class ShardedRun(Run):
     to safetensors files, and any layout reads what it needs from those."""
 
     optimizer: ShardedAdamW
+    export_dtype = torch.float32
 
     def _checksums(self, folder: Path) -> dict[str, str]:
         files = self.world.gather(sorted(folder.glob("*.safetensors")))[0]
@@ -118,10 +119,7 @@ class ShardedRun(Run):
             files = self._checksums(folder)
             try:
                 manifest = read_json(folder / MANIFEST)
-                if manifest["format_version"] > FORMAT_VERSION:
-                    raise InputError(
-                        f"{folder} was written by a newer lmsprint; update to resume it"
-                    )
+                refuse_newer(folder, manifest["format_version"], FORMAT_VERSION)
                 progress = manifest["progress"] if manifest["crc32"] == files else None
             except (ValueError, KeyError, TypeError):
                 progress = None
@@ -135,27 +133,21 @@ class ShardedRun(Run):
             )
         return None
 
-    def export(
-        self, tokenizer: Tokenizer, result: Mapping[str, Any], dtype: torch.dtype = torch.float32
-    ) -> None:
-        """All ranks call this. The first gathers and writes one tensor at a time."""
+    def _export(self, tokenizer: Tokenizer, result: Mapping[str, Any]) -> None:
+        """The first rank gathers and writes one tensor at a time."""
         engine, naming, folder = self.optimizer.engine, Naming(self.model), self.path / "model"
 
         def fetch(name: str) -> Tensor:
             self.world.gather(None)  # NCCL would not wait as long as writing may take
             return engine.fetch(name, naming.shapes[name])
 
-        if self.flags.export:
-            if self.folder:
-                exports.write(
-                    folder, self.model, tokenizer, result, self.folder.source, fetch, dtype
-                )
-            for name in (
-                [] if self.folder else [n for names in naming.table.values() for n in names]
-            ):
+        if self.folder:
+            source = self.folder.source
+            exports.write(folder, self.model, tokenizer, result, source, fetch, self.export_dtype)
+        else:
+            for name in itertools.chain.from_iterable(naming.table.values()):
                 fetch(name)
-            self._check(folder, tokenizer)
-        self._finish()
+        self._check(folder, tokenizer)
 
     def _check(self, folder: Path, tokenizer: Tokenizer) -> None:
         """No rank has all the logits, so each token's loss is compared."""

@@ -6,14 +6,17 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 from errors import InputError
+from tokenizer import Tokenizer
 
 MAGIC = 20240520
 HEADER_BYTES = 1024
 SHARD_TOKENS = 10**8
+SHARD_PATTERN = "shard_" + "[0-9]" * 6 + ".bin"
 DTYPES = {(MAGIC, 1): "<u2", (MAGIC, 2): "<u4", (20240801, 7): "<u4"}  # the last is llm.c's uint32
 SIGNATURE, RECORD_VERSION = b"lmsp", 1
 # Magic, version and token count; then our record, in what other readers ignore: signature, its
@@ -83,30 +86,47 @@ def open_shard(path: Path, headerless_dtype: str | None = None) -> Shard:
 
 
 class ShardWriter:
-    """Appends tokens to one shard, whose header is written last."""
+    """Fills a folder with numbered shards. Each one's header is written last."""
 
-    def __init__(self, path: Path, vocab_size: int, fingerprint: str, tokenizer_name: str):
-        self.version = 1 if vocab_size <= 2**16 else 2
-        self.fingerprint, self.name = bytes.fromhex(fingerprint), tokenizer_name.encode()[-128:]
-        self.length, self.sha256 = 0, hashlib.sha256()
-        self.file = path.open("wb")
-        self.file.write(bytes(HEADER_BYTES))
+    def __init__(self, folder: Path, tokenizer: Tokenizer, shard_tokens: int = SHARD_TOKENS):
+        self.folder, self.tokenizer, self.shard_tokens = folder, tokenizer, shard_tokens
+        self.tokens, self.sha256 = 0, hashlib.sha256()  # of all shards together
+        self._version, self._count = 1 if tokenizer.size <= 2**16 else 2, 0
+        self._file: BinaryIO | None = None
+        self._length, self._sha256 = 0, hashlib.sha256()  # of the open one
 
-    def write(self, tokens: np.ndarray) -> bytes:
-        """Returns the bytes as they are stored."""
-        data = tokens.astype(DTYPES[MAGIC, self.version]).tobytes()
-        self.file.write(data)
+    def write(self, tokens: np.ndarray) -> None:
+        """Fills each shard to the brim."""
+        while len(tokens):
+            room = self.shard_tokens - self._length % self.shard_tokens
+            self.write_whole(tokens[:room])
+            tokens = tokens[room:]
+
+    def write_whole(self, tokens: np.ndarray) -> None:
+        """Keeps these tokens in one shard."""
+        if self._length + len(tokens) > self.shard_tokens:
+            self.close()
+        if self._file is None:
+            self._file = (self.folder / f"shard_{self._count:06}.bin").open("wb")
+            self._file.write(bytes(HEADER_BYTES))
+        data = tokens.astype(DTYPES[MAGIC, self._version]).tobytes()
+        self._file.write(data)
+        self._sha256.update(data)
         self.sha256.update(data)
-        self.length += len(tokens)
-        return data
+        self._length, self.tokens = self._length + len(tokens), self.tokens + len(tokens)
 
     def close(self) -> None:
-        record = SIGNATURE, RECORD_VERSION, self.fingerprint, self.sha256.digest(), self.name
-        with self.file:
-            self.file.seek(0)
-            self.file.write(HEADER.pack(MAGIC, self.version, self.length, *record))
-            self.file.flush()
-            os.fsync(self.file.fileno())
+        if self._file is None:
+            return
+        fingerprint, name = bytes.fromhex(self.tokenizer.fingerprint), self.tokenizer.name.encode()
+        record = SIGNATURE, RECORD_VERSION, fingerprint, self._sha256.digest(), name[-128:]
+        with self._file as file:
+            file.seek(0)
+            file.write(HEADER.pack(MAGIC, self._version, self._length, *record))
+            file.flush()
+            os.fsync(file.fileno())
+        self._file, self._length, self._sha256 = None, 0, hashlib.sha256()
+        self._count += 1
 
 
 class TokenStream:

@@ -33,6 +33,7 @@ NO_SEPARATOR = "\x1f"
 HEAD_ROWS = 200  # that decide the separator and the header
 MAX_TITLE_ROWS = 20
 MAX_COLUMNS = 4096
+MAX_FIRST_SEPARATORS = 2**20  # checked before parsing, when a text's own commas still count
 INSPECTED_BYTES = 2**28  # that decide the encoding
 Split = Literal["train", "valid", "test"]
 SPLIT_WORDS: dict[Split, set[str]] = {
@@ -359,7 +360,8 @@ def _delimited_table(path: Path, text: str, flags: TableFlags, expected: set[str
     if hint := re.match(r'"?sep=(.)"?\n', text):  # Excel's
         text, separators = "\n" + text[hint.end() :], [hint[1]]
     widest = max(text.count(s, 0, text.find("\n") % (len(text) + 1)) for s in separators)
-    _require_few(widest // 256, f"{path}, line 1")  # it may be a text, whose commas do not count
+    if widest > MAX_FIRST_SEPARATORS:
+        _require_few(widest, f"{path}, line 1")
     separator, first, named = _find_header(text, separators, expected)
     text = "\n" * (first - 1) + text.split("\n", first - 1)[-1]
     rows, quoted = _rows(path, text, separator, flags.quoted)

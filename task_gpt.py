@@ -8,6 +8,7 @@ import numpy as np
 from corpus import find_corpus_files, hold_out_documents, token_stream, without_validation
 from data import Rows
 from decoder_tasks import (
+    DIGEST_NAMES,
     MEGATRON_SPLIT,
     Blended,
     DecoderDataFlags,
@@ -87,7 +88,7 @@ class Gpt(DecoderTask):
             for name, part in zip(self.sets, parts, strict=False):
                 self.sets[name].append((weight, part))
         self.digests = {
-            f"{name} data": [(weight, stream.scan()) for weight, stream in sources]
+            DIGEST_NAMES[name]: [(weight, stream.scan()) for weight, stream in sources]
             for name, sources in self.sets.items()
         }
         readers = [

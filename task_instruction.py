@@ -9,8 +9,15 @@ import numpy as np
 
 from chat import CHATML_MARKS, Chat, TemplateRefusal, chatml
 from conversations import read_conversations
-from data import Rows, shuffled
-from decoder_tasks import MEGATRON_SPLIT, Blended, DecoderDataFlags, DecoderTask, with_new_tokens
+from data import Rows
+from decoder_tasks import (
+    DIGEST_NAMES,
+    MEGATRON_SPLIT,
+    Blended,
+    DecoderDataFlags,
+    DecoderTask,
+    with_new_tokens,
+)
 from decoder_tokenizer import DecoderTokenizer
 from errors import InputError, say
 from examples import ExampleReader, fill_rows
@@ -53,20 +60,10 @@ class ConversationReader(ExampleReader):
     def __init__(self, examples: Sequence[Any], row_length: int, seed: int, other_weight: float):
         super().__init__(examples, row_length, seed)
         self.other_weight = other_weight
-        self._filled = np.array([self.lengths[row].sum() for row in self.layout])
 
     def rows(self, rows: range) -> Rows:
         chosen: Any = [self.chosen(row) for row in rows]
         return packed(chosen, self.row_length, self.other_weight)
-
-    def tokens(self, rows: range) -> int:
-        epochs, places = np.divmod(np.arange(rows.start, rows.stop), self.rows_per_epoch)
-        return sum(
-            int(
-                self._filled[shuffled(places[epochs == e], self.rows_per_epoch, self.seed, e)].sum()
-            )
-            for e in np.unique(epochs).tolist()
-        )
 
 
 def pair_prefix(name: str) -> str | None:
@@ -137,7 +134,7 @@ class Instruction(DecoderTask):
             for kind, part in zip(self.sets, self._parts(paths), strict=False):
                 self.sets[kind].append((weight, part))
         self.digests = {
-            f"{name} data": [(weight, digest(part)) for weight, part in parts]
+            DIGEST_NAMES[name]: [(weight, digest(part)) for weight, part in parts]
             for name, parts in self.sets.items()
         }
         sizes = {name: sum(len(part) for _, part in parts) for name, parts in self.sets.items()}
@@ -201,7 +198,7 @@ class Instruction(DecoderTask):
             dropped,
             f"conversations have no reply within {row}, and are dropped",
         )
-        count(self.counts, "cut", shortened, f"conversations are cut at {row}")
+        count(self.counts, "truncated", shortened, f"conversations are cut at {row}")
         if len(dropped) == len(found):
             raise InputError(
                 f"{' '.join(paths)} holds no reply within {row}; check it, or raise that"

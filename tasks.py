@@ -13,6 +13,7 @@ from errors import InputError, say
 from examples import Example, ExampleReader, infer
 from flags import Signed, require_positive
 from model import TaskHead, Transformer
+from readers import without_validation
 from tables import TableFlags, find_splits, find_tables
 from tokenizer import Tokenizer
 
@@ -91,12 +92,9 @@ def find_data(flags: TaskFlags) -> tuple[list[Path], dict[str, list[Path]]]:
         name if uses[name] == 1 else str(at / name): paths for (at, name), paths in groups.items()
     }
 
-    valid = {path.resolve() for paths in sets.values() for path in paths}
     train = list({path.resolve(): path for path in train}.values())
-    rest = [path for path in train if path.resolve() not in valid]
-    if rest and len(rest) < len(train):
-        say(f"leaving {len(train) - len(rest)} validation file(s) out of the training data")
-    return rest or train, sets
+    valid = [path for paths in sets.values() for path in paths]
+    return without_validation(train, valid) if train else [], sets
 
 
 def hold_out(items: list[Item], key: Callable[[Item], bytes]) -> tuple[list[Item], list[Item]]:

@@ -164,6 +164,11 @@ class Tokenizer:
         closer = [] if self.closer is None else [self.closer]
         return np.array([self.opener, *ids.tolist(), *second, *closer], dtype=np.int64)
 
+    def require_same(self, given: "Tokenizer") -> None:
+        """Called on a base model's."""
+        if given.fingerprint != self.fingerprint:
+            raise InputError(f"--tokenizer {given.name} is not the base model's; drop the flag")
+
     def marks(self, texts: int) -> int:
         """How many tokens frame one text, or a pair."""
         return texts + (self.closer is not None)

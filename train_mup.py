@@ -7,13 +7,9 @@ python train_mup.py sweep --output_dir runs/sweep  # which learning rate is best
 python train_mup.py fit runs/sweep --at 1e8  # what would a larger model score?
 """
 
-import dataclasses
-import json
-import math
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,48 +20,49 @@ import mup_check
 import mup_fit
 import mup_sweep
 from architecture import NOT_FLAGS, ModelConfig
-from checkpoint import checksum
-from corpus import Corpus, DataFlags, load_corpus
-from data import BatchShape, Rows, Shortlists, StepFlags, load, plan_steps, seed_dropout, share
+from corpus import Corpus, load_corpus
+from data import BatchShape, Rows, epochs_of, load, plan_steps, seed_dropout, share
 from decoder_tokenizer import DecoderTokenizer
 from errors import InputError, clean_exit, say
 from families import FAMILIES
-from flags import Command, build, refuse_together, require_positive
-from folder import refuse_foreign
+from flags import Command, build, require_positive
 from layers import Dropout
 from model import Batch, StepOptions, Transformer
 from mu_scaling_flags import MuScalingFlags, from_mu_scaling
-from next_token import TextReader, documents_apart, first_rows
-from optim import OptimFlags, Optimizer, for_trained_weights, refuse_optimizer_conflicts
-from run import Run, RunFlags
-from runtime import World, start_world
-from trainer_flags import (
-    TRAINER_ALIASES,
-    IdleTrainerFlags,
-    TrainerFlags,
-    from_trainer,
-    without_trainers_blanks,
+from mup_tools import TOOLS, split_flags, tool_command
+from next_token import TextReader, documents_apart, perplexity, validation_rows
+from optim import Optimizer, for_trained_weights
+from pretraining import (
+    FOR_UL2,
+    PretrainFlags,
+    check_flags,
+    load_start,
+    new_model,
+    report_unused,
+    shortlists,
 )
+from run import Run, default_preset
+from runtime import World, start_world
+from trainer_flags import TRAINER_ALIASES, TRAINER_GROUPS, from_trainer, without_trainers_blanks
 from validation import evaluate, validation_batches
 from warmup import warm_up
 
 
 @dataclass(frozen=True)
-class Train(OptimFlags, StepFlags, DataFlags, RunFlags):
+class Train(PretrainFlags):
     size_per_head: int = 64  # heads keep their size, so a wider model has more of them
     mlp_ratio: float = 4.0  # the MLP's width, in model widths
     embd_pdrop: float = 0.0  # dropout of the embeddings
     resid_pdrop: float = 0.0  # of what attention and MLP add
     attn_pdrop: float = 0.0  # of attention's weights; on a GPU it needs a slower path
-    sampled_logits: int = 0  # train against a sample of this many tokens; 0 is the whole vocabulary
     max_lm_train_samples: int | None = None  # train on the first this many rows only
+    exit_steps: int | None = None  # save, export and stop after this step; the schedule is kept
 
     def __post_init__(self) -> None:
-        for flags in Train.__bases__:
-            flags.__post_init__(self)  # type: ignore[attr-defined]
-        require_positive(self, "size_per_head", "mlp_ratio", "valid_tokens", "max_lm_train_samples")
-        if max(self.embd_pdrop, self.resid_pdrop, self.attn_pdrop) >= 1 or self.sampled_logits == 1:
-            raise InputError("dropout rates must be less than 1, and --sampled_logits not 1")
+        super().__post_init__()
+        require_positive(self, "size_per_head", "mlp_ratio", "max_lm_train_samples")
+        if max(self.embd_pdrop, self.resid_pdrop, self.attn_pdrop) >= 1:
+            raise InputError("dropout rates must be less than 1")
 
 
 # fmt: off
@@ -104,13 +101,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 COMMAND = Command(
     __doc__,
-    groups={
-        "train": Train,
-        "model": ModelConfig,
-        "trainer": TrainerFlags,
-        "idle": IdleTrainerFlags,
-        "mu": MuScalingFlags,
-    },
+    groups={"train": Train, "model": ModelConfig, **TRAINER_GROUPS, "mu": MuScalingFlags},
     aliases={  # Mu-scaling's names
         "hp_tune_actual_width": "model_dim",
         "head_size": "size_per_head",
@@ -123,32 +114,24 @@ COMMAND = Command(
     refused={
         **NOT_FLAGS,
         "num_attention_heads": "--size_per_head sets it",
-        "head_size": "--size_per_head is its name here",
+        "head_size": "--size_per_head sets it",
         "intermediate_dim": "--mlp_ratio sets it, so that it follows the width",
-        **dict.fromkeys(
-            ["causal", "encoder_layers", "encoder_pattern", "num_experts", "topk_experts"],
-            "it is for an encoder-decoder; see train_ul2.py",
-        ),
+        **FOR_UL2,
         "neighbours": "a decoder cannot see its neighbours on both sides",
     },
 )
-TOOLS: dict[str, type] = {"check": mup_check.Check, "sweep": mup_sweep.Sweep}
 
 
 def parse(words: Sequence[str], command: Command = COMMAND) -> dict[str, Any]:
-    given = without_trainers_blanks(command, [w for w in words if w not in ("--help", "-h")])
-    given.setdefault("preset", "gpu" if torch.cuda.is_available() else "cpu")
-    command.exit_if_help(words, GPT2 | PRESETS[given["preset"]] | given)
-    refuse_optimizer_conflicts(given)
+    given = without_trainers_blanks(command, words)
+    preset = PRESETS[given.setdefault("preset", default_preset())]
+    command.exit_if_help(words, GPT2 | preset | given)
+    check_flags(given, preset, "size_per_head", "mlp_ratio", "config_name")
     return given
 
 
 def settle(given: dict[str, Any]) -> tuple[Train, ModelConfig]:
     """The preset, overridden by what the user gave."""
-    refuse_together(given, "num_steps", "epochs")
-    refuse_together(given, "train_bpe", "tokenizer", "base_model")
-    shape = [field.name for field in dataclasses.fields(ModelConfig)]
-    refuse_together(given, "base_model", *shape, "size_per_head", "mlp_ratio", "config_name")
     values = GPT2 | PRESETS[given["preset"]] | from_mu_scaling(given) | given
     if given.get("base_model"):
         config = hf.load_config(given["base_model"])
@@ -176,103 +159,64 @@ def settle(given: dict[str, Any]) -> tuple[Train, ModelConfig]:
 
 
 def configure(words: Sequence[str]) -> tuple[Train, ModelConfig]:
-    return settle(parse(words))
+    flags, config = settle(given := parse(words))
+    report_unused(given, config)
+    return flags, config
 
 
 class Objective:
     """Each token predicts the next, within its document."""
 
     def __init__(self, flags: Train, corpus: Corpus):
-        self.flags, self.corpus, self.tokenizer, stream = (
-            flags,
-            corpus,
-            corpus.tokenizer,
-            corpus.train,
-        )
-        if flags.max_lm_train_samples:
-            stream, _ = stream.split(
-                min(len(stream), flags.max_lm_train_samples * flags.row_length + 1)
-            )
+        self.flags, self.tokenizer, stream = flags, corpus.tokenizer, corpus.train
+        if not flags.base_model:
+            self.tokenizer = DecoderTokenizer.for_new_model(corpus.tokenizer)
+        if rows := flags.max_lm_train_samples:
+            stream, _ = stream.split(min(len(stream), rows * flags.row_length + 1))
         self.reader = TextReader(stream, self.tokenizer, flags.row_length, flags.seed)
+        self.plan = plan_steps(flags, self.reader.rows_per_epoch)
+        self.target_counts = self.reader.token_counts
+        counts, end = self.target_counts[: self.tokenizer.size], self.tokenizer.separator
+        self.shortlists = shortlists(flags, self.tokenizer, counts, end)
 
     def rows(self, rows: range) -> Rows:
         return documents_apart(self.reader.read(rows), self.tokenizer)
 
-    def validation_rows(self) -> Rows:
-        flags, valid = self.flags, self.corpus.valid
-        rows = first_rows(
-            valid,
-            flags.valid_tokens,
-            flags.row_length,
-            lambda x: documents_apart(x, self.tokenizer),
-        )
-        if not rows.weights.any():
-            raise InputError(
-                f"{valid.shards[0].path} has no text to validate on; give --valid_data"
-            )
-        return rows
-
     def shape(self, rows: int) -> BatchShape:
         return BatchShape(rows, self.flags.row_length, (self.flags.row_length,))
 
-    @cached_property
-    def _shortlists(self) -> Shortlists:
-        counts, end = self.reader.token_counts[: self.tokenizer.size], self.tokenizer.separator
-        return Shortlists(counts, end, self.flags.sampled_logits, self.flags.seed)
-
     def options(self, step: int) -> StepOptions:
         flags = self.flags
-        sampled = 0 < flags.sampled_logits < len(self.tokenizer.ordinary_ids)
         return StepOptions(
-            shortlist=self._shortlists.draw(step) if sampled else None,
+            shortlist=self.shortlists.draw(step) if self.shortlists else None,
             dropout=Dropout(flags.embd_pdrop, flags.resid_pdrop, attention=flags.attn_pdrop),
         )
+
+    def steps(
+        self, first: int, shape: BatchShape, world: World
+    ) -> Iterator[tuple[int, list[Batch]]]:
+        """From step `first` on: its number, and this rank's micro-batches."""
+        rows = (self.rows(share(rows, world)) for rows in self.plan[first:])
+        return enumerate(load(rows, shape, world.device), first)
 
     def flops_per_token(self, model: Transformer) -> float:
         length = min(self.flags.row_length, self.reader.document_length())
         return model.flops_per_token(1.0, length, self.options(0))
 
 
-def load_text(flags: Train, tokenizer: Any = None) -> Corpus:
-    corpus = load_corpus(
-        flags, None if flags.epochs else flags.num_steps * flags.batch_size, tokenizer
-    )
-    return replace(corpus, tokenizer=tokenizer or DecoderTokenizer.for_new_model(corpus.tokenizer))
-
-
-def new_model(config: ModelConfig, objective: Objective) -> Transformer:
-    torch.manual_seed(objective.flags.seed)  # on the CPU, so that all ranks and devices start alike
-    return Transformer(replace(config, vocab_size=objective.tokenizer.padded_size))
-
-
-def training_steps(
-    objective: Objective, plan: list[range], first: int, shape: BatchShape, world: World
-) -> Iterator[tuple[int, list[Batch], StepOptions]]:
-    """From step `first` on: its number, this rank's micro-batches, and how to run the model."""
-    rows = (objective.rows(share(rows, world)) for rows in plan[first:])
-    for step, batches in enumerate(load(rows, shape, world.device), first):
-        yield step, batches, objective.options(step)
-
-
-def train(
-    run: Run,
-    flags: Train,
-    steps: Iterable[tuple[int, list[Batch], StepOptions]],
-    valid: list[Batch],
-    step_tokens: list[int],
-) -> None:
-    model, optimizer, world = run.model, run.optimizer, run.world
+def train(run: Run, objective: Objective, shape: BatchShape, valid: list[Batch]) -> None:
+    flags, model, optimizer, world = objective.flags, run.model, run.optimizer, run.world
     if run.progress.step == 0 and run.validation_due:
         run.log_validation(evaluate(model, valid, world))
     with run.training():
-        for step, batches, options in steps:
+        for step, batches in objective.steps(run.progress.step, shape, world):
             seed_dropout(flags.seed, step, world)
-            sums = torch.zeros(2, device=world.device)
+            options, sums = objective.options(step), torch.zeros(2, device=world.device)
             for batch in batches:
                 loss = model(batch, options)  # a weighted sum, which the optimizer divides
                 loss.backward()
                 sums += torch.stack([loss.detach(), batch.target_weight.sum()])
-            total_weight = run.sum_step(sums, step_tokens[step])
+            total_weight = run.sum_step(sums, len(objective.plan[step]) * flags.row_length)
             optimizer.step(step, total_weight)
             if run.validation_due or step + 1 == flags.exit_steps:
                 with run.paused():
@@ -284,44 +228,30 @@ def train(
 
 def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
     """Returns the exit status. Stopping at --exit_steps still gives a result and an export."""
-    refuse_foreign(flags.output_path, flags.overwrite_output_dir, flags.base_model)
-    base, tokenizer = hf.load_model(flags.base_model) if flags.base_model else (None, None)
-    corpus = load_text(flags, tokenizer)
+    base, corpus = load_start(flags)
     objective = Objective(flags, corpus)
-    valid_rows, plan = (
-        objective.validation_rows(),
-        plan_steps(flags, objective.reader.rows_per_epoch),
-    )
-    digests = corpus.digests | {"base model": checksum(base.state_dict()) if base else "none"}
-    model = (base or new_model(config, objective)).to(world.device)
-    optimizer = Optimizer(model, flags, len(plan), world)
+    tokenizer, plan, epoch = objective.tokenizer, objective.plan, objective.reader.rows_per_epoch
+    valid_rows = validation_rows(corpus.valid, tokenizer, flags.valid_tokens, flags.row_length)
+    model = base or new_model(config, tokenizer, objective.target_counts, flags.seed)
+    optimizer = Optimizer(model.to(world.device), flags, len(plan), world)
 
-    with Run(flags, vars(flags) | vars(model.config), digests, model, optimizer, world) as run:
+    with Run(flags, corpus.digests, model, optimizer, world) as run:
         if run.finished:
-            run.report_finished()
-            return 0
-        epochs = [rows.stop / objective.reader.rows_per_epoch for rows in [range(0), *plan]]
+            return run.report_finished()
         say(corpus.description)
-        scaled = (
-            f"muP at {config.width_ratio:g} times the base width of {config.hp_tune_base_width}"
-            if config.use_mup
-            else "no muP"
+        mup = f"muP at {config.width_ratio:g} times the base width of {config.hp_tune_base_width}"
+        run.announce(
+            f"{epochs_of(plan, epoch):.1%} of the corpus, {mup if config.use_mup else 'no muP'}"
         )
-        run.announce(f"{epochs[-1]:.1%} of the corpus, {scaled}")
-        shape = warm_up(optimizer, flags, flags, objective.shape, objective.options(0))
+        shape = warm_up(optimizer, flags, objective.shape, objective.options(0))
         valid = validation_batches(valid_rows, shape.rows * shape.row_length, world)
         evaluate(model, valid[:1], world)  # compiles it
         run.resume()
-        steps = training_steps(objective, plan, run.progress.step, shape, world)
-        train(run, flags, steps, valid, [len(rows) * flags.row_length for rows in plan])
-        if run.folder and not run.interrupted:
-            perplexity = math.exp(min(700.0, run.progress.val_loss or 0.0))
-            flops = objective.flops_per_token(model)
-            result = run.write_result(
-                flops, epochs=epochs[run.progress.step], perplexity=perplexity
-            )
-            run.export(corpus.tokenizer, result)
-            print(json.dumps(result))
+        train(run, objective, shape, valid)
+        if not run.interrupted:
+            epochs = epochs_of(plan[: run.progress.step], epoch)
+            flops, loss = objective.flops_per_token(model), run.progress.val_loss or 0.0
+            run.conclude(tokenizer, flops, epochs=epochs, perplexity=perplexity(loss))
         return run.report_stop() if run.stopping else 0
 
 
@@ -329,30 +259,18 @@ def run_tool(name: str, words: Sequence[str], world: World) -> int:
     """`check` and `sweep` take the flags of training, and their own."""
     if world.size > 1:
         raise InputError(f"run `train_mup.py {name}` without torchrun; a sweep uses every GPU")
-    module: Any = mup_check if name == "check" else mup_sweep
-    command = replace(COMMAND, about=module.__doc__, groups={name: TOOLS[name], **COMMAND.groups})
-    given = parse(words, command)
-    own: Any = build(TOOLS[name], given)
-    given = {flag: value for flag, value in given.items() if flag not in vars(own)}
-    for flag in sorted(given.keys() & module.REFUSED.keys()):
-        raise InputError(f"--{flag} has no meaning in `{name}`: {module.REFUSED[flag]}")
-    if given.pop("model_dim", None):
-        say(f"`{name}` makes models of its --widths, and not of the one width that was given")
-    if name == "check" and "config_name" not in given:
-        given.setdefault("num_layers", 2)  # depth shows nothing more, and wide layers are large
-    base = (PRESETS[given["preset"]] | given).get(
-        "hp_tune_base_width", ModelConfig.hp_tune_base_width
-    )
-    widths = own.widths or [base * 2**i for i in range(module.DEFAULT_WIDTHS)]
-    flags, *_ = settle(given | {"model_dim": widths[0]})
-    configs = [settle(given | {"model_dim": width})[1] for width in sorted(set(widths))]
+    given = parse(words, tool_command(name, COMMAND))
+    own, given, widths = split_flags(name, given, PRESETS[given["preset"]])
+    flags, _ = settle(given | {"model_dim": widths[0]})
+    configs = [settle(given | {"model_dim": width})[1] for width in widths]
     if name == "sweep":
-        digests = load_text(flags).digests
+        digests = load_corpus(flags, flags.tokens_needed).digests
         return mup_sweep.sweep(own, flags, given, configs, digests, Path(__file__))
-    objective = Objective(flags, load_text(replace(flags, num_steps=1)))
+    objective = Objective(flags, load_corpus(flags, flags.batch_size))
     count = max(1, own.check_tokens // flags.row_length)
     batches = objective.shape(count).batches(objective.rows(range(count * (own.check_steps + 1))))
-    models = (new_model(config, objective) for config in configs)
+    start = objective.tokenizer, objective.target_counts, flags.seed
+    models = (new_model(config, *start) for config in configs)
     return mup_check.check(own, flags, flags.output_path, models, batches, world)
 
 

@@ -5,13 +5,9 @@ torchrun --nproc_per_node=8 train_ul2.py     # GPUs, on FineWeb-Edu
 python train_ul2.py --train_data 'my/*.jsonl' --num_experts 4 --aux_loss --output_dir runs/mine
 """
 
-import dataclasses
-import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,33 +15,20 @@ import torch
 
 import hf
 from architecture import NOT_FLAGS, ModelConfig
-from checkpoint import checksum
-from corpus import Corpus, DataFlags, load_corpus
-from data import RowReader, Shortlists, StepFlags, load, plan_steps, seed_dropout, share
+from corpus import Corpus
+from data import RowReader, epochs_of, load, plan_steps, seed_dropout, share
 from denoisers import Control, Mixture, parse_denoisers, with_control_tokens
 from errors import InputError, clean_exit, say
 from flags import Command, build, refuse_together, require_positive
-from folder import refuse_foreign
 from layers import Dropout
 from model import Batch, StepOptions, Transformer
-from optim import (
-    OptimFlags,
-    Optimizer,
-    for_trained_weights,
-    refuse_optimizer_conflicts,
-    widened_under_mup,
-)
+from optim import Optimizer, for_trained_weights, widened_under_mup
 from pairs import Pairs, PairShape
-from run import Run, RunFlags
+from pretraining import PretrainFlags, check_flags, load_start, new_model, report_unused, shortlists
+from run import Run, default_preset
 from runtime import World, start_world
-from saved_datasets import saved_splits
-from trainer_flags import (
-    TRAINER_ALIASES,
-    IdleTrainerFlags,
-    TrainerFlags,
-    from_trainer,
-    without_trainers_blanks,
-)
+from saved_datasets import named_split
+from trainer_flags import TRAINER_ALIASES, TRAINER_GROUPS, from_trainer, without_trainers_blanks
 from validation_ul2 import Validation
 from warmup import warm_up
 
@@ -53,14 +36,13 @@ SAMPLED_TOKENS = 2**19  # whose examples give the batches' sizes and the targets
 
 
 @dataclass(frozen=True)
-class Train(OptimFlags, StepFlags, DataFlags, RunFlags):
+class Train(PretrainFlags):
     denoisers: tuple[str, ...] = ("rot5",)  # rot5, ul2, or a list such as R:3:0.15 S:0.5@2
     mode_prefixes: bool = False  # sources start with [NLU], [S2S] or [NLG]; on with ul2
     sentinel_tokens: int = 500  # added to the tokenizer; a row needs one for each hidden span
     dropout: float = 0.0  # of the embeddings, in the MLPs, and of each block's outputs
     aux_loss: bool = False  # add the routers' balance and z losses
     aux_loss_weight: float = 0.001  # of their sum
-    sampled_logits: int = 0  # train against a sample of this many tokens; 0 is the whole vocabulary
     eval_sample: int = 500  # rows of validation text at most, each scored under every denoiser
     load_best_model_at_end: bool = False  # export the weights that validated best, not the last
     dataset_path: str | None = None  # a save_to_disk folder of input_ids, in place of --train_data
@@ -68,14 +50,13 @@ class Train(OptimFlags, StepFlags, DataFlags, RunFlags):
     eval_name: str = "eval"  # and for validation
 
     def __post_init__(self) -> None:
-        for flags in Train.__bases__:
-            flags.__post_init__(self)  # type: ignore[attr-defined]
-        require_positive(self, "eval_sample", "valid_tokens")
+        super().__post_init__()
+        require_positive(self, "eval_sample")
         parse_denoisers(self.denoisers)
-        if self.dropout >= 1 or self.sampled_logits == 1 or self.row_length < 8:
-            raise InputError(
-                "--dropout must be under 1, --sampled_logits not 1, and --row_length at least 8"
-            )
+        if self.dropout >= 1:
+            raise InputError("--dropout must be less than 1")
+        if self.row_length < 8:
+            raise InputError("--row_length must be at least 8, to hold text beside its marks")
 
 
 # fmt: off
@@ -115,12 +96,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 COMMAND = Command(
     __doc__,
-    groups={
-        "train": Train,
-        "model": ModelConfig,
-        "trainer": TrainerFlags,
-        "idle": IdleTrainerFlags,
-    },
+    groups={"train": Train, "model": ModelConfig, **TRAINER_GROUPS},
     aliases={  # ROT5's names
         "tokenizer_name": "tokenizer",
         "model_path": "base_model",
@@ -131,48 +107,24 @@ COMMAND = Command(
         "num_heads": "num_attention_heads",
         **TRAINER_ALIASES,
     },
-    refused={
-        **NOT_FLAGS,
-        "causal": "the decoder always is, and the encoder never",
-    },
+    refused={**NOT_FLAGS, "causal": "the decoder always is, and the encoder never"},
 )
-
-
-def dataset_splits(flags: Train) -> dict[str, tuple[str]]:
-    splits = {
-        path.name: str(path) for path in saved_splits(Path(flags.dataset_path or "").expanduser())
-    }
-    for flag in ("train_name", "eval_name"):
-        if (name := getattr(flags, flag)) not in splits:
-            raise InputError(
-                f"--dataset_path {flags.dataset_path} has no split {name!r}; its splits are "
-                f"{', '.join(splits) or 'none'}. Name one with --{flag}, or use --train_data"
-            )
-    return {"train_data": (splits[flags.train_name],), "valid_data": (splits[flags.eval_name],)}
 
 
 def configure(words: Sequence[str]) -> tuple[Train, ModelConfig]:
     """The preset, overridden by what the user gave."""
-    given = without_trainers_blanks(
-        COMMAND, [word for word in words if word not in ("--help", "-h")]
-    )
-    preset = given.get("preset", "gpu" if torch.cuda.is_available() else "cpu")
+    given = without_trainers_blanks(COMMAND, words)
+    preset = PRESETS[given.setdefault("preset", default_preset())]
     papers = [word.lower() for word in given.get("denoisers", ())] == ["ul2"]
-    values = (
-        PRESETS[preset]
-        | {"mode_prefixes": papers}
-        | widened_under_mup(PRESETS[preset], given)
-        | given
-    )
+    values = preset | {"mode_prefixes": papers} | widened_under_mup(preset, given) | given
     if "encoder_layers" not in given and ("num_layers" in given or "encoder_layers" not in values):
         values["encoder_layers"] = values["num_layers"]
     COMMAND.exit_if_help(words, values)
-    refuse_together(given, "num_steps", "epochs")
-    refuse_together(given, "train_bpe", "tokenizer", "base_model")
+    check_flags(given, preset, "sentinel_tokens", "mode_prefixes")
     refuse_together(given, "dataset_path", "train_data", "valid_data")
-    fixed = [field.name for field in dataclasses.fields(ModelConfig)]
-    refuse_together(given, "base_model", *fixed, "sentinel_tokens", "mode_prefixes")
-    refuse_optimizer_conflicts(given)
+    if folder := given.get("dataset_path"):
+        for data, name in [("train_data", "train_name"), ("valid_data", "eval_name")]:
+            values[data] = (named_split(folder, given.get(name, getattr(Train, name)), name),)
     config = build(ModelConfig, values | {"causal": True})
     if given.get("base_model"):
         config = hf.load_config(given["base_model"])
@@ -181,7 +133,8 @@ def configure(words: Sequence[str]) -> tuple[Train, ModelConfig]:
         raise InputError(
             "this recipe needs an encoder-decoder; check --base_model and --encoder_layers"
         )
-    flags = build(Train, values | from_trainer(given, values) | {"preset": preset})
+    flags = build(Train, values | from_trainer(given, values))
+    report_unused(given, config)
     needs = {
         "aux_loss": ("--num_experts", config.num_experts > 1),
         "aux_loss_weight": ("--aux_loss", flags.aux_loss),
@@ -190,32 +143,29 @@ def configure(words: Sequence[str]) -> tuple[Train, ModelConfig]:
     for name, (other, present) in needs.items():
         if given.get(name) and not present:
             say(f"warning: --{name} has no effect without {other}")
-    return dataclasses.replace(flags, **dataset_splits(flags) if flags.dataset_path else {}), config  # type: ignore[arg-type]
+    return flags, config
 
 
 class Objective:
     """From a step's rows to its examples, and the sizes and frequencies that follow from them."""
 
     def __init__(self, flags: Train, corpus: Corpus):
-        self.flags, self.corpus, self.tokenizer = flags, corpus, corpus.tokenizer
+        self.flags, self.tokenizer = flags, corpus.tokenizer
         if not flags.base_model:
             self.tokenizer = with_control_tokens(
                 corpus.tokenizer, flags.sentinel_tokens, flags.mode_prefixes
             )
         self.control = Control(self.tokenizer)
-        if flags.mode_prefixes != bool(self.control.prefixes):
-            which = (
-                "has mode prefixes, so they are"
-                if self.control.prefixes
-                else "has no mode prefixes, so none is"
-            )
-            say(f"the tokenizer {which} used")
+        if flags.mode_prefixes and not self.control.prefixes:
+            say("the tokenizer has no mode prefixes, so none is used")
+        elif self.control.prefixes and not flags.mode_prefixes:
+            say("the tokenizer has mode prefixes, so they are used")
         self.mixture = Mixture(parse_denoisers(flags.denoisers), self.control, flags.row_length)
         self.reader = RowReader(corpus.train, self.tokenizer, flags.row_length, flags.seed)
+        self.plan = plan_steps(flags, self.reader.rows_per_epoch)
         self.sample = self.pairs(range(max(4, SAMPLED_TOKENS // flags.row_length)))
-        self.target_counts = (
-            np.bincount(self.sample.target, minlength=self.tokenizer.padded_size) + 0.5
-        )
+        self.target_counts = np.bincount(self.sample.target, None, self.tokenizer.padded_size) + 0.5
+        self.shortlists = shortlists(flags, self.tokenizer, self.target_counts, self.control.start)
 
     def pairs(self, rows: range) -> Pairs:
         chosen = self.mixture.choose(self.flags.seed, rows)
@@ -225,44 +175,26 @@ class Objective:
         # Documents of one token triple at the most, with their marks, prefixes and sentinels.
         return PairShape.fitting(self.sample, rows, 3 * self.flags.row_length, self.control.start)
 
-    @cached_property
-    def _shortlists(self) -> Shortlists:
-        return Shortlists(
-            self.target_counts, self.control.start, self.flags.sampled_logits, self.flags.seed
-        )
-
     def options(self, step: int) -> StepOptions:
         flags = self.flags
-        sampled = 0 < flags.sampled_logits < len(self.tokenizer.ordinary_ids)
         return StepOptions(
-            shortlist=self._shortlists.draw(step) if sampled else None,
+            shortlist=self.shortlists.draw(step) if self.shortlists else None,
             dropout=Dropout(flags.dropout, flags.dropout, flags.dropout),
             aux_loss=flags.aux_loss * flags.aux_loss_weight,
         )
+
+    def steps(
+        self, first: int, shape: PairShape, world: World
+    ) -> Iterator[tuple[int, list[Batch]]]:
+        """From step `first` on: its number, and this rank's micro-batches."""
+        pairs = (self.pairs(share(rows, world)) for rows in self.plan[first:])
+        return enumerate(load(pairs, shape, world.device), first)
 
     def flops_per_token(self, model: Transformer) -> float:
         """Of text, with examples taken to be of their mean lengths."""
         sample, tokens = self.sample, (self.sample.rows[-1] + 1) * self.flags.row_length
         lengths = sample.source_lengths.mean(), sample.target_lengths.mean()
         return float(model.flops_per_pair(*lengths, self.options(0)) * len(sample.rows) / tokens)
-
-
-def new_model(config: ModelConfig, objective: Objective) -> Transformer:
-    torch.manual_seed(objective.flags.seed)  # on the CPU, so that all ranks and devices start alike
-    model = Transformer(dataclasses.replace(config, vocab_size=objective.tokenizer.padded_size))
-    if model.head_bias is not None:
-        log_counts = torch.from_numpy(np.log(objective.target_counts))
-        model.head_bias.data.copy_(log_counts - log_counts.mean())
-    return model
-
-
-def training_steps(
-    objective: Objective, plan: list[range], first: int, shape: PairShape, world: World
-) -> Iterator[tuple[int, list[Batch], StepOptions]]:
-    """From step `first` on: its number, this rank's micro-batches, and how to run the model."""
-    pairs = (objective.pairs(share(rows, world)) for rows in plan[first:])
-    for step, batches in enumerate(load(pairs, shape, world.device), first):
-        yield step, batches, objective.options(step)
 
 
 def validate(run: Run, flags: Train, validation: Validation) -> None:
@@ -272,25 +204,19 @@ def validate(run: Run, flags: Train, validation: Validation) -> None:
         run.keep_if_best(-scores["val_loss"], scores)
 
 
-def train(
-    run: Run,
-    flags: Train,
-    steps: Iterable[tuple[int, list[Batch], StepOptions]],
-    validation: Validation,
-    step_tokens: list[int],
-) -> None:
-    model, optimizer, world = run.model, run.optimizer, run.world
+def train(run: Run, objective: Objective, shape: PairShape, validation: Validation) -> None:
+    flags, model, optimizer, world = objective.flags, run.model, run.optimizer, run.world
     if run.progress.step == 0 and run.validation_due:
         validate(run, flags, validation)
     with run.training():
-        for step, batches, options in steps:
+        for step, batches in objective.steps(run.progress.step, shape, world):
             seed_dropout(flags.seed, step, world)
-            sums = torch.zeros(2, device=world.device)
+            options, sums = objective.options(step), torch.zeros(2, device=world.device)
             for batch in batches:
                 loss = model(batch, options)  # a weighted sum, which the optimizer divides
                 loss.backward()
                 sums += torch.stack([loss.detach(), batch.target_weight.sum()])
-            total_weight = run.sum_step(sums, step_tokens[step])
+            total_weight = run.sum_step(sums, len(objective.plan[step]) * flags.row_length)
             optimizer.step(step, total_weight)
             if run.validation_due:
                 with run.paused():
@@ -302,41 +228,29 @@ def train(
 
 def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
     """Returns the exit status."""
-    refuse_foreign(flags.output_path, flags.overwrite_output_dir, flags.base_model)
-    base, tokenizer = hf.load_model(flags.base_model) if flags.base_model else (None, None)
-    corpus = load_corpus(
-        flags, None if flags.epochs else flags.num_steps * flags.batch_size, tokenizer
-    )
+    base, corpus = load_start(flags)
     objective = Objective(flags, corpus)
-    plan = plan_steps(flags, objective.reader.rows_per_epoch)
-    digests = corpus.digests | {"base model": checksum(base.state_dict()) if base else "none"}
-    model = (base or new_model(config, objective)).to(world.device)
+    model = base or new_model(config, objective.tokenizer, objective.target_counts, flags.seed)
     model.task = None
-    optimizer = Optimizer(model, flags, len(plan), world)
-    settings = vars(flags) | vars(model.config) | {"dataset_path": None}  # data counts by digest
+    optimizer = Optimizer(model.to(world.device), flags, len(objective.plan), world)
 
-    with Run(flags, settings, digests, model, optimizer, world) as run:
+    with Run(flags, corpus.digests, model, optimizer, world) as run:
         if run.finished:
-            run.report_finished()
-            return 0
-        epochs = plan[-1].stop / objective.reader.rows_per_epoch if plan else 0.0
+            return run.report_finished()
+        epochs = epochs_of(objective.plan, objective.reader.rows_per_epoch)
         say(corpus.description)
         run.announce(f"{epochs:.1%} of the corpus")
-        shape = warm_up(optimizer, flags, flags, objective.shape, objective.options(0))
+        shape = warm_up(optimizer, flags, objective.shape, objective.options(0))
         rows = min(flags.eval_sample, -(-flags.valid_tokens // flags.row_length))
         validation = Validation(corpus, objective.mixture, flags.row_length, rows, shape, world)
         say(f"validation scores {validation.pairs[0].rows[-1] + 1:,} rows, drawn from all its text")
         validation.warm_up(model)
         run.resume()
-        steps = training_steps(objective, plan, run.progress.step, shape, world)
-        train(run, flags, steps, validation, [len(rows) * flags.row_length for rows in plan])
+        train(run, objective, shape, validation)
         if run.stopping:
             return run.report_stop()
-        if run.folder:
-            scores = run.restore_best() if flags.load_best_model_at_end else run.progress.metrics
-            result = run.write_result(objective.flops_per_token(model), epochs=epochs, **scores)
-            run.export(objective.tokenizer, result)
-            print(json.dumps(result))
+        scores = run.restore_best() if flags.load_best_model_at_end else run.progress.metrics
+        run.conclude(objective.tokenizer, objective.flops_per_token(model), epochs=epochs, **scores)
     return 0
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from errors import InputError, say
 from flags import Command, build, refuse_together, report_idle, require_positive
+from run import from_bf16
 
 Strategy = Literal["no", "steps", "epoch"]
 Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup"]
@@ -57,6 +58,9 @@ class IdleTrainerFlags:
     use_fast_tokenizer: bool = True  # the tokenizer always is
 
 
+TRAINER_GROUPS = {"trainer": TrainerFlags, "idle": IdleTrainerFlags}
+
+
 def without_trainers_blanks(command: Command, words: Sequence[str]) -> dict[str, Any]:
     """Parse, leaving out the values by which Trainer means that a flag is not set."""
     given = replace(command, blanks=TRAINER_BLANKS).parse(words)
@@ -70,12 +74,9 @@ def without_trainers_blanks(command: Command, words: Sequence[str]) -> dict[str,
 
 def from_trainer(given: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
     """Our flags for those of Trainer's that were given. `values` are ours so far."""
-    flags, ours = build(TrainerFlags, given), dict[str, Any]()
+    flags, ours = build(TrainerFlags, given), from_bf16(given)
     if flags.fp16:
         raise InputError("--fp16 is not supported, as it needs loss scaling; use --bf16")
-    if "bf16" in given:
-        refuse_together(given, "bf16", "precision")
-        ours["precision"] = "bf16" if flags.bf16 else "fp32"
     if {"per_device_train_batch_size", "gradient_accumulation_steps"} & given.keys():
         for name in ("batch_size", "grad_accum_per_device"):
             refuse_together(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from data import BatchShape, Rows, share, to_device
+from next_token import perplexity
 from parallel import Engine
 
 
@@ -33,7 +34,7 @@ def evaluate(
     loss, count, correct, plain_count, plain_correct = world.sum(sums).tolist()
     return {
         "val_loss": loss / count,
-        "perplexity": math.exp(min(20.0, loss / count)),
+        "perplexity": perplexity(loss / count),
         "accuracy": correct / count,
         "instruct_accuracy": plain_correct / max(1, plain_count),
         "count_loss_mask": count / examples,

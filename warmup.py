@@ -14,14 +14,12 @@ from data import Shape, StepFlags, to_device
 from errors import InputError, say
 from model import StepOptions, Transformer
 from optim import Optimizer, orthogonalise
-from run import RunFlags
+from run import RunFlags, TrainingFlags
 from runtime import World, has_fast_bf16
 
 AnyShape = TypeVar("AnyShape", bound=Shape)
-TOLERANCE = {
-    torch.float32: 1e-2,
-    torch.bfloat16: 6e-2,
-}  # of the norm; a wrong kernel is off by about 1
+# Of the norm. A wrong kernel is off by about 1.
+TOLERANCE = {torch.float32: 1e-2, torch.bfloat16: 6e-2}
 MAX_MICRO_BATCH = {"cuda": 2**16, "cpu": 2**13}  # tokens; more gains no speed
 
 
@@ -191,21 +189,20 @@ def _try_step(
 
 def warm_up(
     optimizer: Optimizer,
-    flags: RunFlags,
-    steps: StepFlags,
+    flags: TrainingFlags,
     shape_for: Callable[[int], AnyShape],
     options: StepOptions,
 ) -> AnyShape:
     """Returns the shape for as many rows as fit. Weights and optimizer state stay as they were."""
     model, world = optimizer.model, optimizer.world
-    if 0 < (positions := model.config.learned_positions) < steps.row_length:
+    if 0 < (positions := model.config.learned_positions) < flags.row_length:
         raise InputError(
-            f"--row_length {steps.row_length} passes the {positions} learned positions"
+            f"--row_length {flags.row_length} passes the {positions} learned positions"
         )
     compiled = choose_path(model, flags, world, options.dropout.attention)
     model.recompute = flags.gradient_checkpointing
     optimizer.warm_up()  # first, so that NCCL takes its buffers while memory is free
-    shape = shape_for(micro_batch_rows(model, steps, world))
+    shape = shape_for(micro_batch_rows(model, flags, world))
     while True:
         vars(model).pop("loss", None)
         if compiled:
@@ -220,7 +217,7 @@ def warm_up(
         elif "memory" in faults:
             if shape.rows == 1:
                 raise InputError(
-                    f"one row of {steps.row_length} tokens does not fit in memory; lower "
+                    f"one row of {flags.row_length} tokens does not fit in memory; lower "
                     "--row_length or the model's size"
                 )
             shape = shape_for(math.ceil(shape.rows / 2))
@@ -237,7 +234,7 @@ def warm_up(
     say(
         f"path: {describe_path(model)}, {head}, "
         f"{'Muon' if optimizer.flags.uses_muon else 'AdamW only'}, "
-        f"micro-batches of {shape.rows} x {steps.row_length} tokens"
+        f"micro-batches of {shape.rows} x {flags.row_length} tokens"
     )
     return shape
 

@@ -51,6 +51,8 @@ def required_file(name: str, file: str) -> Path:
             "tokenizer.json": "AutoTokenizer.from_pretrained(DIR).save_pretrained(DIR) writes one",
         }
         usual = "give a finished run's folder or an export"
+        if (Path(name).expanduser() / "run.json").exists():
+            usual = "its run stopped early or had --export false. Run its command again to export"
         raise InputError(f"{name} holds no {file}; {cure.get(file, usual)}")
     return path
 

@@ -27,7 +27,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path, files = unquote(urlparse(self.path).path).strip("/"), self.server.files
         if "/tree/" in path:
-            repo = path.removeprefix("api/").partition("/tree/")[0] + "/"
+            repo = path.removeprefix("api/").removeprefix("models/").partition("/tree/")[0] + "/"
             names = [name.removeprefix(repo) for name in files if name.startswith(repo)]
             return self.reply(
                 [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in names]
@@ -64,7 +64,9 @@ class Handler(BaseHTTPRequestHandler):
             )
         repo = path.removeprefix("/api/models/").partition("/commit/")[0]
         for line in map(json.loads, body.splitlines()):
-            if line["key"] == "file":
+            if line["key"] == "deletedFile":
+                del self.server.files[f"{repo}/{line['value']['path']}"]
+            elif line["key"] == "file":
                 self.server.files[f"{repo}/{line['value']['path']}"] = base64.b64decode(
                     line["value"]["content"]
                 )

@@ -53,17 +53,20 @@ def words_of(name):
     return *RUNS[name][1].split(), "--preset", "smoke", "--num_steps", 4
 
 
-def current_flags():
+def current_commands():
     commands = {
         s.__name__: s.COMMAND
-        for s in (train_mlm, train_ul2, train_mup, finetune, finetune_decoder, predict)
+        for s in (train_mlm, train_ul2, train_mup, finetune, finetune_decoder, predict, prepare)
     }
-    classes = {"prepare": prepare.Prepare, "check": mup_check.Check, "sweep": mup_sweep.Sweep}
+    classes = {"check": mup_check.Check, "sweep": mup_sweep.Sweep}
     classes |= {"fit": mup_fit.Fit, "bench": bench.Output}
     classes |= {f"bench {name}": flags for name, (_, flags) in bench.COMMANDS.items()}
-    commands |= {name: Command("", {"": flags}) for name, flags in classes.items()}
+    return commands | {name: Command("", {"": flags}) for name, flags in classes.items()}
+
+
+def current_flags():
     found = {}
-    for name, command in commands.items():
+    for name, command in current_commands().items():
         own = {flag for group in command.groups.values() for flag in group.__dataclass_fields__}
         found[name] = own - set(command.refused) | set(command.aliases)
     return found

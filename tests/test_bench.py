@@ -14,7 +14,6 @@ from bench_compare import seeds_needed, t_quantile, t_tail, welch
 from contestants import Ours, Peer, peak_bytes, peer_of_same_shape, score
 from contestants_ul2 import OursUl2, Ul2Scorer
 from corpus import DataFlags, load_corpus
-from data import RowReader
 from validation import evaluate, validation_batches, validation_rows
 from validation_ul2 import Validation
 
@@ -125,11 +124,11 @@ def test_the_one_scorer_agrees_with_each_sides_own_loss(corpus):
 def test_the_gpu_preset_is_kberts_size_at_no_more_than_085_gflop_a_token(tmp_path):
     flags, config = train_mlm.configure(["--preset", "gpu"])
     synthetic = bench_gpu.synthetic_corpus(tmp_path, 50_257)
-    reader = RowReader(synthetic.train, synthetic.tokenizer, flags.row_length, 0)
+    objective = train_mlm.Objective(flags, config, synthetic)
     with torch.device("meta"):
         model = train_mlm.Transformer(config)
     assert sum(p.numel() for p in model.parameters()) == pytest.approx(148_832_346, rel=0.02)
-    assert 0.66e9 < train_mlm.flops_per_token(model, flags, reader) <= 0.85e9
+    assert 0.66e9 < objective.flops_per_token(model) <= 0.85e9
 
 
 def test_peak_memory_counts_what_is_held_at_once():

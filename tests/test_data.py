@@ -8,6 +8,7 @@ from helpers import random_rows, write_shard
 from data import (
     BatchShape,
     RowReader,
+    Shortlists,
     StepFlags,
     capacities,
     noise,
@@ -129,7 +130,8 @@ def test_a_shortlist_estimates_the_softmax_sum_without_bias(shard_folder, tokeni
         torch.ones(1),
         0.0,
     )
-    samples = [reader.shortlist(64, step, reader.tokenizer.padded_size) for step in range(500)]
+    shortlists = Shortlists(reader.token_counts, tokenizer.mask, 64, seed=0)
+    samples = [shortlists.draw(step) for step in range(500)]
     assert all(
         len(set(sample.ids.tolist())) == 64 and sample.log_chances.max() == 0 for sample in samples
     )

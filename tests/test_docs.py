@@ -1,8 +1,20 @@
+import importlib
+import json
 import re
 import shlex
 
 import pytest
-from helpers import ROOT, documents, run_main, write_jsonl
+from helpers import (
+    ROOT,
+    chats,
+    documents,
+    reviews,
+    run_main,
+    write_jsonl,
+    write_records,
+    write_squad,
+)
+from store import current_commands
 
 import finetune
 import finetune_decoder
@@ -13,6 +25,7 @@ import train_mlm
 import train_mup
 import train_ul2
 from architecture import ModelConfig
+from flags import comments
 from megatron_flags import SizeFlags, architecture
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "records/README.md"]
@@ -45,15 +58,46 @@ def test_links_lead_somewhere_and_training_commands_parse(page, monkeypatch):
                 (finetune_decoder if decoder else script).configure(words)
 
 
-def test_the_commands_for_your_own_data_run(tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def users_files(tmp_path, monkeypatch):
+    """All that the manual's commands name."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my_texts").mkdir()
     write_jsonl(tmp_path / "my_texts/a.jsonl", documents(100))
-    for words in commands(ROOT / "docs/data.md", "prepare.py"):
-        run_main(prepare, *words)
-    for words in commands(ROOT / "docs/data.md", "train_mlm.py"):
-        assert run_main(train_mlm, *words, "--preset", "smoke") == 0
-    run_main(predict, *commands(ROOT / "docs/runs.md", "predict.py")[0])
-    assert (
-        '"masks": [[' in capsys.readouterr().out and len(list(tmp_path.glob("runs/*/model"))) == 2
-    )
+    for seed, name in enumerate(["reviews", "train", "dev", "new"]):
+        rows = "".join(f"{text},{label}\n" for text, label in reviews(20, seed))
+        (tmp_path / f"{name}.csv").write_text("text,label\n" + rows)
+    for seed, name in enumerate(["train.json", "dev.json"]):
+        write_squad(tmp_path / name, 10, seed)
+    write_records(tmp_path / "chats.jsonl", chats(30))
+    write_records(tmp_path / "pairs.jsonl", [{"source": a, "target": b} for a, b in reviews(20)])
+
+
+@pytest.mark.parametrize(
+    "pages",
+    ["../README runs", "data pretraining", "finetuning", "decoders scaling", "ul2", "mup"],
+)
+def test_the_commands_run_at_smoke_size(pages, users_files, modernbert, llama, capsys):
+    """Small models stand in for released ones. Commands that take minutes at any size (the default
+    corpus, a whole sweep and its fit) are left to the tests of their own."""
+    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages.split())
+    text = text.replace("answerdotai/ModernBERT-base", str(modernbert))
+    text = re.sub(r"HuggingFaceTB/SmolLM2-135M|openai-community/gpt2| llama/", f" {llama}", text)
+    lines = re.findall(r"^(?:python|torchrun \S+) (\w+)\.py (.*)$", text.replace("\\\n", " "), re.M)
+    ran = 0
+    for name, line in lines:
+        script, words = importlib.import_module(name), shlex.split(line, comments=True)
+        if script not in (prepare, predict):
+            if "--train_data" not in words or words[0] == "sweep":
+                continue
+            words += ["--preset", "smoke", *([] if "--epochs" in words else ["--num_steps", 2])]
+            words += ["--widths", 32, 64] if words[0] == "check" else []
+        assert not run_main(script, *words), line
+        assert json.loads(capsys.readouterr().out.splitlines()[0]), line
+        ran += 1
+    assert ran >= 3
+
+
+def test_every_flag_has_its_help():
+    groups = [group for command in current_commands().values() for group in command.groups.values()]
+    assert [name for group in groups for name, said in comments(group).items() if not said] == []

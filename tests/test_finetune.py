@@ -267,3 +267,13 @@ def test_sizes_and_length_follow_what_was_given(finished_run):
     flags = "--preset gpu --train_data x --max_epochs 2 --max_length 768 --batch_size 32768"
     made = finetune.configure([*flags.split(), "--base_model", str(finished_run)])
     assert (made.epochs, made.max_epochs, made.row_length) == (3, 2, 1024)
+
+
+def test_tokens_count_the_examples_and_not_the_rows_tails(tmp_path, modernbert, tokenizer):
+    rows = reviews(30)
+    data = "--train_data", write_tsv(tmp_path / "a.tsv", rows)
+    data += "--valid_data", write_tsv(tmp_path / "b.tsv", reviews(5, seed=1))
+    words = "--preset", "smoke", "--base_model", modernbert, "--epochs", 2, "--export", "false"
+    run_main(finetune, *data, *words, "--output_dir", tmp_path / "run")
+    expected = 2 * sum(len(tokenizer.encode(text)) + 2 for text, _ in rows)
+    assert result_of(tmp_path / "run")["tokens"] == expected

@@ -208,7 +208,7 @@ def test_cut_and_dropped_conversations_are_counted_and_shown(tune, tmp_path, cap
         "--save",
         tmp_path / "run",
     )
-    assert result_of(tmp_path / "run")["rows"] == {"dropped": 2, "cut": 1}
+    assert result_of(tmp_path / "run")["row_counts"] == {"dropped": 2, "truncated": 1}
     nothing = write_records(tmp_path / "b.jsonl", records[1:])
     assert "holds no reply" in refusal(capsys, finetune, *flags, "--train_data", nothing)
 

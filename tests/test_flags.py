@@ -4,6 +4,8 @@ import pytest
 from helpers import refusal
 
 import train_mlm
+import train_mup
+import train_ul2
 from train_mlm import configure
 
 
@@ -125,3 +127,25 @@ def test_a_bad_config_file_is_named(capsys, tmp_path, text, expected):
     (tmp_path / "bad.json").write_text(text)
     message = refusal(capsys, train_mlm, tmp_path / "bad.json")
     assert "bad.json" in message and expected in message
+
+
+@pytest.mark.parametrize("recipe", [train_mlm, train_ul2, train_mup])
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("--lr_head 0.1", "--lr_head has no effect"),
+        ("--learning_rate 0.001 --muon_momentum 0.9", "--muon_momentum has no effect"),
+        ("--optimizer adamw", "--lr_hidden suits muon"),
+        ("--optimizer adamw --lr_hidden 0.001", None),
+    ],
+)
+def test_flags_that_would_mislead_get_a_warning(recipe, words, expected, capsys):
+    recipe.configure(words.split())
+    said = capsys.readouterr().err
+    assert expected in said if expected else "warning" not in said
+
+
+def test_a_config_file_that_is_not_unicode_is_named_and_not_printed(tmp_path):
+    (tmp_path / "a.json").write_bytes('{\n"output_dir": "café"}'.encode("cp1252"))
+    with pytest.raises(InputError, match=r"line 2 is not UTF-8; save it as UTF-8$"):
+        configure([str(tmp_path / "a.json")])

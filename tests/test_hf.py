@@ -110,7 +110,11 @@ def test_predict_answers_a_file_in_order(finished_run, tmp_path, capsys):
     ("name", "content", "expected"),
     [
         ("config.json", '{"model_type": "bert"}', "a bert model"),
-        ("config.json", '{"model_type": "lmsprint", "format_version": 99}', "newer lmsprint"),
+        (
+            "config.json",
+            '{"model_type": "lmsprint", "lmsprint_format_version": 99}',
+            "newer lmsprint",
+        ),
         ("config.json", "{", "is damaged"),
         ("model.safetensors", "cut short", "is damaged"),
     ],
@@ -136,8 +140,10 @@ def test_uploading_to_the_hub_and_using_it_from_there(tmp_path, smoke, hub_serve
     )
     denied = launch("train_mlm.py", *flags, env=hub_server.env | {"HF_TOKEN": "hf_wrong"}, status=2)
     assert "hf auth login" in denied.stderr and not (tmp_path / "run").exists()
+    kept = {"owner/encoder/notes.txt": b"mine"}
+    hub_server.files |= kept | {"owner/encoder/chat_template.jinja": b"an earlier export's"}
     launch("train_mlm.py", *flags, env=hub_server.env)
-    files = {
+    files = kept | {
         f"owner/encoder/{path.name}": path.read_bytes()
         for path in (tmp_path / "run/model").iterdir()
     }
@@ -147,3 +153,12 @@ def test_uploading_to_the_hub_and_using_it_from_there(tmp_path, smoke, hub_serve
         "predict.py", "--model", "owner/encoder", "--text", "The [MASK]", env=hub_server.env
     )
     assert len(json.loads(filled.stdout)["masks"]) == 1
+
+
+def test_a_model_from_other_code_is_reported(finished_run, tmp_path, capsys):
+    folder = shutil.copytree(finished_run / "model", tmp_path / "model")
+    run_main(predict, "--model", folder, "--text", "[MASK]")
+    assert "warning" not in capsys.readouterr().err
+    (folder / "layers.py").write_text((folder / "layers.py").read_text().replace("relu", "silu"))
+    run_main(predict, "--model", folder, "--text", "[MASK]")
+    assert "trained with another layers.py," in capsys.readouterr().err

@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 import tokenizers
-from helpers import documents, refusal, run_main, write_jsonl
+from helpers import documents, refusal, reviews, run_main, write_jsonl
 
 import prepare
 from readers import ReadFlags
@@ -114,3 +114,12 @@ def test_old_shards_are_replaced_only_on_request_and_on_success(tmp_path, shard_
     assert {path: path.read_bytes() for path in out.iterdir()} == before
     run_main(prepare, good, *flags, "--overwrite_output_dir")
     assert sorted(path.name for path in out.iterdir()) == ["shard_000000.bin", "tokenizer.json"]
+
+
+def test_a_spreadsheets_texts_give_the_tokens_of_the_same_json(tmp_path, shard_folder, capsys):
+    texts = [text for text, _ in reviews(30)]
+    (tmp_path / "a.csv").write_text("Label;Text\r\n" + "".join(f"1;{text}\r\n" for text in texts))
+    for path in (tmp_path / "a.csv", write_jsonl(tmp_path / "a.jsonl", texts)):
+        run_main(prepare, path, "--tokenizer", shard_folder, "--output_dir", f"{path}.shards")
+    table, records = capsys.readouterr().out.splitlines()
+    assert table == records and json.loads(table)["documents"] == 30

@@ -7,13 +7,15 @@ import time
 
 import pytest
 import torch
-from helpers import command, exported_weights, losses, refusal, run_main
+from helpers import command, exported_weights, losses, refusal, result_of, run_main
 from torch.testing import assert_close
 
 import exports
 import optim
+import predict
 import run
 import train_mlm
+import train_mup
 from errors import RunError
 
 
@@ -154,3 +156,56 @@ def test_a_finished_folder_is_left_alone_and_another_run_is_refused(
         capsys, train_mlm, *flags, "--train_data", shard_folder / "shard_000000.bin"
     )
     assert {path: path.read_bytes() for path in folder.rglob("*.*")} == before
+
+
+def test_a_run_without_an_export_makes_one_when_asked_later(tmp_path, smoke, finished_run, capsys):
+    words = *smoke, "--output_dir", tmp_path / "run"
+    run_main(train_mlm, *words, "--export", "false")
+    assert "Run its command again" in refusal(
+        capsys, predict, "--model", tmp_path / "run", "--text", "[MASK]"
+    )
+    run_main(train_mlm, *words)
+    first = capsys.readouterr().out
+    torch.testing.assert_close(exported_weights(tmp_path / "run"), exported_weights(finished_run))
+    run_main(train_mlm, *words)
+    assert capsys.readouterr().out == first
+
+    for name in ("model", "checkpoints"):
+        shutil.rmtree(tmp_path / "run" / name)
+    said = refusal(capsys, train_mlm, *words, "--final_output_dir", tmp_path / "final")
+    assert "holds no export" in said and len(losses(tmp_path / "run")) == 10
+
+
+def test_an_export_from_exit_steps_never_passes_for_the_last(tmp_path, shard_folder):
+    words = "--preset", "smoke", "--train_data", shard_folder, "--output_dir", tmp_path
+    run_main(train_mup, *words, "--exit_steps", 4)
+    assert result_of(tmp_path)["steps_left"] == 6 and (tmp_path / "model/config.json").exists()
+    run_main(train_mup, *words, "--export", "false")
+    assert "steps_left" not in result_of(tmp_path) and not any((tmp_path / "model").iterdir())
+
+
+def test_a_copy_leaves_nothing_of_an_earlier_export_that_would_load(tmp_path, smoke, finished_run):
+    final = shutil.copytree(finished_run / "model", tmp_path / "final")
+    stale = "chat_template.jinja", "model-00001-of-00002.safetensors"
+    for name in (*stale, "notes.txt"):
+        (final / name).write_text("earlier")
+    words = "--num_steps", 1, "--final_output_dir", final, "--overwrite_output_dir"
+    run_main(train_mlm, *smoke, *words, "--output_dir", tmp_path / "run")
+    own, copied = (
+        {p.name: p.read_bytes() for p in x.iterdir()} for x in (tmp_path / "run/model", final)
+    )
+    assert copied == own | {"notes.txt": b"earlier"}
+
+
+def test_an_edit_that_adds_a_parameter_cannot_resume(tmp_path, smoke, monkeypatch, capsys):
+    run_main(train_mlm, *smoke, "--exit_steps", 1, "--output_dir", tmp_path)
+    original = train_mlm.new_model
+
+    def edited(*arguments):
+        model = original(*arguments)
+        model.gate = torch.nn.Parameter(torch.ones(1))
+        return model
+
+    monkeypatch.setattr(train_mlm, "new_model", edited)
+    said = refusal(capsys, train_mlm, *smoke, "--output_dir", tmp_path)
+    assert "the set of parameters is not the same" in said

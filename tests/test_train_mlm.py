@@ -9,13 +9,13 @@ from torch.testing import assert_close
 
 import train_mlm
 from data import noise
-from train_mlm import configure, corrupt, rates, step_options, target_capacities
+from train_mlm import configure, corrupt, global_window, rates, target_capacities
 
 
 def test_base_follows_kberts_schedules():
     flags, config = configure(["--preset", "base"])
     schedule = [
-        (*rates(flags, done), step_options(flags, config, None, done, 1).windows["G"])
+        (*rates(flags, done), global_window(flags, config, done))
         for done in (0, 0.01, 0.5, 0.99999)
     ]
     assert np.allclose(

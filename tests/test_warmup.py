@@ -19,7 +19,7 @@ import train_mlm
 import warmup
 from architecture import ModelConfig
 from data import BatchShape, StepFlags, load, noise
-from model import Transformer
+from model import StepOptions, Transformer
 from optim import Optimizer
 from run import RunFlags
 from runtime import World
@@ -209,7 +209,8 @@ def test_the_full_size_gpu_step_traces_on_eight_ranks(tokenizer, monkeypatch):
         for name, param in model.named_parameters():
             param.register_post_accumulate_grad_hook(lambda _, name=name: reached.add(name))
         for step, (batch,) in enumerate(load(steps, shape, META.device)):
-            model(batch, train_mlm.step_options(flags, config, None, step, 2)).backward()
+            window = train_mlm.global_window(flags, config, step / 2)
+            model(batch, StepOptions({"G": window})).backward()
             optimizer.step(step, optimizer.world.sum(batch.target_weight.sum()))
     finally:
         dist.destroy_process_group()
