@@ -18,6 +18,7 @@ from store import current_commands
 
 import finetune
 import finetune_decoder
+import finetune_start
 import hf
 import predict
 import prepare
@@ -47,7 +48,7 @@ def pretended_config(name):
 def test_links_lead_somewhere_and_training_commands_parse(page, monkeypatch):
     monkeypatch.setattr(hf, "load_config", pretended_config)
     monkeypatch.setenv("WORLD_SIZE", "8")
-    monkeypatch.setattr(hf, "growth", lambda *_: {})
+    monkeypatch.setattr(finetune_start, "growth", lambda *_: {})
     monkeypatch.setattr(hf, "load_task", lambda name: None)
     for target in re.findall(r"\]\(([^)#]+)[^)]*\)", page.read_text()):
         assert (page.parent / target).exists(), target
@@ -91,7 +92,6 @@ def test_the_commands_run_at_smoke_size(pages, users_files, modernbert, llama, c
             if "--train_data" not in words or words[0] == "sweep":
                 continue
             words += ["--preset", "smoke", *([] if "--epochs" in words else ["--num_steps", 2])]
-            words += ["--widths", 32, 64] if words[0] == "check" else []
         assert not run_main(script, *words), line
         assert json.loads(capsys.readouterr().out.splitlines()[0]), line
         ran += 1
