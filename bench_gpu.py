@@ -120,20 +120,16 @@ class Stages:
         }
 
     def loss_kernel(self) -> Results:
-        rows, vocab, width = (
-            8192 if self.on_gpu else 16,
-            self.corpus.tokenizer.padded_size,
-            self.config.model_dim,
-        )
+        rows = 8192 if self.on_gpu else 16
+        vocab = self.corpus.tokenizer.padded_size
+        width = self.config.model_dim
         inputs = (
             self.randn(rows, width).to(self.dtype),
             self.randn(vocab, width) * 3 / width**0.5,
             self.randn(vocab),
         )
-        labels, weights = (
-            torch.randint(vocab, (rows,), device=self.world.device),
-            self.randn(rows).relu(),
-        )
+        labels = torch.randint(vocab, (rows,), device=self.world.device)
+        weights = self.randn(rows).relu()
 
         def exact(*operands: Tensor) -> Tensor:
             logits = 15 * torch.tanh(F.linear(*operands) / 15)
@@ -156,10 +152,8 @@ class Stages:
         x = self.randn(
             self.config.num_layers, self.config.model_dim, self.config.intermediate_dim
         ).to(self.dtype)
-        fused, twin = (
-            partial(orthogonalise, x, ops.gram_triton),
-            partial(self.compile(orthogonalise), x),
-        )
+        fused = partial(orthogonalise, x, ops.gram_triton)
+        twin = partial(self.compile(orthogonalise), x)
         yield self.checked("Muon's kernel", [fused()], [orthogonalise(x.double())])
         yield self.timed("orthogonalisation", fused, twin)
 

@@ -85,10 +85,8 @@ class Padded:
             {},
             lambda name: tuner.engine.fetch(name, shapes[name]),
         )
-        self.device, self.bf16 = (
-            tuner.world.device,
-            tuner.engine.stage.compute_dtype == torch.bfloat16,
-        )
+        self.device = tuner.world.device
+        self.bf16 = tuner.engine.stage.compute_dtype == torch.bfloat16
         self.model = auto.from_pretrained(folder, dtype=torch.float32).to(self.device).train()
         self.optimizer = torch.optim.AdamW(self.model.parameters(), RATE, fused=True)
         assert isinstance(tuner.task, Instruction)

@@ -166,7 +166,7 @@ def scaling(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, An
             corpus,
             world,
         )
-        _, (batch,), _ = next(ours.steps)
+        _, (batch,) = next(ours.steps)
         passes[tokens] = lambda model=ours.model, batch=batch: model(batch).backward()
     small, large = interleaved(passes, world, flags.rounds).values()
     ratios = [b / a for a, b in zip(small, large, strict=True)]

@@ -52,7 +52,8 @@ class Recipe:
 
     def __init__(self, settings: Mapping[str, Any], corpus: Corpus, world: World):
         self.flags, config = self.script.configure(as_words(settings))
-        self.objective = objective = self.new_objective(config, corpus)
+        self.corpus = corpus
+        self.objective = objective = self.new_objective(config)
         self.plan, self.num_steps, self.world = objective.plan, len(objective.plan), world
         model = new_model(config, objective.tokenizer, objective.target_counts, self.flags.seed)
         self.model = model.to(world.device)
@@ -61,8 +62,8 @@ class Recipe:
         self.path = describe_path(self.model)
         self.steps = objective.steps(0, self.shape, world)
 
-    def new_objective(self, config: ModelConfig, corpus: Corpus) -> Any:
-        return self.script.Objective(self.flags, corpus)
+    def new_objective(self, config: ModelConfig) -> Any:
+        return self.script.Objective(self.flags, self.corpus)
 
     def step(self) -> int:
         step, batches = next(self.steps)
@@ -84,8 +85,8 @@ class Recipe:
 class Ours(Recipe):
     script = train_mlm
 
-    def new_objective(self, config: ModelConfig, corpus: Corpus) -> train_mlm.Objective:
-        return train_mlm.Objective(self.flags, config, corpus)
+    def new_objective(self, config: ModelConfig) -> train_mlm.Objective:
+        return train_mlm.Objective(self.flags, config, self.corpus)
 
     def logits(self, ids: Tensor, real: Tensor, wanted: Tensor) -> Tensor:
         model, batch = self.model, unpadded_batch(ids[real], real.sum(dim=1))

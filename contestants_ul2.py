@@ -128,10 +128,7 @@ def t5_of_same_size(ours: OursUl2, may_compile: bool = False) -> T5:
         "grad_accum_per_device": -(-rows // ours.shape.rows),
         "precision": "bf16" if ours.model.compute_dtype == torch.bfloat16 else "fp32",
     }
-    peers = [
-        T5(settings | {"compile": c}, ours.objective.corpus, ours.world)
-        for c in {False, may_compile}
-    ]
+    peers = [T5(settings | {"compile": c}, ours.corpus, ours.world) for c in {False, may_compile}]
     return fastest_of(peers, ours.world)
 
 

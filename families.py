@@ -277,10 +277,8 @@ def decoder_from_theirs(stored: Mapping[str, Any], where: str) -> ModelConfig:
     if name == "gemma":
         values["embedding_scale"] = values["model_dim"] ** 0.5
     if name == "falcon":
-        grouped, parallel = (
-            stored.get("new_decoder_architecture"),
-            stored.get("parallel_attn", True),
-        )
+        grouped = stored.get("new_decoder_architecture")
+        parallel = stored.get("parallel_attn", True)
         norms = stored.get("num_ln_in_parallel_attn") or (2 if grouped else 1)
         if (grouped and not parallel) or (norms == 2 and not grouped):
             raise InputError(

@@ -75,10 +75,8 @@ def continue_ids(
     cache, written = Cache(len(prompts) * room, none), [list[int]() for _ in prompts]
     while len(tokens):
         starts = (owner * room).int()
-        batch, cache.slots = (
-            Batch(tokens, positions, starts, starts + room, none, none, none),
-            starts + positions,
-        )
+        batch = Batch(tokens, positions, starts, starts + room, none, none, none)
+        cache.slots = starts + positions
         batch = batch if source is None else with_source(batch, source, owner)
         hidden = model.encode(batch, model.geometry(batch, flex=False, cache=cache), last, cache)
         tokens, owner, positions = pick(model.logits(hidden)), owner[last], positions[last] + 1

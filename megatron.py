@@ -88,10 +88,8 @@ def read_idx(prefix: Path) -> Indexed:
 def open_indexed(prefix: Path) -> Indexed:
     indexed = read_idx(prefix)
     shard = indexed.shard
-    size, promised = (
-        shard.path.stat().st_size if shard.path.is_file() else 0,
-        shard.length * shard.dtype.itemsize,
-    )
+    size = shard.path.stat().st_size if shard.path.is_file() else 0
+    promised = shard.length * shard.dtype.itemsize
     if size != promised or not size:
         raise InputError(
             f"{shard.path} has {size:,} bytes, and its index lists {promised:,}; copy or "

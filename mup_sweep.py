@@ -61,10 +61,8 @@ class Sweep:
     def axes(self, given: Mapping[str, Any], uses_muon: bool) -> dict[str, Sequence[float]]:
         """By the flag that each sets. A rate that is given leaves no axis of rates."""
         by_role = given.keys() & {"optimizer", "lr_embed", "lr_head", "lr_scalar"}
-        muon, fixed = (
-            uses_muon and (by_role or not self.learning_rates),
-            any(map(given.get, RATE_FLAGS)),
-        )
+        muon = uses_muon and (by_role or not self.learning_rates)
+        fixed = any(map(given.get, RATE_FLAGS))
         usual = () if fixed else MUON_RATES if muon else ADAMW_RATES
         axes = {
             "lr_hidden" if muon else "learning_rate": self.learning_rates or usual,

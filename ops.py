@@ -341,11 +341,9 @@ if HAS_TRITON:
     ) -> None:
         """One program a row: a pass for the running log-sum-exp, then one for the gradient."""
         index = tl.program_id(0).to(tl.int64)  # rows times vocabulary can pass 2^31
-        row, label, weight = (
-            logits + index * VOCAB,
-            tl.load(labels + index),
-            tl.load(weights + index),
-        )
+        row = logits + index * VOCAB
+        label = tl.load(labels + index)
+        weight = tl.load(weights + index)
         chosen = load_logits(row, bias, label, VOCAB, CAP)
         top, total = chosen, 0.0
         for start in range(0, VOCAB, BLOCK):
@@ -454,10 +452,8 @@ def sampled_cross_entropy(
     """
     sizes, wanted = [len(ids), len(labels)], torch.cat([ids, labels])
     sample_rows, label_rows = F.embedding(wanted, head).to(hidden.dtype).split(sizes)
-    others, own = (
-        (hidden @ sample_rows.T).to(head.dtype),
-        (hidden * label_rows).sum(1, dtype=head.dtype),
-    )
+    others = (hidden @ sample_rows.T).to(head.dtype)
+    own = (hidden * label_rows).sum(1, dtype=head.dtype)
     if bias is not None:
         sample_bias, label_bias = F.embedding(wanted, bias[:, None])[:, 0].split(sizes)
         others, own = others + sample_bias, own + label_bias

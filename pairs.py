@@ -100,10 +100,8 @@ class PairShape:
         target, example = _side(pairs.target, pairs.target_lengths, self.target_size)
         # Filling tokens look at the last source token, as every query must see some key.
         stops = pairs.source_lengths.cumsum()
-        first, stop = (
-            np.append(stops - pairs.source_lengths, stops[-1] - 1),
-            np.append(stops, stops[-1]),
-        )
+        first = np.append(stops - pairs.source_lengths, stops[-1] - 1)
+        stop = np.append(stops, stops[-1])
         rows = np.append(pairs.rows, self.rows)
         weights = np.bincount(pairs.rows, pairs.target_lengths, self.rows + 1).astype(np.float32)
         arrays = (

@@ -42,11 +42,9 @@ class Stage(Transformer):
         padded = config.vocab_size + -config.vocab_size % VOCAB_MULTIPLE
         with torch.device("meta"):
             super().__init__(replace(config, vocab_size=padded))
-        self.vocab_size, self.is_first, self.is_last = (
-            config.vocab_size,
-            number == 0,
-            number == stages - 1,
-        )
+        self.vocab_size = config.vocab_size
+        self.is_first = number == 0
+        self.is_last = number == stages - 1
         self.tensor_mesh: Any = None  # over which the vocabulary is split
         self.batches: Sequence[Batch] = ()  # of this step
         self.dropout = NO_DROPOUT

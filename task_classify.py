@@ -77,10 +77,8 @@ def choose_labels(
         trained = ()
     lists = [flags.label_names] if flags.label_names else [trained, stated, found]
     for names in lists:
-        labels, keys = (
-            tuple(map(tidy_label, names)),
-            {label_key(name) for name in names},
-        )
+        labels = tuple(map(tidy_label, names))
+        keys = {label_key(name) for name in names}
         stray = next((row for row in rows if label_key(row.label) not in keys), None)
         if labels and stray is None:
             break
@@ -185,10 +183,8 @@ class Classify(Task):
     ) -> list[Example]:
         examples, cut = [], []
         for row in rows:
-            (tokens, was_cut), number = (
-                framed(row.ids, tokenizer, self.head.max_length),
-                numbers[label_key(row.label)],
-            )
+            (tokens, was_cut) = framed(row.ids, tokenizer, self.head.max_length)
+            number = numbers[label_key(row.label)]
             examples.append(Example(tokens, number, 0, weights[number]))
             cut += [row.where] if was_cut else []
         count(

@@ -54,10 +54,8 @@ class Cutter:
     def windows(self, question: Question) -> list[Window]:
         asked = self.tokenizer.encode(question.text)[: self.question_length]
         ids, spans = self._context(question.context)
-        room, overlap = (
-            self.head.max_length - len(asked) - self.tokenizer.marks(2),
-            self.head.doc_stride,
-        )
+        room = self.head.max_length - len(asked) - self.tokenizer.marks(2)
+        overlap = self.head.doc_stride
         return [
             Window(
                 self.tokenizer.frame(asked, ids[at : at + room]).astype(np.int32),
@@ -329,10 +327,8 @@ def answer(
         found = best_answer(
             question.context, own, itertools.islice(logits, len(own)), model.task.max_answer_length
         )
-        text, silent = (
-            question.context[found.start : found.end],
-            threshold is not None and found.margin > threshold,
-        )
+        text = question.context[found.start : found.end]
+        silent = threshold is not None and found.margin > threshold
         span = {"answer": text, "start": found.start, "end": found.end, "score": found.score}
         yield {
             "id": question.id,

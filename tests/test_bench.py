@@ -76,10 +76,8 @@ def fake_runs(folder, losses, **more):
     ],
 )
 def test_compare_judges_folders(tmp_path, losses, more, verdict):
-    a, b = (
-        fake_runs(tmp_path / "a", [4.70, 4.72, 4.69]),
-        fake_runs(tmp_path / "b", losses, seconds=5, **more),
-    )
+    a = fake_runs(tmp_path / "a", [4.70, 4.72, 4.69])
+    b = fake_runs(tmp_path / "b", losses, seconds=5, **more)
     row = rows_of(tmp_path, "compare", a, f"{b}/*")[-1]
     assert (row["verdict"], row["time, B / A"]) == (verdict, 0.5)
     assert (row["more seeds needed"] > 0) == (verdict == "equal within noise")

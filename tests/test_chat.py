@@ -96,10 +96,8 @@ def test_a_released_template_gives_transformers_ids(from_hub):
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     from_hub(name)
-    chat, theirs = (
-        Chat(load_decoder_tokenizer(name)),
-        transformers.AutoTokenizer.from_pretrained(name),
-    )
+    chat = Chat(load_decoder_tokenizer(name))
+    theirs = transformers.AutoTokenizer.from_pretrained(name)
     records = [message._asdict() for message in TWO_TURNS]
     whole = theirs.apply_chat_template(records)["input_ids"]
     assert chat.encode(TWO_TURNS)[0].tolist() == whole[:-1]  # a line's end follows the stop token

@@ -118,10 +118,8 @@ def test_prefetching_keeps_order_and_hands_errors_over():
 def test_a_shortlist_estimates_the_softmax_sum_without_bias(shard_folder, tokenizer):
     stream = TokenStream([open_shard(shard_folder / "shard_000000.bin")], tokenizer.size)
     reader, torch_rng = RowReader(stream, tokenizer, 64, seed=0), torch.Generator().manual_seed(0)
-    hidden, head = (
-        torch.randn(1, 8, generator=torch_rng) / 4,
-        torch.randn(512, 8, generator=torch_rng),
-    )
+    hidden = torch.randn(1, 8, generator=torch_rng) / 4
+    head = torch.randn(512, 8, generator=torch_rng)
     operands = (
         hidden,
         head,

@@ -44,10 +44,8 @@ def test_packed_training_and_inference_equal_one_by_one(kind, pooling):
     model.replace_head(TaskHead(kind, 256, ("a", "b", "c"), pooling))
     model.double()
     examples = [e._replace(place=i % 2 * (kind == "qa")) for i, e in enumerate(made_up(9, 140))]
-    alone, expected = (
-        [exports.document_logits(model, torch.from_numpy(e.tokens)) for e in examples],
-        0,
-    )
+    alone = [exports.document_logits(model, torch.from_numpy(e.tokens)) for e in examples]
+    expected = 0
     for e, logits in zip(examples, alone, strict=True):
         if kind == "qa":
             expected += e.weight * F.cross_entropy(

@@ -83,10 +83,8 @@ def test_the_five_metrics_are_those_of_each_conversation_alone(tune, tmp_path):
     run_main(
         finetune, *tune, *flags, "--num_steps", 30, "--lr", 0.01, "--output_dir", tmp_path / "run"
     )
-    model, tokenizer = (
-        in_transformers(tmp_path / "run/model"),
-        auto_tokenizer(tmp_path / "run/model"),
-    )
+    model = in_transformers(tmp_path / "run/model")
+    tokenizer = auto_tokenizer(tmp_path / "run/model")
     marks, scored = tokenizer.convert_tokens_to_ids(["<|im_start|>", "<|im_end|>"]), []
     for messages in (record["messages"] for record in valid):
         for turn in (i for i, message in enumerate(messages) if message["role"] == "assistant"):
@@ -118,10 +116,8 @@ def test_steps_equal_transformers_with_torchs_adamw(tune, tmp_path, others):
     data = write_records(tmp_path / "a.jsonl", records)
     flags = *tune, "--train_data", data, "--valid_data", data, "--scalar_loss_mask", others
     run_main(finetune, *flags, "--num_steps", 1, "--lr", 1e-12, "--output_dir", tmp_path / "start")
-    model, tokenizer = (
-        in_transformers(tmp_path / "start/model"),
-        auto_tokenizer(tmp_path / "start/model"),
-    )
+    model = in_transformers(tmp_path / "start/model")
+    tokenizer = auto_tokenizer(tmp_path / "start/model")
     table = model.get_input_embeddings().weight
     torch.testing.assert_close(table[-2:], torch.stack([table[:-2].mean(dim=0), table[2]]))
     settled = finetune_decoder.configure(list(map(str, flags)))

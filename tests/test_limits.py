@@ -68,11 +68,9 @@ def test_deep_nesting_and_too_many_columns_are_refused(tmp_path):
 
 
 def test_a_damaged_shard_is_refused_or_reads_ids_in_range(tmp_path):
-    whole, rng, refused = (
-        write_shard(tmp_path / "a.bin", range(100)).read_bytes(),
-        random.Random(0),
-        0,
-    )
+    whole = write_shard(tmp_path / "a.bin", range(100)).read_bytes()
+    rng = random.Random(0)
+    refused = 0
     for _ in range(500):
         damaged = bytearray(whole[: rng.choice([len(whole)] * 3 + [rng.randrange(1, len(whole))])])
         damaged[rng.choice([rng.randrange(24), rng.randrange(9999)]) % len(damaged)] = (

@@ -73,10 +73,8 @@ def test_loss_and_gradients_equal_kberts_description(window):
     params = dict(model.named_parameters())
     expected = kbert(params, batch.tokens, 8, 2, window)
     assert_close(logits(model, batch.tokens), expected)
-    want, got = (
-        F.cross_entropy(expected[:20], batch.target_value[:20], reduction="sum"),
-        model(batch),
-    )
+    want = F.cross_entropy(expected[:20], batch.target_value[:20], reduction="sum")
+    got = model(batch)
     assert_close(got, want)
     assert_close(*(torch.autograd.grad(loss, list(params.values())) for loss in (got, want)))
 

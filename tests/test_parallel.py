@@ -186,12 +186,10 @@ def test_the_llama_3_8b_step_traces_on_eight_ranks(layout, monkeypatch):
     torch._dynamo.reset()
     counters.clear()
     graphs, stage = [], Stage(llama3(LLAMA_8B))
-    stage.compute_dtype, stage.flex, stage.kernels, stage.recompute = (
-        torch.bfloat16,
-        True,
-        True,
-        True,
-    )
+    stage.compute_dtype = torch.bfloat16
+    stage.flex = True
+    stage.kernels = True
+    stage.recompute = True
 
     def backend(graph, inputs):
         graphs.append(graph.code)

@@ -101,11 +101,9 @@ def test_the_sample_for_a_bpe_is_bounded_and_spread(tmp_path, monkeypatch):
 
 
 def test_old_shards_are_replaced_only_on_request_and_on_success(tmp_path, shard_folder, capsys):
-    out, good, bad = (
-        tmp_path / "out",
-        write_jsonl(tmp_path / "good.jsonl", documents(9)),
-        write_jsonl(tmp_path / "bad.jsonl", [""]),
-    )
+    out = tmp_path / "out"
+    good = write_jsonl(tmp_path / "good.jsonl", documents(9))
+    bad = write_jsonl(tmp_path / "bad.jsonl", [""])
     flags = "--output_dir", out, "--tokenizer", shard_folder
     run_main(prepare, good, *flags, "--shard_tokens", 50)
     before = {path: path.read_bytes() for path in out.iterdir()}

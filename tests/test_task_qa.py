@@ -139,10 +139,8 @@ def test_a_crop_holds_the_answer_or_else_the_words_of_the_question(tokenizer):
     context = (
         "The old mill watches. " * 20 + "The red fox hides the deep river." + " The old mill." * 20
     )
-    cutter, question = (
-        Cutter(tokenizer, TaskHead("qa", 384)),
-        Question("", " red fox hides", context, [], ""),
-    )
+    cutter = Cutter(tokenizer, TaskHead("qa", 384))
+    question = Question("", " red fox hides", context, [], "")
     for span, word in [(None, "red fox hides"), ((8, 12), "mill")]:
         window = cutter.crop(question, span, 12)
         assert len(window.spans) == 12 and word in context[window.spans[0, 0] : window.spans[-1, 1]]

@@ -38,11 +38,9 @@ def test_corruption_has_the_rates_and_spares_special_tokens(tokenizer, mask, rep
         rng.choice(tokenizer.ordinary_ids, (rows, length)),
     )
     made = corrupt(labels, noise(0, range(rows), length), mask, replace, tokenizer)
-    ordinary, scored, masked = (
-        tokenizer.is_ordinary[labels],
-        made.weights > 0,
-        made.tokens == tokenizer.mask,
-    )
+    ordinary = tokenizer.is_ordinary[labels]
+    scored = made.weights > 0
+    masked = made.tokens == tokenizer.mask
     changed = made.tokens != labels
     assert not (changed & ~scored).any() and not (scored & ~ordinary).any()
     assert tokenizer.is_ordinary[made.tokens[changed & ~masked]].all()

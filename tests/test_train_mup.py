@@ -175,10 +175,8 @@ def test_decay_is_the_same_at_every_width_and_step(optimizer):
     flags, shrunk = OptimFlags(optimizer, lr_hidden=0.1, weight_decay=0.1, warmup_steps=3), []
     for width in (64, 256):
         model = model_at(width)
-        before, steps = (
-            model.blocks[0].mlp.up.weight.norm().item(),
-            Optimizer(model, flags, 10, CPU),
-        )
+        before = model.blocks[0].mlp.up.weight.norm().item()
+        steps = Optimizer(model, flags, 10, CPU)
         for step in range(5):
             steps.step(step, torch.ones(()))
         shrunk.append(model.blocks[0].mlp.up.weight.norm().item() / before)
