@@ -1,13 +1,12 @@
 """Throughput and memory beside transformers' ModernBERT of the same shape and precision.
 
-Also how time grows with the micro-batch, the speed of the loader and of prepare.py, that of
-fine-tuning a classifier on --labelled_data and a decoder on --instruction_data, and that of UL2
-beside T5 and of muP's GPT beside GPT-2.
+Also how time grows with the micro-batch; the loader and prepare.py, and their growth with the
+corpus; fine-tuning a classifier on --labelled_data and a decoder on --instruction_data; and UL2
+beside T5, and muP's GPT beside GPT-2.
 """
 
-import itertools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,7 +15,7 @@ from typing import Any, Literal, get_args
 import torch
 import torch.nn.functional as F
 
-import train_mlm
+import bench_input
 from bench_classify import classify_speed, random_modernbert
 from bench_instruction import instruction_speed, random_llama
 from contestants import (
@@ -28,7 +27,6 @@ from contestants import (
     median_and_range,
     peak_bytes,
     peer_of_same_shape,
-    seconds,
 )
 from contestants_gpt import OursGpt, fastest_gpt2
 from contestants_ul2 import OursUl2, t5_of_same_size
@@ -37,15 +35,13 @@ from errors import InputError, say
 from families import family_of
 from flags import require_positive
 from hf import load_model
-from readers import find_files, read_documents, suffix
 from runtime import World
 from task_classify import Classify
 from tasks import TaskFlags
-from tokenizer import load_tokenizer
-from tokenizing import write_shards
 
-Part = Literal["step", "scaling", "loader", "prepare", "classify", "ul2", "gpt", "instruction"]
-PREPARE_BYTES = 2**25  # of input files, as they lie on disk
+Part = Literal[
+    "step", "scaling", "loader", "prepare", "corpus", "classify", "ul2", "gpt", "instruction"
+]
 
 
 @dataclass(frozen=True)
@@ -176,53 +172,6 @@ def scaling(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, An
     }
 
 
-def loader(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
-    """Shuffling, reading, masking and packing the gpu preset's steps, in one thread."""
-    preset, config = train_mlm.configure(["--preset", "gpu"])
-    objective = train_mlm.Objective(preset, config, corpus)
-    plan, shape = itertools.cycle(objective.plan), objective.shape(32)
-
-    def one_step() -> None:
-        shape.batches(objective.rows(next(plan), 0.0))
-
-    speeds = [preset.batch_size / seconds(one_step, world, 10) for _ in range(flags.rounds)]
-    yield {"part": "loader", "tokens/s": median_and_range(speeds)}
-
-
-def prepare(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
-    """Ours goes from files to shards on disk. `tokenizers` only encodes text that is in memory."""
-    files = [path for path in find_files(flags.train_data) if suffix(path) != ".bin"]
-    sizes = itertools.accumulate(path.stat().st_size for path in files)
-    files = [path for path, size in zip(files, sizes, strict=True) if size <= PREPARE_BYTES]
-    try:
-        if not files:
-            raise InputError("it needs raw files of at most 32 MiB as --train_data")
-        gpt2 = load_tokenizer("gpt2")
-    except InputError as error:
-        yield {"part": "prepare.py", "skipped": str(error)}
-        return
-    texts = ["".join(document) for path in files for document in read_documents(path, flags)]
-    counts: dict[str, Any] = {}
-
-    def ours() -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            counts.update(write_shards(files, Path(folder), gpt2, flags))
-
-    def batched() -> None:
-        for start in range(0, len(texts), 256):
-            for encoding in gpt2.inner.encode_batch_fast(texts[start : start + 256]):
-                len(encoding.ids)
-
-    our_times, their_times = interleaved({0: ours, 1: batched}, world, flags.rounds).values()
-    yield {
-        "part": "prepare.py",
-        "tokens/s": median_and_range([counts["tokens"] / t for t in our_times]),
-        "times batched tokenizers": median_and_range(
-            [b / a for a, b in zip(our_times, their_times, strict=True)]
-        ),
-    }
-
-
 def classify(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
     if not flags.labelled_data:
         yield {"part": "classify", "skipped": "it needs --labelled_data"}
@@ -282,11 +231,12 @@ def instruction(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str
 def speed(flags: Speed, world: World) -> Iterator[dict[str, Any]]:
     corpus = load_corpus(flags, 10**8)
     say(corpus.description)
-    parts = {
+    parts: dict[Part, Callable[..., Iterator[dict[str, Any]]]] = {
         "step": step,
         "scaling": scaling,
-        "loader": loader,
-        "prepare": prepare,
+        "loader": partial(bench_input.loader, rounds=flags.rounds),
+        "prepare": partial(bench_input.prepare, rounds=flags.rounds),
+        "corpus": bench_input.tenfold_corpus,
         "classify": classify,
         "ul2": ul2,
         "gpt": gpt,

@@ -42,15 +42,8 @@ def tokenizer(shard_folder):
 def smoke(shard_folder):
     """The flags of a run of a second. Its 5 rows a step divide among no number of ranks."""
     return [
-        "--preset",
-        "smoke",
-        "--train_data",
-        shard_folder,
-        "--batch_size",
-        320,
-        "--window_start",
-        8,
-    ]
+        "--preset", "smoke", "--train_data", shard_folder, "--batch_size", 320, "--window_start", 8,
+    ]  # fmt: skip
 
 
 @pytest.fixture(scope="session")

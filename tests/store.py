@@ -1,6 +1,8 @@
-"""Adds to tests/stored what every later release must still accept: flags, and small files of each
-format. Nothing that is there is replaced. Run it from the checkout: python tests/store.py"""
+"""Adds to tests/stored what every later release must still accept: flags, and for a new
+RELEASE its functions and small files of each format. Nothing that is there is replaced.
+Run it from the checkout: python tests/store.py"""
 
+import ast
 import json
 import os
 import shutil
@@ -10,6 +12,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from helpers import (
+    ROOT,
     chats,
     documents,
     losses,
@@ -78,6 +81,28 @@ def pinned_flags():
     return {name: set(flags.split()) for name, flags in stored.items()}
 
 
+def current_interface():
+    """Each public function's and method's arguments, and each class's fields, in order."""
+    found = {}
+
+    def visit(nodes, prefix):
+        for node in nodes:
+            if not isinstance(node, ast.FunctionDef | ast.ClassDef):
+                continue
+            if node.name.startswith("_") and node.name != "__init__":
+                continue
+            if isinstance(node, ast.ClassDef):
+                names = [x.target.id for x in node.body if isinstance(x, ast.AnnAssign)]
+                visit(node.body, f"{prefix}{node.name}.")
+            else:
+                names = [x.arg for x in (*node.args.args, *node.args.kwonlyargs)]
+            found[prefix + node.name] = " ".join(name for name in names if name != "self")
+
+    for path in sorted(ROOT.glob("*.py")):
+        visit(ast.parse(path.read_text()).body, f"{path.stem}.")
+    return found
+
+
 def store_formats():
     """Each run is stored with its export of step 4, but its checkpoint of step 2."""
     text, table = write_jsonl(Path("a.jsonl"), documents(30)), write_tsv(Path("a.tsv"), reviews(40))
@@ -116,4 +141,5 @@ if __name__ == "__main__":
     if not (STORED / RELEASE).exists():
         (STORED / RELEASE).mkdir()
         os.chdir(STORED / RELEASE)
+        Path("interface.json").write_text(json.dumps(current_interface(), indent=0) + "\n")
         store_formats()

@@ -196,8 +196,10 @@ def test_speed_measures_every_part(tmp_path, shard_folder, chat_file, capsys):
     words += "--labelled_data", write_tsv(tmp_path / "t.tsv", reviews(99)), "--rounds", 1
     sizes = "--lengths 32 256 --model_dim 64 --batch_sizes 256 256 --compile false"
     rows = rows_of(tmp_path, "speed", *words, *sizes.split(), "--instruction_data", chat_file)
-    ours, peer, long_ours, _, scaling, loader, prepare, packed, padded, *rest = rows
-    ul2, t5, gpt, gpt2, tuned, theirs = rest
+    ours, peer, long_ours, _, scaling, loader, prepare, writing, reading, *rest = rows
+    packed, padded, ul2, t5, gpt, gpt2, tuned, theirs = rest
+    stages = [row["at ten times the corpus"] for row in (writing, reading)]
+    assert stages == ["prepare.py", "an epoch's reading"]
     assert tuned["times the peer"] == pytest.approx(
         tuned["real tokens/s"] / theirs["real tokens/s"]
     )

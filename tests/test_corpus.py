@@ -92,15 +92,8 @@ def test_the_default_download_takes_what_is_needed_once_across_ranks(
         shard_folder / "tokenizer.json"
     ).read_bytes()
     flags = (
-        "--preset",
-        "smoke",
-        "--default_data",
-        "fineweb-edu",
-        "--num_steps",
-        1,
-        "--exit_steps",
-        1,
-    )
+        "--preset", "smoke", "--default_data", "fineweb-edu", "--num_steps", 1, "--exit_steps", 1,
+    )  # fmt: skip
     done = launch(
         "train_mlm.py", *flags, "--output_dir", tmp_path / "run", ranks=2, env=hub_server.env
     )

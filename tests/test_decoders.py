@@ -130,15 +130,8 @@ def test_an_index_cannot_name_files_elsewhere_and_a_missing_shard_is_named(
 ):
     folder = shutil.copytree(llama, tmp_path / "model")
     flags = (
-        "--task",
-        "instruction",
-        "--preset",
-        "smoke",
-        "--train_data",
-        chat_file,
-        "--load",
-        folder,
-    )
+        "--task", "instruction", "--preset", "smoke", "--train_data", chat_file, "--load", folder,
+    )  # fmt: skip
     last = sorted(folder.glob("*.safetensors"))[-1]
     last.rename(tmp_path / last.name)
     assert last.name in refusal(capsys, finetune, *flags)

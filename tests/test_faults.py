@@ -110,12 +110,9 @@ def test_a_download_that_breaks_off_is_never_used(hub_server, tmp_path, shard_fo
     text = write_jsonl(tmp_path / "a.jsonl", documents(50))
     hub_server.files["datasets/some/texts/a.jsonl"], hub_server.breaks_off = text.read_bytes(), True
     words = (
-        "hf://datasets/some/texts/a.jsonl",
-        "--tokenizer",
-        shard_folder,
-        "--output_dir",
-        tmp_path / "out",
-    )
+        "hf://datasets/some/texts/a.jsonl", "--tokenizer", shard_folder,
+        "--output_dir", tmp_path / "out",
+    )  # fmt: skip
     assert (
         "cannot fetch a.jsonl" in launch("prepare.py", *words, env=hub_server.env, status=2).stderr
     )

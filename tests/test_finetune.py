@@ -70,34 +70,18 @@ def test_a_classifier_learns_and_its_export_predicts_the_same(base, files, tmp_p
     assert ours[0]["truncated"]
 
     run_main(
-        finetune,
-        "--base_model",
-        tmp_path / "a",
-        "--valid_data",
-        files / "dev.tsv",
-        "--num_steps",
-        0,
-        "--label_names",
-        *["wild", "calm", "wet"],
-        "--precision",
-        "fp32",
-        "--output_dir",
-        tmp_path / "b",
-    )
+        finetune, "--base_model", tmp_path / "a", "--valid_data", files / "dev.tsv",
+        "--num_steps", 0, "--label_names", *["wild", "calm", "wet"], "--precision", "fp32",
+        "--output_dir", tmp_path / "b",
+    )  # fmt: skip
     assert result_of(tmp_path / "b")["val_loss"] == pytest.approx(result["val_loss"], abs=1e-5)
 
 
 def test_question_answering_learns_and_its_export_predicts_the_same(base, files, tmp_path, capsys):
     run_main(
-        finetune,
-        *words(base, files, tmp_path, "qa"),
-        "--num_steps",
-        50,
-        "--lr",
-        0.01,
-        "--max_length",
-        32,
-    )
+        finetune, *words(base, files, tmp_path, "qa"), "--num_steps", 50, "--lr", 0.01,
+        "--max_length", 32,
+    )  # fmt: skip
     result = result_of(tmp_path)
     paragraphs = json.loads((files / "dev.json").read_text())["data"][0]["paragraphs"]
     ours = predicted(capsys, "--model", tmp_path, "--input", files / "dev.json")
@@ -134,15 +118,9 @@ def test_question_answering_learns_and_its_export_predicts_the_same(base, files,
 
 def test_without_unanswerable_questions_it_always_answers(finished_run, tmp_path, capsys):
     flags = (
-        "--preset",
-        "smoke",
-        "--task",
-        "qa",
-        "--base_model",
-        finished_run,
-        "--output_dir",
-        tmp_path / "a",
-    )
+        "--preset", "smoke", "--task", "qa", "--base_model", finished_run,
+        "--output_dir", tmp_path / "a",
+    )  # fmt: skip
     run_main(
         finetune, *flags, "--train_data", write_squad(tmp_path / "v1.json", 30, impossible=False)
     )

@@ -29,15 +29,9 @@ from sharded_adamw import AdamFlags
 @pytest.fixture(scope="module")
 def tune(llama, chat_file):
     return [
-        "--task",
-        "instruction",
-        "--preset",
-        "smoke",
-        "--base_model",
-        llama,
-        "--train_data",
-        chat_file,
-    ]
+        "--task", "instruction", "--preset", "smoke", "--base_model", llama,
+        "--train_data", chat_file,
+    ]  # fmt: skip
 
 
 def auto_tokenizer(folder):
@@ -123,26 +117,12 @@ def test_steps_equal_transformers_with_torchs_adamw(tune, tmp_path, others):
     settled = finetune_decoder.configure(list(map(str, flags)))
     batch = 128 * finetune_decoder.read_task(*settled)[0].train.rows_per_epoch
     steps = (
-        "--num_steps",
-        3,
-        "--batch_size",
-        batch,
-        "--grad_accum_per_device",
-        99,
-        "--clip_grad",
-        0.5,
-    )
+        "--num_steps", 3, "--batch_size", batch, "--grad_accum_per_device", 99, "--clip_grad", 0.5,
+    )  # fmt: skip
     run_main(
-        finetune,
-        *flags,
-        *steps,
-        "--lr",
-        0.01,
-        "--lr_decay_style",
-        "constant",
-        "--save",
-        tmp_path / "run",
-    )
+        finetune, *flags, *steps, "--lr", 0.01, "--lr_decay_style", "constant",
+        "--save", tmp_path / "run",
+    )  # fmt: skip
 
     groups = [
         {"params": [p for p in model.parameters() if p.ndim == n], "weight_decay": decay}
@@ -193,17 +173,9 @@ def test_cut_and_dropped_conversations_are_counted_and_shown(tune, tmp_path, cap
     )
     assert shown.count("<|im_end|>") == 1 and not (tmp_path / "run").exists()  # it did not end
     run_main(
-        finetune,
-        *tune,
-        "--train_data",
-        data,
-        "--row_length",
-        96,
-        "--num_steps",
-        1,
-        "--save",
-        tmp_path / "run",
-    )
+        finetune, *tune, "--train_data", data, "--row_length", 96, "--num_steps", 1,
+        "--save", tmp_path / "run",
+    )  # fmt: skip
     assert result_of(tmp_path / "run")["row_counts"] == {"dropped": 2, "truncated": 1}
     nothing = write_records(tmp_path / "b.jsonl", records[1:])
     assert "holds no reply" in refusal(capsys, finetune, *flags, "--train_data", nothing)
@@ -214,26 +186,14 @@ def test_resuming_is_exact_with_dropout_and_passes_over_a_damaged_checkpoint(
     tune, tmp_path, capsys, how
 ):
     flags = (
-        *tune,
-        *how,
-        "--hidden_dropout",
-        0.1,
-        "--attention_dropout",
-        0.1,
-        "--lima_dropout",
-        "--num_steps",
-        6,
-    )
+        *tune, *how, "--hidden_dropout", 0.1, "--attention_dropout", 0.1, "--lima_dropout",
+        "--num_steps", 6,
+    )  # fmt: skip
     run_main(finetune, *flags, "--output_dir", tmp_path / "a")
     flags = (
-        *flags,
-        "--output_dir",
-        tmp_path / "b",
-        "--save_interval",
-        2,
-        "--recompute_granularity",
-        "full",
-    )
+        *flags, "--output_dir", tmp_path / "b", "--save_interval", 2,
+        "--recompute_granularity", "full",
+    )  # fmt: skip
     run_main(finetune, *flags, "--exit_steps", 4)
     (file,) = (tmp_path / "b/checkpoints/step_000004.sharded").glob("*.safetensors")
     file.write_bytes(file.read_bytes()[:-4] + b"oops")
@@ -305,16 +265,9 @@ def test_weights_and_biases_gets_every_step(tune, tmp_path, monkeypatch):
     for name in ("CONFIG", "CACHE", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
     run_main(
-        finetune,
-        *tune,
-        "--wandb_logger",
-        "--wandb_id",
-        "mine",
-        "--num_steps",
-        3,
-        "--save",
-        tmp_path / "run",
-    )
+        finetune, *tune, "--wandb_logger", "--wandb_id", "mine", "--num_steps", 3,
+        "--save", tmp_path / "run",
+    )  # fmt: skip
     (file,) = tmp_path.glob("run/wandb/offline-run-*/run-mine.wandb")
     assert file.read_bytes().count(b"train_loss") >= 3 and b"count_loss_mask" in file.read_bytes()
 
@@ -325,18 +278,9 @@ def test_a_blend_of_split_sources_keeps_its_shares_and_its_sets_apart(llama, tmp
         tmp_path / "b", [[20 + (i >= 8) + (i >= 9)] * 99 for i in range(10)], "<i4", 4
     )
     words = (
-        "--preset",
-        "smoke",
-        "--load",
-        llama,
-        "--data_path",
-        3,
-        first,
-        1,
-        second,
-        "--split",
-        "8,1,1",
-    )
+        "--preset", "smoke", "--load", llama, "--data_path", 3, first, 1, second,
+        "--split", "8,1,1",
+    )  # fmt: skip
     task, _ = finetune_decoder.read_task(*finetune_decoder.configure(list(map(str, words))))
     rows = task.train.rows(range(40)).tokens
     assert set(rows.flat) == {2, 10, 20} and (rows[:, 0] == 20).sum() == 10
@@ -353,19 +297,9 @@ def test_documents_that_are_reset_score_as_they_do_alone(tokenizer, tmp_path):
     data = write_indexed(tmp_path / "a", documents)
     flags = "--reset_position_ids", "--reset_attention_mask", "--eod_mask_loss", "--eval_only"
     run_main(
-        finetune,
-        "--task",
-        "gpt",
-        "--preset",
-        "smoke",
-        "--load",
-        base,
-        "--valid_data_path",
-        data,
-        *flags,
-        "--save",
-        tmp_path / "run",
-    )
+        finetune, "--task", "gpt", "--preset", "smoke", "--load", base, "--valid_data_path", data,
+        *flags, "--save", tmp_path / "run",
+    )  # fmt: skip
     model = in_transformers(base)
     alone = [(len(d) - 1) * model(x := torch.tensor([d]), labels=x).loss.item() for d in documents]
     assert result_of(tmp_path / "run")["val_loss"] == pytest.approx(sum(alone) / 102, abs=1e-5)
@@ -451,15 +385,8 @@ def test_eval_only_beside_a_training_command_scores_the_tuned_model(tune, tmp_pa
     # Its stop token is new, and Megatron's files still end their documents in the old one.
     data = write_indexed(tmp_path / "a", [[9, 9, 2]] * 40)
     words = (
-        "--task",
-        "gpt",
-        "--load",
-        tmp_path,
-        "--valid_data",
-        data,
-        "--eval_only",
-        "--eod_mask_loss",
-    )
+        "--task", "gpt", "--load", tmp_path, "--valid_data", data, "--eval_only", "--eod_mask_loss",
+    )  # fmt: skip
     task, _ = finetune_decoder.read_task(*finetune_decoder.configure(list(map(str, words))))
     assert task.held_out("valid", 999)[0].weights.sum() == 80 and "⟦" in task.show_example()
 

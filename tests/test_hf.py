@@ -130,14 +130,9 @@ def test_unusable_models_are_refused(finished_run, tmp_path, capsys, name, conte
 
 def test_uploading_to_the_hub_and_using_it_from_there(tmp_path, smoke, hub_server):
     flags = (
-        *smoke,
-        "--num_steps",
-        1,
-        "--output_dir",
-        tmp_path / "run",
-        "--hf_model_name",
-        "owner/encoder",
-    )
+        *smoke, "--num_steps", 1, "--output_dir", tmp_path / "run",
+        "--hf_model_name", "owner/encoder",
+    )  # fmt: skip
     denied = launch("train_mlm.py", *flags, env=hub_server.env | {"HF_TOKEN": "hf_wrong"}, status=2)
     assert "hf auth login" in denied.stderr and not (tmp_path / "run").exists()
     kept = {"owner/encoder/notes.txt": b"mine"}

@@ -246,15 +246,9 @@ def test_names_never_shift_or_swap_labels(tmp_path, tokenizer, shard_folder):
         rows = list(zip("abc", labels, strict=True))
         table = write_tsv(tmp_path / "t.tsv", rows)
         run_main(
-            prepare,
-            table,
-            "--task",
-            "classify",
-            "--tokenizer",
-            shard_folder,
-            "--output_dir",
-            tmp_path / name,
-        )
+            prepare, table, "--task", "classify", "--tokenizer", shard_folder,
+            "--output_dir", tmp_path / name,
+        )  # fmt: skip
         assert (
             read(tokenizer, tmp_path / name / "shard_000000.bin", table, label_names=order)
             == rows * 2

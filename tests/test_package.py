@@ -30,15 +30,9 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path, smoke):
         return done.stdout
 
     run(
-        sys.executable,
-        "-m",
-        "pip",
-        "wheel",
-        "--no-deps",
-        "--no-build-isolation",
-        "--no-index",
-        source,
-    )
+        sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation",
+        "--no-index", source,
+    )  # fmt: skip
     (wheel,) = tmp_path.glob("*.whl")
     assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()} == {
         "lmsprint"

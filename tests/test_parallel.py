@@ -27,17 +27,8 @@ from stage import Stage, local
 
 TENSOR, PIPELINE = ["--tensor_model_parallel_size", 2], ["--pipeline_model_parallel_size", 2]
 STEPS = [
-    "--preset",
-    "smoke",
-    "--num_steps",
-    4,
-    "--lr",
-    0.01,
-    "--batch_size",
-    9 * 64,
-    "--row_length",
-    64,
-]
+    "--preset", "smoke", "--num_steps", 4, "--lr", 0.01, "--batch_size", 9 * 64, "--row_length", 64,
+]  # fmt: skip
 LLAMA_8B = SizeFlags("llama3", 32, 4096, 32, 8, intermediate_dim=14336)
 LLAMA_70B = SizeFlags("llama3", 80, 8192, 64, 8, intermediate_dim=28672)
 

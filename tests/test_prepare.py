@@ -31,17 +31,9 @@ def test_shards_hold_the_documents_in_order(tmp_path, shard_folder, capsys, monk
         write_jsonl(tmp_path / "b.jsonl", texts[30:]),
     )
     run_main(
-        prepare,
-        *files,
-        "--output_dir",
-        tmp_path / "out",
-        "--tokenizer",
-        shard_folder,
-        "--shard_tokens",
-        999,
-        "--workers",
-        workers,
-    )
+        prepare, *files, "--output_dir", tmp_path / "out", "--tokenizer", shard_folder,
+        "--shard_tokens", 999, "--workers", workers,
+    )  # fmt: skip
     oracle = tokenizers.Tokenizer.from_file(str(shard_folder / "tokenizer.json"))
     oracle.encode_special_tokens = True
     expected = np.array([i for text in texts for i in oracle.encode(text).ids], "<u2")
@@ -61,13 +53,9 @@ def test_a_document_of_ten_million_tokens(tmp_path, shard_folder, tokenizer):
     repeats = 10**7 // len(ids) + 1
     (tmp_path / "long.txt").write_text(line * repeats)
     run_main(
-        prepare,
-        tmp_path / "long.txt",
-        "--output_dir",
-        tmp_path / "out",
-        "--tokenizer",
-        shard_folder,
-    )
+        prepare, tmp_path / "long.txt", "--output_dir", tmp_path / "out",
+        "--tokenizer", shard_folder,
+    )  # fmt: skip
     assert np.array_equal(stored_tokens(tmp_path / "out"), np.r_[1, np.tile(ids, repeats), 2])
 
 

@@ -84,17 +84,9 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(tmp_path, smoke):
 
 def test_a_long_run_saves_by_the_clock(tmp_path, smoke, lag):
     run_main(
-        train_mlm,
-        *smoke,
-        "--output_dir",
-        tmp_path,
-        "--save_minutes",
-        1e-9,
-        "--keep_checkpoints",
-        9,
-        "--exit_steps",
-        5,
-    )
+        train_mlm, *smoke, "--output_dir", tmp_path, "--save_minutes", 1e-9,
+        "--keep_checkpoints", 9, "--exit_steps", 5,
+    )  # fmt: skip
     assert len(saved_steps(tmp_path)) >= 3
 
 

@@ -79,12 +79,8 @@ def truncated(path):
 def test_bad_shards_end_a_run_with_one_message(tmp_path, shard_folder, capsys, make, expected):
     make(tmp_path / "bad.bin")
     words = (
-        "--train_data",
-        tmp_path / "bad.bin",
-        "--tokenizer",
-        shard_folder,
-        "--output_dir",
-        tmp_path / "run",
-    )
+        "--train_data", tmp_path / "bad.bin", "--tokenizer", shard_folder,
+        "--output_dir", tmp_path / "run",
+    )  # fmt: skip
     message = refusal(capsys, train_mlm, *words)
     assert expected in message and "bad.bin" in message and not (tmp_path / "run").exists()

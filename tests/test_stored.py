@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from helpers import ROUNDING, exported_weights, losses, predicted, result_of, run_main
-from store import RUNS, STORED, current_flags, pinned_flags, words_of
+from store import RUNS, STORED, current_flags, current_interface, pinned_flags, words_of
 
 import train_mup
 
@@ -23,6 +23,14 @@ def test_no_flag_is_lost_and_every_new_one_is_pinned():
 def release(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / request.param, tmp_path / "copy"))
     return STORED / request.param
+
+
+def test_no_function_class_or_argument_is_lost(release):
+    """New arguments and fields go last."""
+    current, stored = current_interface(), json.loads((release / "interface.json").read_text())
+    assert "train_mlm.corrupt" in stored and stored.keys() - current.keys() == set()
+    for name, arguments in stored.items():
+        assert current[name].split()[: len(arguments.split())] == arguments.split(), name
 
 
 @pytest.mark.parametrize("name", RUNS)

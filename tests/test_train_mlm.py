@@ -78,17 +78,9 @@ def test_a_run_leaves_the_promised_files(finished_run):
 
 def test_the_cpu_recipe_learns_from_context(tmp_path, shard_folder, capsys):
     flags = (
-        "--train_data",
-        shard_folder,
-        "--num_steps",
-        60,
-        "--batch_size",
-        1024,
-        "--compile",
-        "false",
-        "--precision",
-        "fp32",
-    )
+        "--train_data", shard_folder, "--num_steps", 60, "--batch_size", 1024, "--compile", "false",
+        "--precision", "fp32",
+    )  # fmt: skip
     run_main(train_mlm, *flags, "--output_dir", tmp_path)
     out, err = capsys.readouterr()
     assert json.loads(out)["val_loss"] < 1.5  # using no context scores about 2.7
@@ -101,14 +93,9 @@ def test_ranks_and_accumulation_do_not_change_the_result(
 ):
     """With 8 ranks, some have no training rows and some no validation rows."""
     flags = (
-        *smoke,
-        "--output_dir",
-        tmp_path,
-        "--valid_loss_every",
-        5,
-        "--grad_accum_per_device",
-        accumulation,
-    )
+        *smoke, "--output_dir", tmp_path, "--valid_loss_every", 5,
+        "--grad_accum_per_device", accumulation,
+    )  # fmt: skip
     if ranks:
         assert len(launch("train_mlm.py", *flags, ranks=ranks).stdout.splitlines()) == 1
     else:
@@ -119,13 +106,13 @@ def test_ranks_and_accumulation_do_not_change_the_result(
 
 def test_a_run_continues_on_another_number_of_ranks(tmp_path, smoke, finished_run):
     run_main(train_mlm, *smoke, "--output_dir", tmp_path, "--exit_steps", 3)
-    launch("train_mlm.py", *smoke, "--output_dir", tmp_path, "--exit_steps", 7, ranks=2)
+    launch("train_mlm.py", *smoke, "--output_dir", tmp_path, "--exit_steps", 7, ranks=2, torchrun=True)
     run_main(train_mlm, *smoke, "--output_dir", tmp_path)
     assert_close(losses(tmp_path), losses(finished_run), atol=ROUNDING, rtol=0)
 
 
 def test_under_torchrun_bad_input_is_reported_once():
-    done = launch("train_mlm.py", "--num_steps", "many", ranks=2, status=1)
+    done = launch("train_mlm.py", "--num_steps", "many", ranks=2, status=1, torchrun=True)
     assert done.stderr.count("error: --num_steps") == 1
 
 
@@ -143,15 +130,9 @@ def test_a_base_model_is_the_start_and_zero_steps_only_score_it(
         capsys, train_mlm, *smoke, "--num_steps", 0, "--output_dir", tmp_path
     )
     assert "its own --base_model" in refusal(
-        capsys,
-        train_mlm,
-        *smoke,
-        "--base_model",
-        tmp_path,
-        "--output_dir",
-        tmp_path,
+        capsys, train_mlm, *smoke, "--base_model", tmp_path, "--output_dir", tmp_path,
         "--overwrite_output_dir",
-    )
+    )  # fmt: skip
 
 
 def test_an_epoch_limit_ends_the_run_cleanly(tmp_path, smoke, capsys, monkeypatch):

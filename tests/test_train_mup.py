@@ -80,15 +80,9 @@ def test_an_edited_architecture_exports_with_its_code_and_can_be_tuned(gpt, tmp_
 
 def test_resuming_is_exact_with_dropout_and_exit_steps_leaves_a_result(gpt, tmp_path):
     flags = (
-        *gpt,
-        "--unified_dropout",
-        0.2,
-        "--learning_rate",
-        0.01,
-        "--log_warmup",
-        "--warmup_steps",
-        4,
-    )
+        *gpt, "--unified_dropout", 0.2, "--learning_rate", 0.01, "--log_warmup",
+        "--warmup_steps", 4,
+    )  # fmt: skip
     run_main(train_mup, *flags, "--output_dir", tmp_path / "a")
     run_main(train_mup, *flags, "--output_dir", tmp_path / "b", "--exit_steps", 4)
     assert result_of(tmp_path / "b")["steps"] == 4 and (tmp_path / "b/model/README.md").exists()
@@ -103,16 +97,8 @@ def test_resuming_is_exact_with_dropout_and_exit_steps_leaves_a_result(gpt, tmp_
 
 def test_mup_survives_sharding(gpt, tmp_path):
     flags = (
-        *gpt,
-        "--learning_rate",
-        0.01,
-        "--weight_decay",
-        0.1,
-        "--model_dim",
-        64,
-        "--num_steps",
-        5,
-    )
+        *gpt, "--learning_rate", 0.01, "--weight_decay", 0.1, "--model_dim", 64, "--num_steps", 5,
+    )  # fmt: skip
     run_main(train_mup, *flags, "--output_dir", tmp_path / "one")
     launch("train_mup.py", *flags, "--output_dir", tmp_path / "two", ranks=2)
     assert dict(losses(tmp_path / "two")) == pytest.approx(dict(losses(tmp_path / "one")), abs=1e-5)

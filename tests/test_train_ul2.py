@@ -49,15 +49,9 @@ def small(shard_folder):
 def trained(small, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ul2") / "run"
     flags = (
-        "--num_steps",
-        80,
-        "--valid_loss_every",
-        80,
-        "--denoisers",
-        "R:2:0.2",
-        "S:0.3",
+        "--num_steps", 80, "--valid_loss_every", 80, "--denoisers", "R:2:0.2", "S:0.3",
         "--mode_prefixes",
-    )
+    )  # fmt: skip
     run_main(train_ul2, *small, *EXPERTS, *flags, "--output_dir", folder)
     return folder
 
@@ -71,27 +65,14 @@ def test_it_learns_under_every_denoiser_with_all_experts(trained):
 
 def test_three_ranks_equal_one(small, tmp_path):
     flags = (
-        *small,
-        *EXPERTS,
-        "--num_steps",
-        4,
-        "--aux_loss_weight",
-        0.1,
-        "--eval_sample",
-        2,
-        "--lr",
-        0.003,
-    )
+        *small, *EXPERTS, "--num_steps", 4, "--aux_loss_weight", 0.1, "--eval_sample", 2,
+        "--lr", 0.003,
+    )  # fmt: skip
     run_main(train_ul2, *flags, "--output_dir", tmp_path / "1")
     launch(
-        "train_ul2.py",
-        *flags,
-        "--output_dir",
-        tmp_path / "3",
-        "--grad_accum_per_device",
-        2,
+        "train_ul2.py", *flags, "--output_dir", tmp_path / "3", "--grad_accum_per_device", 2,
         ranks=3,
-    )
+    )  # fmt: skip
     for name in ("train_loss", "val_loss", "expert_load_min"):
         assert_close(
             losses(tmp_path / "3", name), losses(tmp_path / "1", name), atol=ROUNDING, rtol=0
@@ -196,28 +177,11 @@ def test_rot5s_command_on_a_saved_dataset(tokenizer, shard_folder, tmp_path, cap
     assert "would replace" in refusal(capsys, train_ul2, *words, "--output_dir", tmp_path / "other")
 
     run_main(
-        train_ul2,
-        "--model_path",
-        tmp_path / "final",
-        "--dataset_path",
-        tmp_path,
-        "--eval_name",
-        "validation",
-        "--preset",
-        "base",
-        "--compile",
-        "false",
-        "--precision",
-        "fp32",
-        "--batch_size",
-        1024,
-        "--eval_sample",
-        3,
-        "--max_steps",
-        0,
-        "--output_dir",
-        tmp_path / "next",
-    )
+        train_ul2, "--model_path", tmp_path / "final", "--dataset_path", tmp_path,
+        "--eval_name", "validation", "--preset", "base", "--compile", "false",
+        "--precision", "fp32", "--batch_size", 1024, "--eval_sample", 3, "--max_steps", 0,
+        "--output_dir", tmp_path / "next",
+    )  # fmt: skip
     assert result_of(tmp_path / "next")["val_loss"] == pytest.approx(result["val_loss"], abs=1e-5)
 
 
@@ -266,19 +230,9 @@ def test_seq2seq_learns_to_read_its_source(trained, tmp_path, capsys):
     )
     flags = "--task", "seq2seq", "--preset", "smoke", "--train_data", train, "--valid_data", dev
     run_main(
-        finetune,
-        *flags,
-        "--base_model",
-        trained,
-        "--output_dir",
-        tmp_path / "a",
-        "--num_steps",
-        60,
-        "--lr",
-        0.01,
-        "--max_target_length",
-        8,
-    )
+        finetune, *flags, "--base_model", trained, "--output_dir", tmp_path / "a",
+        "--num_steps", 60, "--lr", 0.01, "--max_target_length", 8,
+    )  # fmt: skip
     result = result_of(tmp_path / "a")
     written = [p["text"] for p in predicted(capsys, "--model", tmp_path / "a", "--input", dev)]
     assert (
