@@ -1,8 +1,9 @@
 """Time to the same validation loss: our recipe, KBERT's, and transformers' ModernBERT with AdamW.
 With --recipe ul2, the one rival is transformers' T5.
 
-Each rival tunes itself in trials of equal time, then trains for --peer_tokens. Ours trains for
-shorter and shorter budgets until it misses that loss. Every schedule ends at its budget.
+Each rival tunes itself in trials of equal time, then trains for --peer_tokens, both as tuned and
+with settings that are known to do well. Ours trains for shorter and shorter budgets until it misses
+each loss. The smaller of our two leads counts. Every schedule ends at its budget.
 """
 
 import importlib.util
@@ -61,6 +62,11 @@ KBERT_START: Settings = {
     "mask_prob": 0.2,
     "mask_prob_end": 0.12,
     "muon_momentum_warmup_steps": 300,
+}
+# Short trials favour narrow windows and few layers. These did best at 8M tokens of the cpu track.
+KNOWN_GOOD: dict[str, Settings] = {
+    PEER: vars(PeerSettings()),
+    KBERT: KBERT_START | dict(lr_hidden=0.0135, lr_embed=0.009, mask_prob=0.3, mask_prob_end=0.18),
 }
 # A knob scales those of these settings that a rival has: by its factor, or by the inverse.
 KNOBS = {
@@ -244,9 +250,13 @@ class Racetrack:
 
         return tune(start, trial, self.flags.trials)
 
-    def rival(self, name: str) -> Settings:
-        """Its final run, on its fastest path."""
-        best = self.tuned(name)
+    def finals(self, name: str) -> dict[str, Settings]:
+        entries = {"tuned": self.tuned(name)}
+        entries |= {"known good": KNOWN_GOOD[name]} if name in KNOWN_GOOD else {}
+        return {kind: self.final(name, settings) for kind, settings in entries.items()}
+
+    def final(self, name: str, best: Settings) -> Settings:
+        """A rival's whole run, on its fastest path."""
         best = best | {"num_steps": math.ceil(self.flags.peer_tokens / best["batch_size"])}
         if name == KBERT:
             return self.train(best | {"compile": self.flags.compile}, CURVE_POINTS)
@@ -306,26 +316,31 @@ def draw(runs: dict[str, Settings], path: Path, title: str) -> None:
     figure.savefig(path)
 
 
+def against(track: Racetrack, name: str, kind: str, rival: Settings) -> dict[str, Any]:
+    ours = track.chase(rival["loss"], track.flags.peer_tokens // 5)
+    row = {"rival": name, "settings": kind, "loss": rival["loss"], "its seconds": rival["seconds"]}
+    if ours:
+        row |= {"our loss": ours["loss"], "our seconds": ours["seconds"]}
+        row["times sooner"] = rival["seconds"] / ours["seconds"]
+    else:
+        row["note"] = "we did not reach its loss"
+    trials = [trial for trial in track.trials if trial["rival"] == name and kind == "tuned"]
+    return row | {"details": {"its run": rival, "its trials": trials, "our run": ours}}
+
+
 def race(flags: Race, world: World) -> Iterator[dict[str, Any]]:
     if not all(map(importlib.util.find_spec, ["matplotlib", "transformers"])):
         raise InputError("the race needs matplotlib and transformers; run `pip install '.[bench]'`")
     track = Racetrack(flags, world)
-    runs = {name: track.rival(name) for name in RIVALS[flags.recipe]}
-    for name in RIVALS[flags.recipe]:
-        rival = runs[name]
-        ours = track.chase(rival["loss"], flags.peer_tokens // 5)
-        row = {"rival": name, "loss": rival["loss"], "its seconds": rival["seconds"]}
-        if ours:
+    finals = {name: track.finals(name) for name in RIVALS[flags.recipe]}
+    runs: dict[str, Settings] = {}
+    for name, entries in finals.items():
+        rows = [against(track, name, kind, rival) for kind, rival in entries.items()]
+        closest = min(rows, key=lambda row: row.get("times sooner", 0))
+        yield from (row | {"counts": row is closest} for row in rows)
+        runs[name] = closest["details"]["its run"]
+        if ours := closest["details"]["our run"]:
             runs[f"{OURS}, chasing {name}"] = ours
-            row |= {
-                "our loss": ours["loss"],
-                "our seconds": ours["seconds"],
-                "times sooner": rival["seconds"] / ours["seconds"],
-            }
-        else:
-            row["note"] = "we did not reach its loss"
-        trials = [trial for trial in track.trials if trial["rival"] == name]
-        yield row | {"details": {"its run": rival, "its trials": trials, "our run": ours}}
     draw(
         runs,
         track.folder / "race.png",

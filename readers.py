@@ -221,9 +221,10 @@ def json_values(stream: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
             if may_go_on and len(text) - at > MAX_RECORD:
                 raise _too_long(path, line) from None
             if ended or not may_go_on:
+                found = line + text.count("\n", at, error.pos)
                 raise InputError(
                     f"{path}, line {line}: the record that starts here is not valid JSON "
-                    f"({error.msg.removesuffix(' at')}); mend or remove it"
+                    f"({error.msg.removesuffix(' at')}, in line {found}); mend or remove it"
                 ) from None
             held = len(text) - at  # doubling keeps a long record linear
             more = stream.read(max(BLOCK, min(held, MAX_RECORD + 1 - held)))

@@ -168,9 +168,13 @@ def test_a_race_reports_both_rivals_draws_and_resumes(tmp_path, shard_folder, mo
     words = "race", "--train_data", shard_folder, "--output_dir", tmp_path, "--compile", "false"
     words += "--peer_tokens", 16_000, "--trial_tokens", 4000, "--trials", 2, "--valid_tokens", 2000
     rows = rows_of(tmp_path, *words)
-    assert [row["rival"] for row in rows] == [bench_race.PEER, bench_race.KBERT]
+    assert [row["rival"] for row in rows] == 2 * [bench_race.PEER] + 2 * [bench_race.KBERT]
+    assert [len(row["details"]["its trials"]) for row in rows] == [2, 0, 2, 0]
+    for pair in (rows[:2], rows[2:]):
+        closer, other = sorted(pair, key=lambda row: row["times sooner"])
+        assert closer["counts"] and not other["counts"]
     for row in rows:
-        assert row["our loss"] <= row["loss"] and len(row["details"]["its trials"]) == 2
+        assert row["our loss"] <= row["loss"]
         assert row["times sooner"] == row["its seconds"] / row["our seconds"]
     assert (tmp_path / "race.png").read_bytes().startswith(b"\x89PNG")
     monkeypatch.setattr(bench_race, "score", lambda *_, **__: pytest.fail("it trained again"))

@@ -121,3 +121,9 @@ def test_finding_files(tmp_path):
     assert find_files([f"{folder}/[bRt]*"]) == expected[:1]
     with pytest.raises(InputError, match="no data files at"):
         find_files([str(folder), f"{tmp_path}/*.bin"])
+
+
+def test_a_fault_deep_in_one_long_record_is_named_by_its_own_line(tmp_path):
+    (tmp_path / "a.json").write_text('\n{"data": [\n{"text": "a"},\n{"text": "b",}\n]}')
+    with pytest.raises(InputError, match=r"line 2: the record .* in line 4\)"):
+        list(read_documents(tmp_path / "a.json", ReadFlags()))

@@ -106,7 +106,9 @@ def test_ranks_and_accumulation_do_not_change_the_result(
 
 def test_a_run_continues_on_another_number_of_ranks(tmp_path, smoke, finished_run):
     run_main(train_mlm, *smoke, "--output_dir", tmp_path, "--exit_steps", 3)
-    launch("train_mlm.py", *smoke, "--output_dir", tmp_path, "--exit_steps", 7, ranks=2, torchrun=True)
+    launch(
+        "train_mlm.py", *smoke, "--output_dir", tmp_path, "--exit_steps", 7, ranks=2, torchrun=True
+    )
     run_main(train_mlm, *smoke, "--output_dir", tmp_path)
     assert_close(losses(tmp_path), losses(finished_run), atol=ROUNDING, rtol=0)
 
