@@ -177,7 +177,7 @@ class Racetrack:
     def remembered(self, what: list[Any], make: Callable[[], Any]) -> Any:
         """An interrupted race goes on where it was. Other data or hardware start afresh."""
         path, chip = self.folder / "runs.json", device_name(self.world.device).partition(",")[0]
-        key = json.dumps([what, self.corpus.digests, self.flags.valid_tokens, chip])
+        key = json.dumps([what, self.corpus.digests, self.flags.valid_tokens, chip], sort_keys=True)
 
         def known() -> dict[str, Any]:
             return read_json(path) if path.exists() else {}

@@ -181,6 +181,14 @@ def test_a_race_reports_both_rivals_draws_and_resumes(tmp_path, shard_folder, mo
     assert rows_of(tmp_path, *words) == rows
 
 
+def test_a_race_trains_equal_settings_once_whatever_their_order(tmp_path, shard_folder):
+    flags = bench_race.Race(train_data=[str(shard_folder)], output_dir=str(tmp_path))
+    track = bench_race.Racetrack(flags, CPU)
+    assert track.remembered([{"seed": 0, "num_steps": 9}], lambda: "first") == "first"
+    assert track.remembered([{"num_steps": 9, "seed": 0}], lambda: "second") == "first"
+    assert track.remembered([{"num_steps": 8, "seed": 0}], lambda: "third") == "third"
+
+
 def test_ul2_races_t5_under_one_scorer(tmp_path, corpus, shard_folder):
     ours = OursUl2({"preset": "cpu", "compile": False, "precision": "fp32"}, corpus, CPU)
     ours.step()
