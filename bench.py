@@ -18,14 +18,14 @@ from typing import Any
 
 import torch
 
-import bench_compare
-import bench_gpu
-import bench_race
-import bench_speed
-from checkpoint import write_json
-from errors import InputError, clean_exit
-from flags import HELP, Command, build
-from runtime import device_name, start_world
+from lmsprint.bench import compare as bench_compare
+from lmsprint.bench import gpu as bench_gpu
+from lmsprint.bench import race as bench_race
+from lmsprint.bench import speed as bench_speed
+from lmsprint.devices import device_name, start_world
+from lmsprint.errors import InputError, clean_exit
+from lmsprint.files import write_json
+from lmsprint.flags import HELP, Command, build
 
 COMMANDS: dict[str, tuple[Any, type]] = {
     "speed": (bench_speed, bench_speed.Speed),

@@ -15,26 +15,26 @@ from typing import Any, Literal
 
 import torch
 
-import hf
-from architecture import ModelConfig
-from checkpoint import checksum
 from data import Shape, epochs_of, load, plan_steps, seed_dropout, share
-from errors import InputError, clean_exit, say
-from examples import ExampleReader
-from finetune_start import default_rates, fit_head, inherited, lengths
-from flags import Command, build, refuse_together
-from folder import refuse_foreign
-from layers import Dropout
-from model import Batch, StepOptions
-from optim import FOR_TUNING, Optimizer, check_optimizer_flags
-from run import Run, TrainingFlags, default_preset
-from runtime import World, start_world
-from task_classify import Classify
-from task_qa import QuestionAnswering
-from task_seq2seq import Seq2Seq
-from tasks import Task, TaskFlags, digest
-from tokenizer import load_tokenizer
-from warmup import warm_up
+from lmsprint.devices import World, start_world
+from lmsprint.errors import InputError, clean_exit, say
+from lmsprint.flags import Command, build, refuse_together
+from lmsprint.hf import loading
+from lmsprint.tasks.base import Task, digest
+from lmsprint.tasks.classify import Classify
+from lmsprint.tasks.examples import ExampleReader
+from lmsprint.tasks.qa import QuestionAnswering
+from lmsprint.tasks.seq2seq import Seq2Seq
+from lmsprint.text.labelled import TaskFlags
+from lmsprint.tokenizer import load_tokenizer
+from lmsprint.training.checkpoint import checksum
+from lmsprint.training.finetune_start import default_rates, fit_head, inherited, lengths
+from lmsprint.training.folder import refuse_foreign
+from lmsprint.training.optimizer_flags import FOR_TUNING, check_optimizer_flags
+from lmsprint.training.run import Run, TrainingFlags, default_preset
+from lmsprint.training.warmup import warm_up
+from model import Batch, Dropout, ModelConfig, StepOptions
+from optim import Optimizer
 
 TaskName = Literal["classify", "qa", "seq2seq", "gpt", "instruction"]
 Metric = Literal["accuracy", "f1", "matthews", "exact", "rouge_l", "val_loss"]
@@ -152,7 +152,7 @@ def configure(words: Sequence[str]) -> Finetune:
         )
     if not flags.train_data and (flags.num_steps or not flags.valid_data):
         raise InputError("give --train_data, or --valid_data with --num_steps 0 to evaluate only")
-    config = hf.load_config(flags.base_model)
+    config = loading.load_config(flags.base_model)
     if config.is_decoder:
         raise InputError(f"{flags.base_model} is a decoder; give --task gpt or --task instruction")
     if bool(config.encoder_layers) != (flags.task == "seq2seq"):
@@ -228,7 +228,7 @@ def finetune(flags: Finetune, world: World) -> int:
     """Returns the exit status."""
     assert flags.base_model is not None
     refuse_foreign(flags.output_path, flags.overwrite_output_dir, flags.base_model)
-    model, tokenizer = hf.load_model(flags.base_model, needs_head=False)
+    model, tokenizer = loading.load_model(flags.base_model, needs_head=False)
     if flags.tokenizer:
         tokenizer.require_same(load_tokenizer(flags.tokenizer))
     task = TASKS[flags.task](flags, tokenizer, model.task)

@@ -15,17 +15,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from checkpoint import locked
-from errors import InputError, clean_exit
-from flags import Command, build, refuse_together, require_positive
-from labelled import LABELS_FILE, LabelledReader, write_labelled_shards
-from readers import ReadFlags, find_files
-from shards import MOVING_IN, SHARD_PATTERN, SHARD_TOKENS, open_shard
-from tables import TableFlags, find_tables
-from task_classify import choose_labels
-from tasks import TaskFlags
-from tokenizer import Tokenizer, load_tokenizer, train_bpe
-from tokenizing import sample_texts, write_shards
+from data import MOVING_IN, SHARD_PATTERN, SHARD_TOKENS, open_shard
+from lmsprint.errors import InputError, clean_exit
+from lmsprint.files import locked
+from lmsprint.flags import Command, build, refuse_together, require_positive
+from lmsprint.tasks.classify import choose_labels
+from lmsprint.text.labelled import LABELS_FILE, LabelledReader, TaskFlags, write_labelled_shards
+from lmsprint.text.readers import ReadFlags, find_files
+from lmsprint.text.tables import TableFlags, find_tables
+from lmsprint.text.to_shards import sample_texts, write_shards
+from lmsprint.tokenizer import Tokenizer, load_tokenizer, train_bpe
 
 
 @dataclass(frozen=True)

@@ -15,24 +15,23 @@ from typing import Any
 
 import torch
 
-import hf
-import mup_check
-import mup_fit
-import mup_sweep
-from architecture import NOT_FLAGS, ModelConfig
-from corpus import Corpus, load_corpus
 from data import BatchShape, Rows, epochs_of, load, plan_steps, seed_dropout, share
-from decoder_tokenizer import DecoderTokenizer
-from errors import InputError, clean_exit, say
-from families import FAMILIES
-from flags import Command, build, require_positive
-from layers import Dropout
-from model import Batch, StepOptions, Transformer
-from mu_scaling_flags import MuScalingFlags, from_mu_scaling
-from mup_tools import TOOLS, split_flags, tool_command
-from next_token import TextReader, documents_apart, perplexity, validation_rows
-from optim import Optimizer, for_trained_weights
-from pretraining import (
+from lmsprint.decoder_tokenizer import DecoderTokenizer
+from lmsprint.devices import World, start_world
+from lmsprint.errors import InputError, clean_exit, say
+from lmsprint.flags import Command, build, require_positive
+from lmsprint.hf import loading
+from lmsprint.hf.families import FAMILIES
+from lmsprint.mup import check as mup_check
+from lmsprint.mup import fit as mup_fit
+from lmsprint.mup import sweep as mup_sweep
+from lmsprint.mup.commands import TOOLS, split_flags, tool_command
+from lmsprint.tasks.next_token import TextReader, documents_apart, perplexity, validation_rows
+from lmsprint.tasks.validation import evaluate, validation_batches
+from lmsprint.text.corpus import Corpus, load_corpus
+from lmsprint.training.mu_scaling_flags import MuScalingFlags, from_mu_scaling
+from lmsprint.training.optimizer_flags import for_trained_weights
+from lmsprint.training.pretraining import (
     FOR_UL2,
     PretrainFlags,
     check_flags,
@@ -41,11 +40,16 @@ from pretraining import (
     report_unused,
     shortlists,
 )
-from run import Run, default_preset
-from runtime import World, start_world
-from trainer_flags import TRAINER_ALIASES, TRAINER_GROUPS, from_trainer, without_trainers_blanks
-from validation import evaluate, validation_batches
-from warmup import warm_up
+from lmsprint.training.run import Run, default_preset
+from lmsprint.training.trainer_flags import (
+    TRAINER_ALIASES,
+    TRAINER_GROUPS,
+    from_trainer,
+    without_trainers_blanks,
+)
+from lmsprint.training.warmup import warm_up
+from model import NOT_FLAGS, Batch, Dropout, ModelConfig, StepOptions, Transformer
+from optim import Optimizer
 
 
 @dataclass(frozen=True)
@@ -134,7 +138,7 @@ def settle(given: dict[str, Any]) -> tuple[Train, ModelConfig]:
     """The preset, overridden by what the user gave."""
     values = GPT2 | PRESETS[given["preset"]] | from_mu_scaling(given) | given
     if given.get("base_model"):
-        config = hf.load_config(given["base_model"])
+        config = loading.load_config(given["base_model"])
         if not config.is_decoder:
             raise InputError(f"this recipe needs a decoder, which {given['base_model']} is not")
         values |= for_trained_weights(config, given)

@@ -13,24 +13,35 @@ from typing import Any
 import numpy as np
 import torch
 
-import hf
-from architecture import NOT_FLAGS, ModelConfig
-from corpus import Corpus
 from data import RowReader, epochs_of, load, plan_steps, seed_dropout, share
-from denoisers import Control, Mixture, parse_denoisers, with_control_tokens
-from errors import InputError, clean_exit, say
-from flags import Command, build, refuse_together, require_positive
-from layers import Dropout
-from model import Batch, StepOptions, Transformer
-from optim import Optimizer, for_trained_weights, widened_under_mup
-from pairs import Pairs, PairShape
-from pretraining import PretrainFlags, check_flags, load_start, new_model, report_unused, shortlists
-from run import Run, default_preset
-from runtime import World, start_world
-from saved_datasets import named_split
-from trainer_flags import TRAINER_ALIASES, TRAINER_GROUPS, from_trainer, without_trainers_blanks
-from validation_ul2 import Validation
-from warmup import warm_up
+from lmsprint.devices import World, start_world
+from lmsprint.errors import InputError, clean_exit, say
+from lmsprint.flags import Command, build, refuse_together, require_positive
+from lmsprint.hf import loading
+from lmsprint.tasks.denoisers import Control, Mixture, parse_denoisers, with_control_tokens
+from lmsprint.tasks.pairs import Pairs, PairShape
+from lmsprint.tasks.validation_ul2 import Validation
+from lmsprint.text.corpus import Corpus
+from lmsprint.text.saved_datasets import named_split
+from lmsprint.training.optimizer_flags import for_trained_weights, widened_under_mup
+from lmsprint.training.pretraining import (
+    PretrainFlags,
+    check_flags,
+    load_start,
+    new_model,
+    report_unused,
+    shortlists,
+)
+from lmsprint.training.run import Run, default_preset
+from lmsprint.training.trainer_flags import (
+    TRAINER_ALIASES,
+    TRAINER_GROUPS,
+    from_trainer,
+    without_trainers_blanks,
+)
+from lmsprint.training.warmup import warm_up
+from model import NOT_FLAGS, Batch, Dropout, ModelConfig, StepOptions, Transformer
+from optim import Optimizer
 
 SAMPLED_TOKENS = 2**19  # whose examples give the batches' sizes and the targets' frequencies
 
@@ -127,7 +138,7 @@ def configure(words: Sequence[str]) -> tuple[Train, ModelConfig]:
             values[data] = (named_split(folder, given.get(name, getattr(Train, name)), name),)
     config = build(ModelConfig, values | {"causal": True})
     if given.get("base_model"):
-        config = hf.load_config(given["base_model"])
+        config = loading.load_config(given["base_model"])
         values |= for_trained_weights(config, given)
     if not config.encoder_layers:
         raise InputError(

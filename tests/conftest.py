@@ -18,8 +18,8 @@ from stand_in_hub import StandInHub  # noqa: E402
 
 import prepare  # noqa: E402
 import train_mlm  # noqa: E402
-from errors import InputError  # noqa: E402
-from tokenizer import load_tokenizer  # noqa: E402
+from lmsprint.errors import InputError  # noqa: E402
+from lmsprint.tokenizer import load_tokenizer  # noqa: E402
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ import threading
 import torch._dynamo  # noqa: F401  (imported once, and not by each fork)
 import transformers
 
-from errors import clean_exit
+from lmsprint.errors import clean_exit
 
 fault, name, *words = sys.argv[1:]
 script, rng = importlib.import_module(name), random.Random(0)

@@ -13,8 +13,8 @@ import torch.utils._triton
 from helpers import allowed_pairs, bounds, dense_attention, with_grads
 
 import ops
-import warmup
-from architecture import ModelConfig
+from lmsprint.training import warmup
+from model import ModelConfig
 
 torch._inductor.config.cpu_backend = "triton"
 torch._inductor.config.force_disable_caches = True

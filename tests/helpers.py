@@ -12,11 +12,10 @@ import torch
 from safetensors.torch import load_file
 
 import predict
-from architecture import ModelConfig
 from data import BatchShape, Rows
-from errors import clean_exit
-from model import Transformer
-from runtime import World
+from lmsprint.devices import World
+from lmsprint.errors import clean_exit
+from model import ModelConfig, Transformer
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"

@@ -2,7 +2,7 @@
 
 import torch
 
-from decoder_tokenizer import DecoderTokenizer
+from lmsprint.decoder_tokenizer import DecoderTokenizer
 
 SIZES = dict(num_hidden_layers=3, hidden_size=32, num_attention_heads=4)
 GATED = dict(SIZES, intermediate_size=44, num_key_value_heads=2)

@@ -4,7 +4,7 @@ import json
 import sys
 
 import finetune_decoder
-from runtime import start_world
+from lmsprint.devices import start_world
 
 with start_world() as world:
     for words in json.loads(sys.argv[1]):

@@ -6,8 +6,8 @@ from helpers import CPU, as_batches, random_model, random_rows
 from torch.testing import assert_close
 
 from data import share
+from lmsprint.devices import start_world
 from optim import OptimFlags, Optimizer
-from runtime import start_world
 
 issued, unawaited = [], set()
 

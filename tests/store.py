@@ -26,15 +26,15 @@ from helpers import (
 import bench
 import finetune
 import finetune_decoder
-import mup_check
-import mup_fit
-import mup_sweep
 import predict
 import prepare
 import train_mlm
 import train_mup
 import train_ul2
-from flags import Command
+from lmsprint.flags import Command
+from lmsprint.mup import check as mup_check
+from lmsprint.mup import fit as mup_fit
+from lmsprint.mup import sweep as mup_sweep
 
 STORED = Path(__file__).parent / "stored"
 RELEASE = "0.1"

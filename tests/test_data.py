@@ -10,17 +10,18 @@ from data import (
     RowReader,
     Shortlists,
     StepFlags,
+    TokenStream,
     capacities,
     noise,
+    open_shard,
     pack,
     plan_steps,
     prefetch,
     share,
     shuffled,
 )
+from lmsprint.devices import World
 from ops import linear_cross_entropy, sampled_cross_entropy
-from runtime import World
-from shards import TokenStream, open_shard
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 16, 17, 1000, 4097])

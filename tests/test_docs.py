@@ -18,16 +18,16 @@ from store import current_commands
 
 import finetune
 import finetune_decoder
-import finetune_start
-import hf
 import predict
 import prepare
 import train_mlm
 import train_mup
 import train_ul2
-from architecture import ModelConfig
-from flags import comments
-from megatron_flags import SizeFlags, architecture
+from lmsprint.decoders.megatron_flags import SizeFlags, architecture
+from lmsprint.flags import comments
+from lmsprint.hf import loading
+from lmsprint.training import finetune_start
+from model import ModelConfig
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "records/README.md"]
 
@@ -46,10 +46,10 @@ def pretended_config(name):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere_and_training_commands_parse(page, monkeypatch):
-    monkeypatch.setattr(hf, "load_config", pretended_config)
+    monkeypatch.setattr(loading, "load_config", pretended_config)
     monkeypatch.setenv("WORLD_SIZE", "8")
     monkeypatch.setattr(finetune_start, "growth", lambda *_: {})
-    monkeypatch.setattr(hf, "load_task", lambda name: None)
+    monkeypatch.setattr(loading, "load_task", lambda name: None)
     for target in re.findall(r"\]\(([^)#]+)[^)]*\)", page.read_text()):
         assert (page.parent / target).exists(), target
     for script in (train_mlm, train_ul2, train_mup, finetune):

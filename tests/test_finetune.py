@@ -22,7 +22,7 @@ from torch.testing import assert_close
 
 import finetune
 import predict
-from task_classify import Classify
+from lmsprint.tasks.classify import Classify
 
 
 @pytest.fixture(scope="module")

@@ -22,8 +22,8 @@ from released import in_transformers, save_decoder
 
 import finetune
 import finetune_decoder
-from decoder_tokenizer import load_decoder_tokenizer
-from sharded_adamw import AdamFlags
+from lmsprint.decoder_tokenizer import load_decoder_tokenizer
+from lmsprint.decoders.sharded_adamw import AdamFlags
 
 
 @pytest.fixture(scope="module")

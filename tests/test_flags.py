@@ -6,7 +6,7 @@ from helpers import refusal
 import train_mlm
 import train_mup
 import train_ul2
-from errors import InputError
+from lmsprint.errors import InputError
 from train_mlm import configure
 
 

@@ -8,14 +8,12 @@ import transformers
 from helpers import random_model
 from torch.testing import assert_close
 
-from architecture import ModelConfig
-from denoisers import Control, with_control_tokens
-from generation import Sampling, generate
-from layers import Context
-from model import StepOptions, Transformer, router_loss
-from pairs import Pairs, PairShape
+from lmsprint.tasks.denoisers import Control, with_control_tokens
+from lmsprint.tasks.generation import Sampling, generate
+from lmsprint.tasks.pairs import Pairs, PairShape
+from lmsprint.training.warmup import check_experts
+from model import Context, ModelConfig, StepOptions, Transformer, router_loss
 from train_ul2 import ROT5
-from warmup import check_experts
 
 PAIRED = dict(causal=True, encoder_layers=2)
 VARIED = dict(

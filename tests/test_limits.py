@@ -14,14 +14,14 @@ from helpers import ROOT, write_shard
 
 import finetune
 import finetune_decoder
-import readers
 import train_mlm
 import train_mup
 import train_ul2
-from errors import InputError
-from readers import ReadFlags, read_documents
-from shards import TokenStream, open_shard
-from tables import MAX_COLUMNS, TableFlags, read_table
+from data import TokenStream, open_shard
+from lmsprint.errors import InputError
+from lmsprint.text import readers
+from lmsprint.text.readers import ReadFlags, read_documents
+from lmsprint.text.tables import MAX_COLUMNS, TableFlags, read_table
 
 READ_ALL = """
 import sys

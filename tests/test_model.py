@@ -7,8 +7,7 @@ from helpers import as_batches, random_model, random_rows
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from architecture import ModelConfig
-from model import StepOptions, Transformer, unpadded_batch
+from model import ModelConfig, StepOptions, Transformer, unpadded_batch
 from train_mlm import configure
 
 MIXING = dict(

@@ -7,9 +7,9 @@ import tokenizers
 from helpers import documents, refusal, reviews, run_main, write_jsonl
 
 import prepare
-import tokenizing
-from readers import ReadFlags
-from tokenizer import load_tokenizer
+from lmsprint.text import to_shards
+from lmsprint.text.readers import ReadFlags
+from lmsprint.tokenizer import load_tokenizer
 
 
 def stored_tokens(folder, dtype="<u2"):
@@ -24,7 +24,7 @@ def stored_tokens(folder, dtype="<u2"):
 
 @pytest.mark.parametrize("workers", [1, 3])
 def test_shards_hold_the_documents_in_order(tmp_path, shard_folder, capsys, monkeypatch, workers):
-    monkeypatch.setattr(tokenizing, "JOB_CHARACTERS", 200)
+    monkeypatch.setattr(to_shards, "JOB_CHARACTERS", 200)
     texts = [*documents(60), "a", "[CLS] quoted [MASK]"]
     files = (
         write_jsonl(tmp_path / "a.jsonl", ["", *texts[:30], " \n"]),
@@ -83,9 +83,9 @@ def test_a_poor_fit_is_reported_and_a_trained_bpe_cures_it(tmp_path, shard_folde
 
 
 def test_the_sample_for_a_bpe_is_bounded_and_spread(tmp_path, monkeypatch):
-    monkeypatch.setattr(tokenizing, "BPE_SAMPLE_CHARACTERS", 10_000)
+    monkeypatch.setattr(to_shards, "BPE_SAMPLE_CHARACTERS", 10_000)
     files = [write_jsonl(tmp_path / f"{letter}.jsonl", [letter * 1000] * 100) for letter in "ab"]
-    assert "".join(tokenizing.sample_texts(files, ReadFlags())) == "a" * 5000 + "b" * 5000
+    assert "".join(to_shards.sample_texts(files, ReadFlags())) == "a" * 5000 + "b" * 5000
 
 
 def test_old_shards_are_replaced_only_on_request_and_on_success(tmp_path, shard_folder, capsys):

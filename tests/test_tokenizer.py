@@ -8,9 +8,9 @@ import tokenizers
 from helpers import SHARED, documents, needs_shared
 from tokenizers import models, normalizers, pre_tokenizers
 
-import tokenizer as tokenizer_module
-from errors import InputError
-from tokenizer import Tokenizer, load_tokenizer
+from lmsprint import tokenizer as tokenizer_module
+from lmsprint.errors import InputError
+from lmsprint.tokenizer import Tokenizer, load_tokenizer
 
 QUOTES = "It quotes <|endoftext|>, [MASK], [CLS] [SEP]</s> and <extra_id_0>."
 SNIPPETS = [

@@ -17,13 +17,12 @@ from helpers import (
 )
 from released import in_transformers
 
-import checkpoint
-import exports
 import train_mlm
 import train_mup
 import train_ul2
-from architecture import ModelConfig
-from model import Transformer
+from lmsprint.hf import exports
+from lmsprint.training import checkpoint
+from model import ModelConfig, Transformer
 from optim import OptimFlags, Optimizer, rate_and_decay, rate_factor
 
 

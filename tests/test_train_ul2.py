@@ -28,14 +28,14 @@ from torch.testing import assert_close
 import finetune
 import train_mlm
 import train_ul2
-from corpus import DataFlags, load_corpus
 from data import to_device
-from denoisers import Control, with_control_tokens
-from generation import as_text
+from lmsprint.tasks.denoisers import Control, with_control_tokens
+from lmsprint.tasks.generation import as_text
+from lmsprint.tasks.seq2seq import rouge_l
+from lmsprint.text.corpus import DataFlags, load_corpus
+from lmsprint.tokenizer import Tokenizer
 from model import Transformer
 from optim import rate_factor
-from task_seq2seq import rouge_l
-from tokenizer import Tokenizer
 
 EXPERTS = "--num_experts", 3, "--aux_loss", "--kv_heads", 1
 

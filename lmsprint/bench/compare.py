@@ -1,0 +1,190 @@
+"""Is B a real gain over A? Each is a quoted command, or a folder or glob of finished runs.
+
+    python bench.py compare "python train_mlm.py" "python train_mlm.py --lr_hidden 0.02"
+    python bench.py compare runs/before runs/after
+
+The verdict is on validation loss, by Welch's t-test at p < 0.01. Time stands beside it.
+"""
+
+import glob
+import json
+import math
+import os
+import shlex
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lmsprint.errors import InputError, RunError, say
+from lmsprint.files import read_json
+from lmsprint.flags import require_positive
+from lmsprint.t_distribution import t_quantile, t_tail
+from lmsprint.training.folder import SOURCE_CHANGED
+
+ALPHA = 0.01
+POWER = 0.8
+MUST_MATCH = [
+    "the training data",
+    "the validation data",
+    "the tokenizer",
+    "--valid_tokens",
+    "--valid_length",
+    "--valid_tails",
+    "hardware",
+]
+
+
+@dataclass(frozen=True)
+class Compare:
+    sides: tuple[str, ...] = ()  # A and B
+    seeds: int = 3  # runs of each command
+    smallest_gain: float = 0.02  # the least difference in loss that is worth more seeds
+    output_dir: str | None = None  # for the commands' runs; name it again to add seeds
+
+    def __post_init__(self) -> None:
+        require_positive(self, "smallest_gain")
+        if len(self.sides) != 2:
+            raise InputError(
+                'usage: python bench.py compare "COMMAND A" "COMMAND B", or two folders'
+            )
+        if self.seeds < 2:
+            raise InputError("--seeds must be at least 2, to tell a gain from noise")
+
+
+def welch(a: Sequence[float], b: Sequence[float]) -> tuple[float, float, float]:
+    """B's mean minus A's, the half-width of its 99% interval, and the p-value."""
+    difference = statistics.fmean(b) - statistics.fmean(a)
+    parts = [statistics.variance(side) / len(side) for side in (a, b)]
+    if sum(parts) == 0:
+        return difference, 0.0, float(difference == 0)
+    freedom = sum(parts) ** 2 / (parts[0] ** 2 / (len(a) - 1) + parts[1] ** 2 / (len(b) - 1))
+    error = math.sqrt(sum(parts))
+    return difference, error * t_quantile(ALPHA, freedom), t_tail(difference / error, freedom)
+
+
+def seeds_needed(a: Sequence[float], b: Sequence[float], difference: float) -> int:
+    """On each side, to detect that difference four times in five, at the spread seen so far."""
+    variance = statistics.variance(a) + statistics.variance(b)
+    seeds = max(2, math.floor(variance * (3.4 / difference) ** 2))  # the normal limit, from below
+    while True:
+        reach = t_quantile(ALPHA, 2 * seeds - 2) + t_quantile(2 * (1 - POWER), 2 * seeds - 2)
+        if reach * math.sqrt(variance / seeds) <= difference:
+            return seeds
+        seeds = max(seeds + 1, math.floor(1.01 * seeds))
+
+
+def finished_runs(side: str) -> list[Path]:
+    places = [side] if os.path.exists(side) else sorted(glob.glob(side))
+    patterns = "result.json", "*/result.json"
+    return [
+        result.parent
+        for place in places
+        for p in patterns
+        for result in sorted(Path(place).glob(p))
+    ]
+
+
+def as_command(side: str) -> list[str]:
+    try:
+        words = shlex.split(side)
+    except ValueError as error:
+        raise InputError(f"cannot read the command {side!r}: {error}") from None
+    if words and words[0].endswith(".py"):
+        words.insert(0, sys.executable)
+    if not words or not shutil.which(words[0]):
+        raise InputError(f"{side!r} is neither a command nor a folder of finished runs")
+    if {word.partition("=")[0].replace("train.", "") for word in words} & {
+        "--seed",
+        "--output_dir",
+    }:
+        raise InputError(f"compare sets --seed and --output_dir itself; take them out of {side!r}")
+    return words
+
+
+def collect(flags: Compare) -> list[list[Path]]:
+    """Each side's run folders. Commands take turns, so that both meet the same machine."""
+    folders = [finished_runs(side) for side in flags.sides]
+    commands = {i: as_command(side) for i, side in enumerate(flags.sides) if not folders[i]}
+    home = Path(flags.output_dir or time.strftime("runs/compare-%Y%m%d-%H%M%S")).expanduser()
+    for seed in range(flags.seeds):
+        for i, words in commands.items():
+            folder = home / "AB"[i] / f"seed_{seed}"
+            say(f"running {'AB'[i]} with seed {seed} into {folder}")
+            command = [*words, "--seed", str(seed), "--output_dir", str(folder)]
+            done = subprocess.run(command, capture_output=True, text=True, check=False)
+            if done.returncode or not (folder / "result.json").exists():
+                failure = InputError if done.returncode == 2 else RunError
+                raise failure(
+                    f"{shlex.join(command)} did not finish:\n{done.stderr[-2000:].strip()}"
+                )
+            if SOURCE_CHANGED in done.stderr:
+                raise InputError(f"{folder} was run with other code; choose another --output_dir")
+            folders[i].append(folder)
+    return folders
+
+
+def read_run(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = read_json(folder / "run.json")
+        run = manifest["identity"] | read_json(folder / "result.json")
+        run["recipe"] = json.dumps(
+            [manifest["identity"] | {"--seed": None}, manifest.get("source")]
+        )
+        if "the published corpus" in run:  # a shorter run downloads fewer of its shards
+            run["the training data"] = run["the published corpus"]
+        return run | {name: float(run[name]) for name in ("val_loss", "train_seconds")}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{folder} is not a whole run ({error!r})") from None
+
+
+def compare(flags: Compare) -> Iterator[dict[str, Any]]:
+    sides = [[read_run(folder) for folder in folders] for folders in collect(flags)]
+    for given, runs in zip(flags.sides, sides, strict=True):
+        seeds = [run.get("--seed") for run in runs]
+        if len(set(seeds)) < max(2, len(seeds)):
+            raise InputError(
+                f"{given} has runs with the seeds {seeds}; it needs two or more, all different"
+            )
+        if len({run["recipe"] for run in runs}) > 1:
+            raise InputError(
+                f"the runs of {given} differ in settings or code, not only in the seed"
+            )
+    (a, b), times = (
+        [[run[name] for run in runs] for runs in sides] for name in ("val_loss", "train_seconds")
+    )
+    for name, losses, seconds in zip("AB", (a, b), times, strict=True):
+        yield {
+            "side": name,
+            "seeds": len(losses),
+            "loss": statistics.fmean(losses),
+            "its deviation": statistics.stdev(losses),
+            "seconds": statistics.fmean(seconds),
+            "their deviation": statistics.stdev(seconds),
+        }
+    difference, margin, p = welch(a, b)
+    verdict, more = f"{'B' if difference < 0 else 'A'} is better", 0
+    if p >= ALPHA:
+        needed = seeds_needed(a, b, max(abs(difference), flags.smallest_gain))
+        verdict, more = "equal within noise", max(0, needed - min(len(a), len(b)))
+    if differing := [
+        name
+        for name in MUST_MATCH
+        if len({str(run.get(name)) for runs in sides for run in runs}) > 1
+    ]:
+        verdict = f"void: the runs differ in {', '.join(differing)}"
+    yield {
+        "verdict": verdict,
+        "loss, B - A": difference,
+        "99% interval": [difference - margin, difference + margin],
+        "p": p,
+        "more seeds needed": more,
+        "time, B / A": statistics.fmean(times[1]) / statistics.fmean(times[0])
+        if all(times[0])
+        else None,
+    }

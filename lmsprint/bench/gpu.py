@@ -1,0 +1,334 @@
+"""Check and time everything that only a GPU can run, with no network, within --minutes.
+
+    python bench.py gpu --json gpu.json
+    torchrun --nproc_per_node=8 -- bench.py gpu --json gpu.json     # also checks NCCL
+
+A stage that fails is reported, and the rest go on. `--preset smoke` rehearses it on a CPU.
+"""
+
+import json
+import os
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import tokenizers
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import ops
+import train_mlm
+from data import SHARD_PATTERN, ShardWriter, TokenStream, open_shard
+from lmsprint.bench.classify import classify_speed, random_modernbert
+from lmsprint.bench.contestants import (
+    Ours,
+    Peer,
+    fastest_peer,
+    interleaved,
+    peak_bytes,
+    peer_of_same_shape,
+    seconds,
+)
+from lmsprint.bench.contestants_gpt import OursGpt, fastest_gpt2
+from lmsprint.bench.contestants_ul2 import OursUl2, t5_of_same_size
+from lmsprint.bench.instruction import instruction_speed, random_llama
+from lmsprint.bench.speed import side_by_side
+from lmsprint.devices import World, has_fast_bf16, peak_flops, process_seconds
+from lmsprint.errors import InputError, say
+from lmsprint.tasks.examples import Example
+from lmsprint.text.corpus import Corpus
+from lmsprint.tokenizer import Tokenizer
+from lmsprint.training.warmup import TOLERANCE, relative_error
+from model import TaskHead
+from optim import orthogonalise
+
+Results = Iterator[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    preset: Literal["gpu", "smoke"] = "gpu"  # the model whose step is measured
+    minutes: float = 9.0  # stop here, with the results so far
+
+
+def synthetic_corpus(folder: Path, vocab: int) -> Corpus:
+    """Zipf's frequencies, in documents whose lengths are log-normal around 600 tokens."""
+    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(vocab)}, "w0")
+    inner = tokenizers.Tokenizer(words)
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer, rng = Tokenizer(inner, "synthetic"), np.random.default_rng(0)
+    tokens = (vocab ** rng.random(80 * vocab)).astype(np.int64) % vocab
+    starts = rng.lognormal(6.4, 1, len(tokens) // 100).cumsum().astype(np.int64)
+    tokens[starts[starts < len(tokens)]] = tokenizer.opener
+    writer = ShardWriter(folder, tokenizer)
+    writer.write(tokens)
+    writer.close()
+    stream = TokenStream([open_shard(path) for path in folder.glob(SHARD_PATTERN)], tokenizer.size)
+    return Corpus(tokenizer, stream, stream, "synthetic tokens", {})
+
+
+def with_grads(function: Callable[..., Tensor], *inputs: Tensor) -> list[Tensor]:
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    out = function(*leaves)
+    upstream = torch.arange(out.numel(), device=out.device).view(out.shape) % 7 - 2.5
+    return [out, *torch.autograd.grad(out, leaves, upstream.to(out.dtype))]
+
+
+class Stages:
+    def __init__(self, flags: Gpu, world: World, folder: Path):
+        self.flags, self.world, self.on_gpu = flags, world, world.device.type == "cuda"
+        self.config = train_mlm.configure(["--preset", flags.preset])[1]
+        self.corpus = synthetic_corpus(folder, 50_257 if flags.preset == "gpu" else 250)
+        self.dtype = (
+            torch.bfloat16 if self.on_gpu and has_fast_bf16(world.device) else torch.float32
+        )
+        self.repeats = 10 if self.on_gpu else 1
+        self.compile = partial(
+            torch.compile, dynamic=False, backend="inductor" if self.on_gpu else "eager"
+        )
+        self.ours: Ours | None = None
+        self.folder = folder
+
+    def randn(self, *shape: int) -> Tensor:
+        return torch.randn(shape, device=self.world.device)
+
+    def checked(self, name: str, ours: list[Tensor], exact: list[Tensor]) -> dict[str, Any]:
+        error = relative_error(ours, exact)
+        return {
+            "check": name,
+            "error against float64": error,
+            "passed": error <= TOLERANCE[self.dtype],
+        }
+
+    def timed(
+        self, name: str, ours: Callable[[], object], twin: Callable[[], object]
+    ) -> dict[str, Any]:
+        times = interleaved({0: ours, 1: twin}, self.world, 3, self.repeats)  # the first compiles
+        own, other = min(times[0]), min(times[1])
+        return {
+            "kernel": name,
+            "ms": 1e3 * own,
+            "compiled twin, ms": 1e3 * other,
+            "times as fast": other / own,
+        }
+
+    def loss_kernel(self) -> Results:
+        rows = 8192 if self.on_gpu else 16
+        vocab = self.corpus.tokenizer.padded_size
+        width = self.config.model_dim
+        inputs = (
+            self.randn(rows, width).to(self.dtype),
+            self.randn(vocab, width) * 3 / width**0.5,
+            self.randn(vocab),
+        )
+        labels = torch.randint(vocab, (rows,), device=self.world.device)
+        weights = self.randn(rows).relu()
+
+        def exact(*operands: Tensor) -> Tensor:
+            logits = 15 * torch.tanh(F.linear(*operands) / 15)
+            return F.cross_entropy(logits, labels, reduction="none") @ weights.double()
+
+        def loss(hidden: Tensor, head: Tensor, bias: Tensor, kernels: bool) -> Tensor:
+            return ops.linear_cross_entropy(hidden, head, bias, labels, weights, 15.0, kernels)
+
+        fused, twin = partial(loss, kernels=True), self.compile(partial(loss, kernels=False))
+        yield self.checked(
+            "loss kernel",
+            with_grads(fused, *inputs),
+            with_grads(exact, *(x.double() for x in inputs)),
+        )
+        yield self.timed(
+            "loss", lambda: with_grads(fused, *inputs), lambda: with_grads(twin, *inputs)
+        )
+
+    def muon_kernel(self) -> Results:
+        x = self.randn(
+            self.config.num_layers, self.config.model_dim, self.config.intermediate_dim
+        ).to(self.dtype)
+        fused = partial(orthogonalise, x, ops.gram_triton)
+        twin = partial(self.compile(orthogonalise), x)
+        yield self.checked("Muon's kernel", [fused()], [orthogonalise(x.double())])
+        yield self.timed("orthogonalisation", fused, twin)
+
+    def attention(self) -> Results:
+        attend, kind = self.compile(ops.attend), "flex attention" if self.on_gpu else "blocked SDPA"
+        for length in (1025, 127):  # ragged last blocks
+            index = torch.arange(length, device=self.world.device, dtype=torch.int32)
+            bounds = index.new_tensor([0, 5, 100, 109, length])
+            document = torch.bucketize(index, bounds, right=True)
+            qkv = self.randn(3, length, self.config.num_attention_heads, self.config.head_dim).to(
+                self.dtype
+            )
+            for window in (4, 400):
+                layout = ops.make_layout(
+                    bounds[document - 1], bounds[document], window, flex=self.on_gpu
+                )
+                allowed = (document[:, None] == document) & (
+                    (index[:, None] - index).abs() < window
+                )
+
+                def exact(*qkv: Tensor, allowed: Tensor = allowed) -> Tensor:
+                    q, k, v = (x.transpose(0, 1) for x in qkv)
+                    return F.scaled_dot_product_attention(q, k, v, allowed).transpose(0, 1)
+
+                name = f"{kind}, length {length}, window {window}"
+                yield self.checked(
+                    name,
+                    with_grads(partial(attend, layout=layout), *qkv),
+                    with_grads(exact, *qkv.double()),
+                )
+
+    def step(self) -> Results:
+        # A constant mask rate needs one compilation where the preset's schedule needs three.
+        rate = train_mlm.configure(["--preset", self.flags.preset])[0].mask_prob
+        settings = {
+            "preset": self.flags.preset,
+            "num_steps": 1000,
+            "window_start": None,
+            "mask_prob_end": rate,
+        }
+        self.ours = ours = Ours(settings, self.corpus, self.world)
+        memory = peak_bytes(ours, self.world)
+        speed = ours.flags.batch_size / seconds(ours.step, self.world, self.repeats)
+        peak = peak_flops(self.world.device)
+        yield {
+            "ranks": self.world.size,
+            "tokens/s": speed,
+            "GFLOP a token": ours.flops_per_token() / 1e9,
+            "MFU": peak and speed * ours.flops_per_token() / (peak * self.world.size),
+            "peak MiB": memory / 2**20,
+            "path": ours.path,
+        }
+        sums = [bucket.weights.double().sum().item() for bucket in ours.optimizer.buckets]
+        same = all(other == sums for other in self.world.gather(sums))  # false for a NaN
+        yield {
+            "check": "weights are finite, and equal on all ranks",
+            "passed": same and bool(np.isfinite(sums).all()),
+        }
+
+    def profile(self) -> Results:
+        assert self.ours is not None, "the step did not run"
+        with torch.profiler.profile() as profile:
+            seconds(self.ours.step, self.world)
+        kind = "CUDA" if self.on_gpu else "CPU"
+        times = {
+            event.key: event.self_device_time_total if self.on_gpu else event.self_cpu_time_total
+            for event in profile.key_averages()
+            if event.device_type.name == kind and not event.is_user_annotation
+        }
+        for name in sorted(times, key=times.__getitem__, reverse=True)[:12]:
+            yield {
+                "profile": name[:70],
+                "ms": times[name] / 1e3,
+                "share": times[name] / sum(times.values()),
+            }
+
+    def classifier(self) -> Results:
+        """ModernBERT-base's width, with few layers to compile. Lengths are about MNLI's."""
+        tokenizer, rng = self.corpus.tokenizer, np.random.default_rng(0)
+        examples = [
+            Example(tokenizer.frame(rng.choice(tokenizer.ordinary_ids, length)), length % 3)
+            for length in rng.lognormal(3.5, 0.45, 4000).astype(int).tolist()
+        ]
+        model = random_modernbert(tokenizer, 3, self.config.model_dim)
+        head = TaskHead("classify", 512, ("0", "1", "2"))
+        precision = "bf16" if self.dtype == torch.bfloat16 else "fp32"
+        yield from classify_speed(model, tokenizer, head, examples, precision, 3, self.world)
+
+    def ul2(self) -> Results:
+        """Two layers a side, for a short compilation. Warm-up checks what experts and grouped
+        heads add, and the path says whether those checks passed."""
+        settings = {
+            "preset": self.flags.preset,
+            "num_layers": 2,
+            "kv_heads": 2,
+            "num_experts": 4,
+            "aux_loss": True,
+            "num_steps": 1000,
+        }
+        ours = OursUl2(settings, self.corpus, self.world)
+        for row in side_by_side(ours, t5_of_same_size(ours), self.world, 3, 1):
+            yield {"recipe": "ul2, top-1 of 4 experts"} | row
+
+    def gpt(self) -> Results:
+        ours = OursGpt({"preset": self.flags.preset, "num_layers": 2}, self.corpus, self.world)
+        for row in side_by_side(ours, fastest_gpt2(ours, False), self.world, 3, 1):
+            yield {"recipe": "gpt, 2 layers"} | row
+
+    def instruction(self) -> Results:
+        """A small Llama on one device. Lengths are about Dolly's."""
+        rng, path = np.random.default_rng(0), self.folder / "chats.jsonl"
+        lengths = rng.lognormal(4 if self.on_gpu else 2, 1, (2000 if self.on_gpu else 100, 2))
+        records = [{"input": "w1 " * a, "output": "w2 " * (b + 1)} for a, b in lengths.astype(int)]
+        path.write_text("".join(json.dumps(record) + "\n" for record in records))
+        base = random_llama(self.folder / "llama", self.corpus.tokenizer, 4, self.config.model_dim)
+        precision = "bf16" if self.dtype == torch.bfloat16 else "fp32"
+        yield from instruction_speed(base, [str(path)], precision, 3, self.world)
+
+    def peer(self) -> Results:
+        """Uncompiled first, so that there is a figure if its compilation runs out of time."""
+        assert self.ours is not None, "the step did not run"
+        settings = peer_of_same_shape(self.ours)
+        for compiled in (False, True) if self.on_gpu else (False,):
+            peer = None
+            try:
+                peer = self.enter_peer(settings, compiled)
+            except torch.OutOfMemoryError:
+                say("the peer ran out of memory; halving its micro-batch")
+                settings["grad_accum_per_device"] *= 2
+            peer = peer or self.enter_peer(settings, compiled)
+            settings = vars(peer.settings).copy()
+            yield from side_by_side(self.ours, peer, self.world, 3, 1)
+            yield {}  # ends the table
+
+    def enter_peer(self, settings: dict[str, Any], compiled: bool) -> Peer:
+        if compiled:
+            return Peer(settings | {"compile": True}, self.corpus, self.world)
+        return fastest_peer(settings, [settings["precision"]], False, self.corpus, self.world, 2)
+
+
+def _out_of_time() -> None:
+    say("out of time; the results so far are written")
+    os._exit(1)  # a compilation cannot be interrupted any other way
+
+
+def gpu(flags: Gpu, world: World) -> Results:
+    if world.device.type != "cuda" and (flags.preset, os.environ.get("TRITON_INTERPRET")) != (
+        "smoke",
+        "1",
+    ):
+        raise InputError(
+            "found no GPU. To rehearse: TRITON_INTERPRET=1 python bench.py gpu --preset smoke"
+        )
+    deadline = threading.Timer(60 * flags.minutes - process_seconds() - 5, _out_of_time)
+    deadline.daemon = True
+    deadline.start()
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as folder:
+        stages = Stages(flags, world, Path(folder))
+        for stage in (
+            stages.loss_kernel,
+            stages.muon_kernel,
+            stages.attention,
+            stages.step,
+            stages.profile,
+            stages.classifier,
+            stages.ul2,
+            stages.peer,
+            stages.gpt,
+            stages.instruction,
+        ):
+            try:
+                yield from stage()
+                yield {}
+            except Exception as error:
+                say(traceback.format_exc())
+                yield {"check": stage.__name__, "passed": False, "error": repr(error)[:300]}
+    deadline.cancel()

@@ -1,0 +1,127 @@
+"""The parts of `bench.py speed` that measure the way from files to batches."""
+
+import itertools
+import multiprocessing
+import resource
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import train_mlm
+from data import SHARD_PATTERN, RowReader, TokenStream, open_shard
+from lmsprint.bench.contestants import interleaved, median_and_range, seconds
+from lmsprint.devices import World
+from lmsprint.errors import InputError
+from lmsprint.text.corpus import Corpus, DataFlags
+from lmsprint.text.readers import ReadFlags, find_files, read_documents, suffix
+from lmsprint.text.to_shards import write_shards
+from lmsprint.tokenizer import load_tokenizer
+
+PREPARE_BYTES = 2**25  # of input files, as they lie on disk
+
+
+def raw_files(flags: DataFlags) -> list[Path]:
+    files = [path for path in find_files(flags.train_data) if suffix(path) != ".bin"]
+    sizes = itertools.accumulate(path.stat().st_size for path in files)
+    files = [path for path, size in zip(files, sizes, strict=True) if size <= PREPARE_BYTES]
+    if not files:
+        raise InputError("it needs raw files of at most 32 MiB as --train_data")
+    return files
+
+
+def loader(flags: DataFlags, corpus: Corpus, world: World, rounds: int) -> Iterator[dict[str, Any]]:
+    """Shuffling, reading, masking and packing the gpu preset's steps, in one thread."""
+    preset, config = train_mlm.configure(["--preset", "gpu"])
+    objective = train_mlm.Objective(preset, config, corpus)
+    plan, shape = itertools.cycle(objective.plan), objective.shape(32)
+
+    def one_step() -> None:
+        shape.batches(objective.rows(next(plan), 0.0))
+
+    speeds = [preset.batch_size / seconds(one_step, world, 10) for _ in range(rounds)]
+    yield {"part": "loader", "tokens/s": median_and_range(speeds)}
+
+
+def prepare(
+    flags: DataFlags, corpus: Corpus, world: World, rounds: int
+) -> Iterator[dict[str, Any]]:
+    """Ours goes from files to shards on disk. `tokenizers` only encodes text that is in memory."""
+    try:
+        files, gpt2 = raw_files(flags), load_tokenizer("gpt2")
+    except InputError as error:
+        yield {"part": "prepare.py", "skipped": str(error)}
+        return
+    texts = ["".join(document) for path in files for document in read_documents(path, flags)]
+    counts: dict[str, Any] = {}
+
+    def ours() -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            counts.update(write_shards(files, Path(folder), gpt2, flags))
+
+    def batched() -> None:
+        for start in range(0, len(texts), 256):
+            for encoding in gpt2.inner.encode_batch_fast(texts[start : start + 256]):
+                len(encoding.ids)
+
+    our_times, their_times = interleaved({0: ours, 1: batched}, world, rounds).values()
+    yield {
+        "part": "prepare.py",
+        "tokens/s": median_and_range([counts["tokens"] / t for t in our_times]),
+        "times batched tokenizers": median_and_range(
+            [b / a for a, b in zip(our_times, their_times, strict=True)]
+        ),
+    }
+
+
+def _write(files: list[Path], flags: ReadFlags, folder: Path, tokenizer: Path) -> None:
+    folder.mkdir()
+    write_shards(files, folder, load_tokenizer(str(tokenizer)), flags)
+
+
+def _read_an_epoch(folder: Path) -> None:
+    tokenizer = load_tokenizer(str(folder))
+    shards = [open_shard(path) for path in sorted(folder.glob(SHARD_PATTERN))]
+    reader = RowReader(TokenStream(shards, tokenizer.size), tokenizer, 1024, seed=0)
+    for start in range(0, reader.rows_per_epoch, 256):
+        reader.read(range(start, start + 256))
+
+
+def _cost(action: Callable[[], None]) -> tuple[float, float]:
+    """Seconds, and the MiB by which the process's resident memory grew at its peak."""
+    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    action()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return time.perf_counter() - start, (peak - before) / 2**10
+
+
+def tenfold_corpus(flags: DataFlags, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
+    """Each cost is taken in a fresh process, where no freed memory can hide a growth."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    try:
+        files = raw_files(flags)
+    except InputError as error:
+        yield {"part": "corpus", "skipped": str(error)}
+        return
+    with tempfile.TemporaryDirectory() as name:
+        corpus.tokenizer.save(folder := Path(name))
+        stages = {
+            "prepare.py": lambda n: partial(_write, files * n, flags, folder / str(n), folder),
+            "an epoch's reading": lambda n: partial(_read_an_epoch, folder / str(n)),
+        }
+        for stage, action in stages.items():
+            costs = []
+            for copies in (1, 10):
+                with ProcessPoolExecutor(1, context) as process:
+                    costs.append(process.submit(_cost, action(copies)).result())
+            (time_once, once), (time_tenfold, tenfold) = costs
+            yield {
+                "at ten times the corpus": stage,
+                "times the time": time_tenfold / time_once,
+                "MiB added": tenfold,
+                "MiB added at one": once,
+            }

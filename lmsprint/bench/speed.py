@@ -1,0 +1,246 @@
+"""Throughput and memory beside transformers' ModernBERT of the same shape and precision.
+
+Also how time grows with the micro-batch; the loader and prepare.py, and their growth with the
+corpus; fine-tuning a classifier on --labelled_data and a decoder on --instruction_data; and UL2
+beside T5, and muP's GPT beside GPT-2.
+"""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import torch
+import torch.nn.functional as F
+
+from lmsprint.bench import input_path as bench_input
+from lmsprint.bench.classify import classify_speed, random_modernbert
+from lmsprint.bench.contestants import (
+    Contestant,
+    Ours,
+    Recipe,
+    fastest_peer,
+    interleaved,
+    median_and_range,
+    peak_bytes,
+    peer_of_same_shape,
+)
+from lmsprint.bench.contestants_gpt import OursGpt, fastest_gpt2
+from lmsprint.bench.contestants_ul2 import OursUl2, t5_of_same_size
+from lmsprint.bench.instruction import instruction_speed, random_llama
+from lmsprint.devices import World
+from lmsprint.errors import InputError, say
+from lmsprint.flags import require_positive
+from lmsprint.hf.families import family_of
+from lmsprint.hf.loading import load_model
+from lmsprint.tasks.classify import Classify
+from lmsprint.text.corpus import Corpus, DataFlags, load_corpus
+from lmsprint.text.labelled import TaskFlags
+
+Part = Literal[
+    "step", "scaling", "loader", "prepare", "corpus", "classify", "ul2", "gpt", "instruction"
+]
+
+
+@dataclass(frozen=True)
+class Speed(DataFlags):
+    parts: tuple[Part, ...] = get_args(Part)  # what to measure
+    lengths: tuple[int, ...] = (512, 8192)  # of rows
+    model_dim: int = 512  # of both models, with heads of 64 and ModernBERT's MLP
+    num_layers: int = 3  # one global and two local, repeated
+    batch_sizes: tuple[int, ...] = (32768, 8192)  # tokens a step, at each length
+    labelled_data: tuple[str, ...] = ()  # for the classifier
+    base_model: str | None = None  # a ModernBERT for it; by default a random one of the size above
+    instruction_data: tuple[str, ...] = ()  # conversations
+    base_decoder: str | None = None  # to tune on them; by default a random Llama of the size above
+    rounds: int = 3  # turns that each side takes
+    precision: Literal["auto", "fp32", "bf16"] = "auto"  # of both models
+    compile: bool = True  # ours, and the peer if that makes it faster
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "rounds")
+        if len(self.lengths) != len(self.batch_sizes):
+            raise InputError("give as many --batch_sizes as --lengths")
+
+    @property
+    def original_recipe(self) -> dict[str, Any]:
+        """A `base` preset at this size, with the first length and the last batch size."""
+        return {
+            "preset": "base",
+            "num_layers": self.num_layers,
+            "model_dim": self.model_dim,
+            "row_length": self.lengths[0],
+            "batch_size": max(self.lengths[0], self.batch_sizes[-1]),
+            "precision": self.precision,
+            "compile": self.compile,
+        }
+
+    def settings(self, length: int, batch_size: int) -> dict[str, Any]:
+        """ModernBERT's shape and its full softmax, in our flags."""
+        return {
+            "preset": "base",
+            "num_layers": self.num_layers,
+            "model_dim": self.model_dim,
+            "num_attention_heads": max(1, self.model_dim // 64),
+            "intermediate_dim": self.model_dim * 3 // 2,
+            "mlp": "geglu",
+            "layer_pattern": "GLL",
+            "head_projection": True,
+            "head_bias": True,
+            "logit_softcap": 0,
+            "window_start": None,
+            "global_window": length,
+            "row_length": length,
+            "batch_size": batch_size,
+            "num_steps": 1000,
+            **dict.fromkeys(["mask_prob", "mask_prob_end"], 0.3),
+            **dict.fromkeys(["keep_replace_prob", "keep_replace_prob_end"], 0),
+            "precision": self.precision,
+            "compile": self.compile,
+        }
+
+
+def product_ceiling(dtype: torch.dtype, world: World) -> float:
+    """FLOP/s of the best of several large square products."""
+    best = 0.0
+    for size in (4096, 8192) if world.device.type == "cuda" else (1024, 2048):
+        x = torch.randn(size, size, device=world.device).to(dtype)
+        times = interleaved({0: partial(F.linear, x, x.clone())}, world, rounds=4, repeats=3)
+        best = max(best, 2 * size**3 / min(times[0]))
+    return best
+
+
+def side_by_side(
+    ours: Recipe, peer: Contestant, world: World, rounds: int, repeats: int
+) -> Iterator[dict[str, Any]]:
+    """A row for each. Speeds are for one device."""
+    sides: dict[str, Contestant] = {"lmsprint": ours, "transformers": peer}
+    memory = {name: peak_bytes(side, world) for name, side in sides.items()}
+    ceiling = product_ceiling(ours.model.compute_dtype, world)
+    times = interleaved({name: side.step for name, side in sides.items()}, world, rounds, repeats)
+    ceiling = max(ceiling, product_ceiling(ours.model.compute_dtype, world))
+    tokens = ours.flags.batch_size / world.size
+    for name, side in sides.items():
+        speed = median_and_range([tokens / t for t in times[name]])
+        row = {
+            "length": ours.flags.row_length,
+            "model": name,
+            "tokens/s": speed,
+            "peak MiB": memory[name] / 2**20,
+        }
+        if side is ours:
+            row |= {
+                "times the peer": median_and_range(
+                    [b / a for a, b in zip(*times.values(), strict=True)]
+                ),
+                "of its memory": memory[name] / memory["transformers"],
+                "of the ceiling": speed["median"] * ours.flops_per_token() / ceiling,
+                "ceiling GFLOP/s": ceiling / 1e9,
+            }
+        yield row | {"path": side.path}
+
+
+def step(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
+    repeats = 10 if world.device.type == "cuda" else 1
+    for length, batch_size in zip(flags.lengths, flags.batch_sizes, strict=True):
+        ours = Ours(flags.settings(length, batch_size), corpus, world)
+        shape = peer_of_same_shape(ours)
+        peer = fastest_peer(shape, [shape["precision"]], flags.compile, corpus, world, repeats)
+        yield from side_by_side(ours, peer, world, flags.rounds, repeats)
+
+
+def scaling(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
+    """Forward and backward only: the optimizer's fixed cost would flatter the ratio. Uncompiled,
+    as each size would cost a compilation."""
+    length, passes = flags.lengths[0], {}
+    for tokens in (2 * length, 20 * length):
+        ours = Ours(
+            flags.settings(length, tokens) | {"grad_accum_per_device": 1, "compile": False},
+            corpus,
+            world,
+        )
+        _, (batch,) = next(ours.steps)
+        passes[tokens] = lambda model=ours.model, batch=batch: model(batch).backward()
+    small, large = interleaved(passes, world, flags.rounds).values()
+    ratios = [b / a for a, b in zip(small, large, strict=True)]
+    yield {
+        "micro-batch": " and ".join(map(str, passes)),
+        "times the time": median_and_range(ratios),
+    }
+
+
+def classify(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
+    if not flags.labelled_data:
+        yield {"part": "classify", "skipped": "it needs --labelled_data"}
+        return
+    if flags.base_model:
+        model, tokenizer = load_model(flags.base_model, needs_head=False)
+    else:
+        tokenizer = corpus.tokenizer
+        model = random_modernbert(tokenizer, flags.num_layers, flags.model_dim)
+    if family_of(model.config) != "modernbert":
+        raise InputError("--base_model must be a ModernBERT, which transformers has a class for")
+    task = Classify(TaskFlags(train_data=flags.labelled_data), tokenizer, None)
+    yield from classify_speed(
+        model, tokenizer, task.head, task.train, flags.precision, flags.rounds, world
+    )
+
+
+def ul2(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
+    """ROT5's architecture and AdamW beside T5."""
+    settings = flags.original_recipe | {
+        "num_attention_heads": max(1, flags.model_dim // 64),
+        "head_size": min(64, flags.model_dim),
+        "intermediate_dim": 4 * flags.model_dim,
+        "dropout": 0,
+    }
+    ours, repeats = OursUl2(settings, corpus, world), 10 if world.device.type == "cuda" else 1
+    for row in side_by_side(
+        ours, t5_of_same_size(ours, flags.compile), world, flags.rounds, repeats
+    ):
+        yield {"recipe": "ul2"} | row
+
+
+def gpt(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
+    """GPT-2 under muP, with AdamW and the whole softmax."""
+    settings = flags.original_recipe | {
+        "size_per_head": min(64, flags.model_dim),
+        "unified_dropout": 0,
+    }
+    ours, repeats = OursGpt(settings, corpus, world), 10 if world.device.type == "cuda" else 1
+    for row in side_by_side(ours, fastest_gpt2(ours, flags.compile), world, flags.rounds, repeats):
+        yield {"recipe": "gpt"} | row
+
+
+def instruction(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
+    if not flags.instruction_data:
+        yield {"part": "instruction", "skipped": "it needs --instruction_data"}
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        base = flags.base_decoder or random_llama(
+            Path(folder), corpus.tokenizer, flags.num_layers, flags.model_dim
+        )
+        yield from instruction_speed(
+            base, flags.instruction_data, flags.precision, flags.rounds, world
+        )
+
+
+def speed(flags: Speed, world: World) -> Iterator[dict[str, Any]]:
+    corpus = load_corpus(flags, 10**8)
+    say(corpus.description)
+    parts: dict[Part, Callable[..., Iterator[dict[str, Any]]]] = {
+        "step": step,
+        "scaling": scaling,
+        "loader": partial(bench_input.loader, rounds=flags.rounds),
+        "prepare": partial(bench_input.prepare, rounds=flags.rounds),
+        "corpus": bench_input.tenfold_corpus,
+        "classify": classify,
+        "ul2": ul2,
+        "gpt": gpt,
+        "instruction": instruction,
+    }
+    for part in flags.parts:
+        yield from parts[part](flags, corpus, world)

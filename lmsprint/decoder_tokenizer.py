@@ -1,0 +1,147 @@
+"""A decoder's tokenizer, which stays as it was released unless tokens are added by name."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from tokenizers import AddedToken, processors
+
+from lmsprint.errors import InputError
+from lmsprint.files import read_json
+from lmsprint.hub import model_file
+from lmsprint.tokenizer import Tokenizer, read_tokenizer
+
+TEMPLATE_FILE = "chat_template.jinja"
+ROLES = "bos", "eos", "pad", "unk"
+
+
+class DecoderTokenizer(Tokenizer):
+    """`roles` spells its `bos`, `eos`, `pad` and `unk`. Writing ends at `eos`, and at `stops`."""
+
+    def __init__(
+        self,
+        inner: tokenizers.Tokenizer,
+        name: str,
+        roles: Mapping[str, str],
+        template: str | None = None,
+        stops: Sequence[int] = (),
+    ):
+        self.roles, self.template = roles, template
+        super().__init__(inner, name)
+        self.eos: int = inner.token_to_id(self.special["eos"]) or 0
+        self.stops = list(dict.fromkeys([self.eos, *stops]))
+        sample = inner.encode("a")
+        self.prefix = sample.ids[: [*sample.special_tokens_mask, 0].index(0)]
+
+    def _complete(self) -> tuple[str, ...]:
+        roles = {k: v for k, v in self.roles.items() if self.inner.token_to_id(v) is not None}
+        named = tuple(dict.fromkeys(roles[role] for role in ("bos", "eos") if role in roles))
+        if not (frame := self._own_frame() or named):
+            raise InputError(
+                f"{self.name} has no token that ends a text; name its eos_token in a "
+                "tokenizer_config.json beside it"
+            )
+        self.special = {"bos": frame[0], "eos": frame[-1]} | roles
+        self._add_missing([*frame, *self.special.values()])
+        return frame
+
+    @classmethod
+    def for_new_model(cls, tokenizer: Tokenizer) -> "DecoderTokenizer":
+        """A prompt will start as a document did in training, and will not be closed."""
+        inner = tokenizers.Tokenizer.from_str(tokenizer.inner.to_str())
+        start = inner.id_to_token(tokenizer.opener) or ""
+        inner.post_processor = processors.TemplateProcessing(
+            single=[start, "$A"], special_tokens=[(start, tokenizer.opener)]
+        )
+        pad = {"pad": tokenizer.special["pad"]} if "pad" in tokenizer.special else {}
+        return cls(inner, tokenizer.name, pad)
+
+    def changed(
+        self, added: Sequence[str] = (), template: str | None = None, eos: int | None = None
+    ) -> "DecoderTokenizer":
+        inner = tokenizers.Tokenizer.from_str(self.inner.to_str())
+        known = {token.content for token in self.control_tokens().values()}
+        inner.add_special_tokens([token for token in added if token not in known])
+        if template or self.template:  # else Llama's normalizer hides a </s> that follows a word
+            for token in (token for token in self.control_tokens().values() if token.normalized):
+                inner.add_special_tokens(
+                    [
+                        AddedToken(
+                            token.content,
+                            lstrip=token.lstrip,
+                            rstrip=token.rstrip,
+                            normalized=False,
+                        )
+                    ]
+                )
+        # A template that spells eos_token goes on meaning the old one.
+        roles = dict(self.special)
+        if eos is not None and "eos_token" not in (template or self.template or ""):
+            roles["eos"] = inner.id_to_token(eos) or ""
+        stops = [*self.stops, *([] if eos is None else [eos])]
+        return DecoderTokenizer(inner, self.name, roles, template or self.template, stops)
+
+    def prompt(self, text: str) -> np.ndarray:
+        """The ids that transformers would give, but that text stays text and is never empty."""
+        return np.array([*self.prefix, *self.encode(text).tolist()] or [self.opener], np.int64)
+
+    @property
+    def generation_ids(self) -> dict[str, Any]:
+        ids = {role: self.inner.token_to_id(token) for role, token in self.special.items()}
+        return {
+            "bos_token_id": ids["bos"],
+            "eos_token_id": self.stops if self.stops[1:] else self.stops[0],
+            "pad_token_id": ids.get("pad"),
+        }
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        if self.template:
+            (folder / TEMPLATE_FILE).write_text(self.template, encoding="utf-8")
+
+
+def _template_file(home: str) -> str | None:
+    """Any text would pass for a template and reach the export, so a link must not lead away."""
+    if (path := model_file(home, TEMPLATE_FILE)) is None:
+        return None
+    in_hub_cache = "snapshots" in path.parent.resolve().parts
+    if path.resolve().parent != path.parent.resolve() and not (
+        in_hub_cache and "blobs" in path.resolve().parts
+    ):
+        raise InputError(
+            f"{path} links to a file outside its folder; put the template itself there"
+        )
+    return path.read_text(encoding="utf-8-sig")
+
+
+def load_decoder_tokenizer(name: str, merges: str | None = None) -> DecoderTokenizer:
+    """Of a model, or any --tokenizer, with what the files beside it say."""
+    path = Path(name).expanduser()
+    inner, _ = read_tokenizer(name, merges)
+    home = (
+        str(path.parent.resolve())
+        if path.is_file()
+        else name
+        if path.exists() or "/" in name
+        else None
+    )
+
+    def beside(file: str) -> Any:
+        return (found := home and model_file(home, file)) and read_json(found)
+
+    file = "tokenizer_config.json"
+    try:
+        settings = beside(file) or {}
+        spelled = {role: settings.get(f"{role}_token") for role in ROLES}
+        roles = {k: v if isinstance(v, str) else v["content"] for k, v in spelled.items() if v}
+        template = (home and _template_file(home)) or settings.get("chat_template")
+        if isinstance(template, list):
+            template = {entry["name"]: entry["template"] for entry in template}["default"]
+        file = "generation_config.json"
+        stops = (beside(file) or {}).get("eos_token_id") or []
+        stops = [int(stop) for stop in (stops if isinstance(stops, list) else [stops])]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{file} of {name} is damaged ({error!r}); fetch it again") from None
+    return DecoderTokenizer(inner, name, roles, template, stops)

@@ -1,0 +1,1 @@
+"""Large decoders: FSDP2, tensor and pipeline parallelism, LoRA, Megatron-LLM's flags."""

@@ -1,0 +1,114 @@
+"""AdamW on the parts of a decoder that a rank holds, with Megatron-LLM's schedules."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from lmsprint.decoders.parallel import Engine
+from lmsprint.decoders.stage import local
+from lmsprint.errors import InputError
+from lmsprint.flags import require_fraction, require_positive
+
+DecayStyle = Literal["cosine", "linear", "constant", "inverse-square-root"]
+
+
+@dataclass(frozen=True)
+class AdamFlags:
+    learning_rate: float = 2e-5  # the highest; by default it follows the model's size
+    min_lr: float = 0.0  # at which the decay ends
+    lr_decay_style: DecayStyle = "linear"  # cosine, linear, constant or inverse-square-root
+    lr_decay_iters: int | None = None  # the step at which it ends; by default the last
+    warmup_fraction: float = 0.0  # share of those steps over which the rate rises
+    warmup_steps: int | None = None  # a count in its place
+    adam_beta1: float = 0.9  # decay of the mean gradient
+    adam_beta2: float = 0.999  # decay of the mean squared gradient
+    adam_epsilon: float = 1e-8  # added to the root of that
+    weight_decay: float = 0.01  # of all matrices, the embedding too, times the rate
+    max_grad_norm: float = 1.0  # scale a larger gradient down to this norm; 0 never does
+
+    def __post_init__(self) -> None:
+        require_positive(self, "learning_rate", "adam_epsilon", "lr_decay_iters")
+        require_fraction(self, "warmup_fraction")
+        if max(self.adam_beta1, self.adam_beta2) >= 1:
+            raise InputError("--adam_beta1 and --adam_beta2 must be less than 1")
+        if self.min_lr > self.learning_rate:
+            raise InputError(f"--min_lr {self.min_lr} is above the rate of {self.learning_rate}")
+
+    def rate(self, step: int, num_steps: int) -> float:
+        """`step` counts from 0. Warm-up is a step ahead of Megatron-LLM's, which starts at 0."""
+        end = self.lr_decay_iters or num_steps
+        warmup = (
+            round(self.warmup_fraction * end) if self.warmup_steps is None else self.warmup_steps
+        )
+        if step < warmup or self.lr_decay_style == "constant":
+            return self.learning_rate * min(1, (step + 1) / max(1, warmup))
+        if step >= end:
+            return self.min_lr
+        if self.lr_decay_style == "inverse-square-root":
+            return max(self.min_lr, self.learning_rate * (max(1, warmup) / max(1, step)) ** 0.5)
+        done = (step - warmup) / (end - warmup)
+        left = 1 - done if self.lr_decay_style == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return self.min_lr + left * (self.learning_rate - self.min_lr)
+
+
+class ShardedAdamW:
+    def __init__(self, engine: Engine, flags: AdamFlags, num_steps: int):
+        self.engine, self.flags, self.num_steps = engine, flags, num_steps
+        self.params = {k: p for k, p in engine.stage.named_parameters() if p.requires_grad}
+        self.moments = {
+            f"{name}/{slot}": torch.zeros_like(param)
+            for name, param in self.params.items()
+            for slot in ("mean", "mean_square")
+        }
+        self._shares = torch.tensor([1 / engine.copies_of(name) for name in self.params]).to(
+            engine.world.device
+        )
+        # muP, as in optim.py: by how much a parameter's rate is divided. Only matrices decay.
+        self._groups: dict[tuple[float, bool], list[str]] = {}
+        for name, param in self.params.items():
+            owner = engine.stage.get_submodule(name.rpartition(".")[0])
+            hidden = param.ndim == 2 and getattr(owner, "role", None) == "hidden"
+            key = engine.stage.config.width_ratio if hidden else 1.0, param.ndim == 2
+            self._groups.setdefault(key, []).append(name)
+
+    def state(self) -> dict[str, Tensor]:
+        """What a checkpoint holds. Under LoRA, the frozen weights are no part of it."""
+        return {name: param.detach() for name, param in self.params.items()} | self.moments
+
+    def zero_grad(self) -> None:
+        self.engine.stage.zero_grad()
+
+    @torch.no_grad()
+    def step(self, step: int, total_weight: Tensor) -> None:
+        """Update from gradients of summed losses. `total_weight` is the step's over all ranks."""
+        flags, engine = self.flags, self.engine
+        grads = {name: local(param.grad) for name, param in self.params.items()}  # type: ignore[arg-type]
+        divisor = torch.where(total_weight > 0, total_weight, 1.0).float() / engine.layout.data
+        if flags.max_grad_norm:
+            norms = torch.stack(torch._foreach_norm(list(grads.values())))
+            square = engine.world.sum(norms.square() @ self._shares)
+            divisor = torch.maximum(divisor, square.sqrt() / flags.max_grad_norm)
+        for (ratio, decays), names in self._groups.items():
+            names = [name for name in names if grads[name].numel()]
+            adamw(
+                [local(self.params[name]) for name in names],
+                [grads[name] for name in names],
+                [local(self.moments[f"{name}/mean"]) for name in names],
+                [local(self.moments[f"{name}/mean_square"]) for name in names],
+                [],
+                list(divisor.new_full((len(names),), step)),
+                fused=True,
+                grad_scale=divisor,
+                lr=flags.rate(step, self.num_steps) / ratio,
+                beta1=flags.adam_beta1,
+                beta2=flags.adam_beta2,
+                weight_decay=flags.weight_decay * ratio * decays,
+                eps=flags.adam_epsilon,
+                amsgrad=False,
+                maximize=False,
+            )
+        self.zero_grad()

@@ -1,0 +1,172 @@
+"""A run whose model is spread over ranks: its checkpoints, and its export."""
+
+import itertools
+import shutil
+import time
+import warnings
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
+from torch import Tensor
+
+from data import BatchShape, Rows, share, to_device
+from lmsprint.decoders.memory import host_memory
+from lmsprint.decoders.sharded_adamw import ShardedAdamW
+from lmsprint.decoders.stage import local
+from lmsprint.errors import InputError, RunError, refuse_newer, say
+from lmsprint.files import read_json, write_json
+from lmsprint.hf import exports
+from lmsprint.hf.weights import Naming
+from lmsprint.tokenizer import Tokenizer
+from lmsprint.training import checkpoint
+from lmsprint.training.run import Run
+
+FORMAT_VERSION = 1
+PATIENCE = 60  # seconds
+FILE_BYTES = 2**30  # about; a file is put together in memory, twice over
+MANIFEST = "manifest.json"  # written last, so a folder without one is no checkpoint
+
+
+def _crc32(path: Path) -> str:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            crc = zlib.crc32(block, crc)
+    return f"{crc:08x}"
+
+
+class ShardedRun(Run):
+    """Its `model` is on the meta device, and only describes the whole. Each rank writes its parts
+    to safetensors files, and any layout reads what it needs from those."""
+
+    optimizer: ShardedAdamW
+    export_dtype = torch.float32
+
+    def _checksums(self, folder: Path) -> dict[str, str]:
+        files = self.world.gather(sorted(folder.glob("*.safetensors")))[0]
+        own = {
+            files[i].name: _crc32(files[i])
+            for i in share(range(len(files)), self.world)
+            if files[i].exists()
+        }
+        return {name: crc for part in self.world.gather(own) for name, crc in part.items()}
+
+    def _transfer(self, action: Callable[..., Any], **storage: Any) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # that one process has no process group
+            group, alone = self.world.host_group, self.world.size == 1
+            action(self.optimizer.state(), **storage, process_group=group, no_dist=alone)
+
+    def _file_numbers(self) -> dict[str, int]:
+        state = self.optimizer.state()
+        ends = itertools.accumulate(local(tensor).nbytes for tensor in state.values())
+        own = {name: 1 + end // FILE_BYTES for name, end in zip(state, ends, strict=True)}
+        return {name: number for part in self.world.gather(own) for name, number in part.items()}
+
+    def _saved(self) -> list[Path]:
+        found = checkpoint.checkpoints(self.path / "checkpoints", checkpoint.SHARDED_PATTERN)
+        return [folder for folder in found if (folder / MANIFEST).exists()]
+
+    def _save(self, progress: dict[str, Any]) -> None:
+        finite = all(bool(local(p).isfinite().all()) for p in self.optimizer.params.values())
+        self._require_finite(self.world.all(finite), "weights", progress["step"])
+        folder = self.path / "checkpoints" / f"step_{progress['step']:06}.sharded"
+        if self.folder:
+            for other in folder.parent.glob(checkpoint.SHARDED_PATTERN):
+                if other == folder or not (other / MANIFEST).exists():  # damaged, or a killed run's
+                    shutil.rmtree(other)
+        self.world.gather(None)
+        try:
+            self._transfer(
+                dcp.save,
+                storage_writer=dcp.HuggingFaceStorageWriter(
+                    str(folder), self._file_numbers(), save_distributed=True
+                ),
+            )
+        except dcp.CheckpointException as error:
+            raise RunError(
+                f"cannot write {folder} ({next(iter(error.failures.values()))[0]}); free some "
+                "space "
+                "and run the same command"
+            ) from None
+        self.world.gather(None)
+        files = self._checksums(folder)
+        if self.folder:
+            manifest = {"format_version": FORMAT_VERSION, "progress": progress, "crc32": files}
+            write_json(folder / MANIFEST, manifest)
+            saved = self._saved()
+            for old in saved[: saved.index(folder) + 1][: -self.flags.keep_checkpoints]:
+                (old / MANIFEST).unlink()
+                shutil.rmtree(old)
+
+    def _load(self) -> dict[str, Any] | None:
+        for _ in range(PATIENCE):  # a network file system takes a moment to show a new file
+            if shared := self.world.all((self.path / "run.json").exists()):
+                break
+            time.sleep(1)
+        saved, *others = self.world.gather(self._saved())
+        if not shared or any(other != saved for other in others):
+            raise InputError(
+                f"the ranks see different files in {self.path}; put it on a shared file system"
+            )
+        for folder in reversed(saved):
+            files = self._checksums(folder)
+            try:
+                manifest = read_json(folder / MANIFEST)
+                refuse_newer(folder, manifest["format_version"], FORMAT_VERSION)
+                progress = manifest["progress"] if manifest["crc32"] == files else None
+            except (ValueError, KeyError, TypeError):
+                progress = None
+            if progress:
+                self._transfer(dcp.load, storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
+                return progress
+            say(f"warning: {folder} is damaged; trying the checkpoint before it")
+        if saved:
+            raise InputError(
+                f"every checkpoint in {saved[0].parent} is damaged; delete them to start again"
+            )
+        return None
+
+    def _export(self, tokenizer: Tokenizer, result: Mapping[str, Any]) -> None:
+        """The first rank gathers and writes one tensor at a time."""
+        engine, naming, folder = self.optimizer.engine, Naming(self.model), self.path / "model"
+
+        def fetch(name: str) -> Tensor:
+            self.world.gather(None)  # NCCL would not wait as long as writing may take
+            return engine.fetch(name, naming.shapes[name])
+
+        if self.folder:
+            source = self.folder.source
+            exports.write(folder, self.model, tokenizer, result, source, fetch, self.export_dtype)
+        else:
+            for name in itertools.chain.from_iterable(naming.table.values()):
+                fetch(name)
+        self._check(folder, tokenizer)
+
+    def _check(self, folder: Path, tokenizer: Tokenizer) -> None:
+        """No rank has all the logits, so each token's loss is compared."""
+        engine, tokens = self.optimizer.engine, exports.probe(self.model, tokenizer)
+        ids, rounded = tokens.numpy()[None], engine.stage.compute_dtype != torch.float32
+        rows = Rows(ids[:, :-1], ids[:, 1:] < 0, ids[:, 1:], np.ones(ids[:, 1:].shape))
+        (batch,) = BatchShape(1, len(tokens) - 1, (len(tokens) - 1,)).batches(rows)
+        engine.stage.compute_dtype = torch.float32  # weights may still be rounded, on either side
+        scores = engine.scores(to_device(batch, self.world.device))
+        found = self.world.gather(None if scores is None else scores[0, : len(tokens) - 1].cpu())
+        if not self.folder:
+            return
+        if 8 * self.parameters > host_memory():
+            say(
+                f"exported to {folder}, which is too large to load again here, and so is not "
+                "checked"
+            )
+            return
+        logits, through = exports.reloaded_logits(folder, self.model, tokens)
+        reloaded = F.cross_entropy(logits[:-1], tokens[1:], reduction="none")
+        error = (reloaded - next(live for live in found if live is not None)).abs().mean().item()
+        exports.require_close(folder, error, 0.2 if rounded else 1e-3, through)

@@ -1,0 +1,84 @@
+"""The size of a decoder's steps, and of the micro-batches that fit in memory."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from data import StepFlags
+from lmsprint.decoders.base import DecoderDataFlags
+from lmsprint.decoders.memory import GIB, Footprint, device_memory
+from lmsprint.devices import World
+from lmsprint.errors import InputError, say
+from lmsprint.flags import require_positive
+from model import ModelConfig
+
+MAX_MICRO_BATCH = {"cuda": 2**14, "cpu": 2**11}  # tokens; more gains no speed
+
+
+@dataclass(frozen=True)
+class DecoderStepFlags(StepFlags, DecoderDataFlags):
+    global_batch_size: int | None = None  # in place of --batch_size: rows, or conversations
+    micro_batch_size: int | None = None  # the same, at once on a rank; by default as many as fit
+    eval_iters: int | None = None  # in place of --valid_tokens: as many steps' worth; 0 is none
+    memory_gib: float | None = None  # that a rank may use, in place of what the machine reports
+
+    def __post_init__(self) -> None:
+        StepFlags.__post_init__(self)
+        DecoderDataFlags.__post_init__(self)
+        require_positive(self, "global_batch_size", "micro_batch_size", "memory_gib")
+
+
+Flags = TypeVar("Flags", bound=DecoderStepFlags)
+
+
+def choose_row_length(given: int | None, usual: int, config: ModelConfig) -> int:
+    context = config.learned_positions or config.context_length
+    row = min(usual, context) if given is None else given
+    if row > context and config.learned_positions:
+        raise InputError(f"--row_length {row} passes the model's {context} learned positions")
+    if row > context:
+        say(
+            f"warning: --row_length {row} passes the model's context of {context}; see "
+            "--rope_factor"
+        )
+    return row
+
+
+def in_tokens(flags: Flags, example_length: float) -> Flags:
+    """Megatron-LLM counts examples. Packed, as many of them fill fewer rows."""
+
+    def rows(examples: int) -> int:
+        return max(1, round(examples * example_length / flags.row_length))
+
+    if flags.global_batch_size:
+        flags = replace(flags, batch_size=rows(flags.global_batch_size) * flags.row_length)
+        say(
+            f"--global_batch_size {flags.global_batch_size} makes steps of {flags.batch_size:,} "
+            "tokens"
+        )
+    if flags.eval_iters:
+        flags = replace(flags, valid_tokens=flags.eval_iters * flags.batch_size)
+    return replace(flags, micro_batch_size=flags.micro_batch_size and rows(flags.micro_batch_size))
+
+
+def micro_batches(flags: DecoderStepFlags, one_row: Footprint, world: World) -> tuple[int, int]:
+    """Their rows, and how many a rank has in a step. It refuses what cannot fit."""
+    layout, available = one_row.layout, min(world.gather(device_memory(world.device)))
+    available = flags.memory_gib * GIB if flags.memory_gib else available
+    own = math.ceil(flags.batch_size // flags.row_length / layout.data)
+    if flags.batch_size // flags.row_length < layout.data:
+        say("warning: a step has fewer rows than there are FSDP2 shards; raise --batch_size")
+    if flags.micro_batch_size or flags.grad_accum_per_device:
+        rows = min(
+            own, flags.micro_batch_size or math.ceil(own / (flags.grad_accum_per_device or 1))
+        )
+    else:  # a pipeline idles less the more there are
+        most = MAX_MICRO_BATCH[world.device.type] // flags.row_length
+        most = min(most, own // (4 * layout.pipeline - 3))
+        fitting = [n for n in range(1, most + 1) if replace(one_row, rows=n).total <= available]
+        rows = math.ceil(own / math.ceil(own / max(fitting, default=1)))
+    footprint = replace(one_row, rows=rows)
+    if flags.num_steps:
+        footprint.require_fit(available)
+    say(f"estimated memory: {footprint}")
+    return rows, math.prod(layout.rounds(math.ceil(own / rows)))

@@ -1,0 +1,1 @@
+"""Families as tables; import, export and transformers' wrapper."""

@@ -1,0 +1,88 @@
+"""The README.md of an export. It holds figures only, and none of the user's text."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lmsprint.decoder_tokenizer import DecoderTokenizer
+from lmsprint.tokenizer import Tokenizer
+from model import Transformer
+
+CARD = """---
+library_name: transformers
+pipeline_tag: {tag}
+tags:
+- lmsprint
+---
+
+# {title} trained with lmsprint
+
+{parameters:,} parameters, trained on {tokens:,} tokens.
+
+| On its validation data | |
+|---|---|
+{scores}
+
+```python
+{usage}
+```
+
+{architecture}
+"""
+PIPELINE = """from transformers import pipeline
+
+predict = pipeline("{tag}", model="FOLDER_OR_HUB_ID"{trust})
+print(predict({example}))"""
+SPANS = """from transformers import AutoModelForQuestionAnswering, AutoTokenizer
+
+model = AutoModelForQuestionAnswering.from_pretrained("FOLDER_OR_HUB_ID"{trust})
+tokenizer = AutoTokenizer.from_pretrained("FOLDER_OR_HUB_ID"{trust})
+outputs = model(**tokenizer("A question?", "Its context.", return_tensors="pt"))
+print(outputs.start_logits, outputs.end_logits)"""
+WRITING = """from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+model = AutoModelForSeq2SeqLM.from_pretrained("FOLDER_OR_HUB_ID"{trust})
+tokenizer = AutoTokenizer.from_pretrained("FOLDER_OR_HUB_ID"{trust})
+inputs = tokenizer({example}, return_tensors="pt")
+print(tokenizer.decode(model.generate(**inputs)[0]))"""
+
+
+def model_card(
+    model: Transformer, tokenizer: Tokenizer, result: Mapping[str, Any], family: str | None
+) -> str:
+    task = model.task
+    if model.encoder:
+        title, tag, usage = "An encoder-decoder", "text-generation", WRITING
+        example = repr("A source." if task else "The capital of France is [MASK-0]")
+        if "[S2S]" in tokenizer.inner.get_vocab():
+            example = f"{'[S2S]' if task else '[NLU]'!r} + {example}"
+        names = {"val_loss": "Cross-entropy", "rouge_l": "ROUGE-L", "exact": "Exact match"}
+    elif isinstance(tokenizer, DecoderTokenizer):
+        title, tag, usage = "A language model", "text-generation", PIPELINE
+        chat = '[{"role": "user", "content": "Name three rivers."}]'
+        example = f"{chat if tokenizer.template else repr('The river')}, max_new_tokens=64"
+        names = {"val_loss": "Cross-entropy", "perplexity": "Perplexity", "accuracy": "Accuracy"}
+    elif task is None:
+        title, tag, usage = "A masked language model", "fill-mask", PIPELINE
+        example = f'"The capital of France is {tokenizer.special["mask"]}."'
+        names = {"val_loss": "Cross-entropy, with 15% of the tokens masked"}
+    elif task.kind == "classify":
+        title, tag, usage = "A text classifier", "text-classification", PIPELINE
+        pair = '{"text": "A text.", "text_pair": "Another."}'
+        example = f"{pair if len(task.fields) == 2 else repr('A text.')}, truncation=True"
+        names = {"accuracy": "Accuracy", "f1": "Macro F1", "matthews": "Matthews correlation"}
+    else:
+        title, tag, usage, example = "A question-answering model", "question-answering", SPANS, ""
+        names = {"exact": "Exact match", "f1": "F1"}
+    return CARD.format(
+        title=title,
+        tag=tag,
+        parameters=result["parameters"],
+        tokens=result["tokens"],
+        scores="\n".join(f"| {names[key]} | {result[key]:.4f} |" for key in names if key in result),
+        usage=usage.format(
+            tag=tag, example=example, trust="" if family else ", trust_remote_code=True"
+        ),
+        architecture=f"The architecture is transformers' `{family}`."
+        if family
+        else "The architecture is in `model.py` and `layers.py`, its settings in `config.json`.",
+    )

@@ -1,0 +1,164 @@
+"""Weights in safetensors files and under a family's names, one tensor at a time, so that no
+process needs room for a whole model."""
+
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from lmsprint.errors import InputError
+from lmsprint.files import read_json, save_tensors, write_json
+from lmsprint.hf.families import FAMILIES, family_of
+from lmsprint.hub import model_file, required_file
+from model import Transformer
+
+ONE_FILE, INDEX, SHARDS = "model.safetensors", "model.safetensors.index.json", "model-*.safetensors"
+SHARD_BYTES = 4 * 10**9
+WRAPPED = "model."  # the wrapper's name for the Transformer
+TWO_NORMS = {"input_layernorm": "ln_attn", "post_attention_layernorm": "ln_mlp"}  # Falcon's
+
+Weights = Iterator[tuple[str, Tensor]]
+
+
+class WeightFiles(Mapping[str, Tensor]):
+    """Reads a tensor when it is asked for."""
+
+    def __init__(self, name: str):
+        index = None if model_file(name, ONE_FILE) else model_file(name, INDEX)
+        files = [ONE_FILE]
+        if index:
+            try:
+                files = sorted(set(read_json(index)["weight_map"].values()))
+                beside = all(Path(file).name == file != ".." for file in files)
+            except (ValueError, KeyError, TypeError, AttributeError):
+                beside = False
+            if not (files and beside):
+                raise InputError(f"{index} does not list files in its own folder; fetch it again")
+        self.paths = [required_file(name, file) for file in files]
+        self.homes: dict[str, Path] = {}
+        for path in self.paths:
+            try:
+                with safe_open(path, "pt") as file:
+                    self.homes |= dict.fromkeys(file.keys(), path)
+            except SafetensorError as error:
+                raise InputError(f"{path} is damaged ({error}); fetch or export it again") from None
+
+    def __getitem__(self, key: str) -> Tensor:
+        with safe_open(self.homes[key], "pt") as file:
+            return file.get_tensor(key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.homes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.homes)
+
+    def __len__(self) -> int:
+        return len(self.homes)
+
+    @property
+    def digest(self) -> str:
+        """Of samples at even spaces, as every rank asks and the files may be huge."""
+        crc = 0
+        for path in self.paths:
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for start in range(0, size, max(2**16, size // 64)):
+                    file.seek(start)
+                    crc = zlib.crc32(file.read(2**16), crc)
+        return f"{crc:08x}"
+
+
+def save_weights(folder: Path, weights: Weights, sizes: Iterable[int]) -> None:
+    """In as many files as these sizes in bytes need."""
+    counts, total, used = [0], 0, 0
+    for size in sizes:
+        if used and used + size > SHARD_BYTES:
+            counts, used = [*counts, 0], 0
+        counts[-1], used, total = counts[-1] + 1, used + size, total + size
+    homes: dict[str, str] = {}
+    for number, count in enumerate(counts, 1):
+        file = f"model-{number:05}-of-{len(counts):05}.safetensors" if counts[1:] else ONE_FILE
+        part = dict(next(weights) for _ in range(count))
+        save_tensors(folder / file, part, {"format": "pt"})
+        homes |= dict.fromkeys(part, file)
+        del part
+    if counts[1:]:
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
+
+
+class Naming:
+    """Between a model's parameters and the tensors of its export. The model may be on `meta`."""
+
+    def __init__(self, model: Transformer, native: bool = True):
+        self.config, self.shapes = model.config, {k: v.shape for k, v in model.state_dict().items()}
+        name = family_of(model.config) if native else None
+        self.family = family = FAMILIES[name] if name else None
+        self.table = {WRAPPED + name: [name] for name in self.shapes if family is None}
+        if family is None:
+            return
+        modules = {family.body + theirs: ours for theirs, ours in family.modules.items()}
+        for theirs, ours in (modules | family.head).items():
+            stem, _, last = theirs.rpartition(".")
+            if self.config.parallel_norms == 2 and last in TWO_NORMS:
+                theirs = f"{stem}.{TWO_NORMS[last]}"
+            theirs = "classifier" if model.task and ours == ["head"] else theirs
+            for layer in range(self.config.num_layers):
+                for part in (".weight", ".bias"):
+                    names = [
+                        (n.format(layer) + part).replace("head.bias", "head_bias") for n in ours
+                    ]
+                    if names[0] in self.shapes:
+                        self.table[theirs.format(layer) + part] = names
+
+    def _groups(self, ours: list[str]) -> int:
+        stacked = self.family and self.family.by_groups and len(ours) > 1
+        return (self.config.kv_heads or self.config.num_attention_heads) if stacked else 1
+
+    def _transposed(self, name: str) -> bool:
+        matrix = name.startswith("blocks") and len(self.shapes[name]) == 2
+        return bool(self.family and self.family.transposed and matrix)
+
+    def _offset(self, name: str) -> float:
+        return self.family.gain_offset if self.family and name.endswith("norm.weight") else 0.0
+
+    def _multiplier(self, name: str) -> float:
+        """A class of transformers has none of muP's, so they go into the weights. Where the head is
+        tied, its multiplier goes into the norm before it."""
+        config = self.config
+        if self.family is None:
+            return 1.0
+        theirs = config.model_dim**0.5 if self.family is FAMILIES["gemma"] else 1.0
+        if name == "embedding.weight":
+            return config.input_scale / theirs
+        if name.startswith("final_norm"):
+            return config.logit_scale / (config.input_scale / theirs if config.tie_head else 1.0)
+        return 1.0
+
+    def to_theirs(self, fetch: Callable[[str], Tensor], dtype: torch.dtype) -> Weights:
+        for theirs, ours in self.table.items():
+            parts = [fetch(name).detach().unflatten(0, (self._groups(ours), -1)) for name in ours]
+            whole = torch.cat(parts, dim=1).flatten(0, 1)
+            whole = whole.mul_(self._multiplier(ours[0])).sub_(self._offset(ours[0]))
+            whole = whole.T if self._transposed(ours[0]) else whole
+            yield theirs, whole.to("meta" if whole.is_meta else "cpu", dtype).contiguous()
+
+    def from_theirs(self, stored: Mapping[str, Tensor], wanted: Any = None) -> Weights:
+        """In fp32, those that the files have, among the names `wanted`."""
+        for theirs, ours in self.table.items():
+            bare = theirs.removeprefix(self.family.body) if self.family else theirs
+            key = theirs if theirs in stored else bare
+            if key not in stored or (wanted is not None and ours[0] not in wanted):
+                continue
+            whole, groups = stored[key], self._groups(ours)
+            whole = whole.T if self._transposed(ours[0]) and whole.ndim == 2 else whole
+            rows = [self.shapes[name][0] for name in ours]
+            if whole.shape != (sum(rows), *self.shapes[ours[0]][1:]):
+                raise ValueError(f"{key} has the shape {tuple(whole.shape)}, against config.json")
+            parts = whole.unflatten(0, (groups, -1)).split([n // groups for n in rows], dim=1)
+            for name, part in zip(ours, parts, strict=True):
+                yield name, (part.flatten(0, 1).float() + self._offset(name)).contiguous()

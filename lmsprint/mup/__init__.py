@@ -1,0 +1,1 @@
+"""muP's check, sweep and fit."""

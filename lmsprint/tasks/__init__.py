@@ -1,0 +1,1 @@
+"""Each task's examples and metrics; validation; generation."""

@@ -1,0 +1,70 @@
+"""The masked-LM tracks' validation. A recipe may change anything but this file."""
+
+import itertools
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from data import BatchShape, Rows, pack, share, to_device
+from lmsprint.devices import World
+from lmsprint.errors import InputError, say
+from lmsprint.text.corpus import Corpus
+from model import Batch, Transformer
+
+MASK_RATE = 0.15
+SEED = 1234
+
+
+def validation_rows(corpus: Corpus, max_tokens: int, length: int, keep_tails: bool) -> Rows:
+    """Framed pieces of at most `length` tokens, each from one document, masked by a fixed seed."""
+    tokenizer, stream = corpus.tokenizer, corpus.valid.read(0, max_tokens)
+    room = length - tokenizer.marks(1)
+    marks = np.flatnonzero((stream == tokenizer.opener) | (stream == tokenizer.closer)).tolist()
+    pieces = [
+        stream[start : min(start + room, stop)]
+        for before, stop in itertools.pairwise([-1, *marks, len(stream)])
+        for start in range(before + 1, stop, room)
+    ]
+    if not keep_tails:
+        whole = [piece for piece in pieces if len(piece) == room]
+        if 2 * room * len(whole) >= sum(map(len, pieces)):
+            pieces = whole
+        else:
+            say(f"most validation text is in pieces shorter than {room} tokens, so those count too")
+    text = np.concatenate([np.zeros(0, np.int64), *map(tokenizer.frame, pieces)])
+    ordinary = np.flatnonzero(tokenizer.is_ordinary[text])
+    if not len(ordinary):
+        raise InputError(
+            f"{corpus.valid.shards[0].path} has no text to validate on; give --valid_data"
+        )
+    order = np.random.PCG64(SEED).random_raw(len(ordinary)).argsort(kind="stable")
+    chosen = ordinary[order[: math.ceil(MASK_RATE * len(ordinary))]]
+
+    places, opens = pack([len(piece) + length - room for piece in pieces], length)
+    labels, weights = np.zeros(opens.shape, np.int32), np.zeros(opens.shape, np.float32)
+    labels.flat[places], weights.flat[places[chosen]] = text, 1
+    return Rows(np.where(weights > 0, tokenizer.mask, labels), opens, labels, weights)
+
+
+def validation_batches(rows: Rows, tokens_per_batch: int, world: World) -> list[Batch]:
+    """This rank's share, in micro-batches of a single shape."""
+    own = share(range(len(rows.tokens)), world)
+    rows, length = rows.take(own.start, own.stop), rows.tokens.shape[1]
+    shape = BatchShape(max(1, min(len(own), tokens_per_batch // length)), length, ())
+    counts = [rows.weights[i : i + shape.rows].sum() for i in range(0, len(own), shape.rows)]
+    return replace(shape, targets_per_row=(math.ceil(max([1, *counts]) / shape.rows),)).batches(
+        rows
+    )
+
+
+@torch.no_grad()
+def evaluate(model: Transformer, batches: list[Batch], world: World) -> float:
+    """Mean cross-entropy at the masks, with the final windows. Ranks may have unequal shares."""
+    sums = torch.zeros(2, dtype=torch.float64, device=world.device)
+    for batch in batches:
+        batch = to_device(batch, world.device)
+        sums += torch.stack([model(batch), batch.target_weight.sum()])
+    loss, weight = map(sum, zip(*world.gather(sums.tolist()), strict=True))
+    return loss / weight if weight else math.nan

@@ -1,0 +1,1 @@
+"""Users' files to documents, tables, conversations and shards."""

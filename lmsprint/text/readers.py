@@ -1,0 +1,331 @@
+"""Users' files as a stream of documents, in memory that does not grow with the file."""
+
+import codecs
+import glob
+import gzip
+import io
+import itertools
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TextIO
+
+from lmsprint import hub
+from lmsprint.errors import InputError, say
+
+TEXT_SUFFIXES = (".txt", ".text", ".md")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+RAW_SUFFIXES = (*TEXT_SUFFIXES, *JSON_SUFFIXES, ".parquet")
+NOT_DATA = re.compile(
+    r"\..*|(readme|licen[sc]e)\.\w+|merges\.txt|(tokenizer.*|vocab|config|dataset_infos?|labels)\.json",
+    re.IGNORECASE,
+)
+TEXT_FIELDS = ("text", "content", "body", "document")
+BLOCK = 2**20
+MAX_RECORD = 2**27  # characters in one line or JSON record
+
+Document = Iterable[str]  # its text, in one block or several
+
+
+@dataclass(frozen=True)
+class ReadFlags:
+    text_field: str | None = None  # the field or column of the text; by default `text` or the like
+    split_on: Literal["file", "blank", "line"] = "file"  # what ends a document in a .txt file
+    encoding: str | None = None  # of text and JSON files; by default it is recognised
+
+    def __post_init__(self) -> None:
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
+        except LookupError:
+            raise InputError(
+                f"--encoding {self.encoding} is unknown; try utf-8 or cp1252"
+            ) from None
+
+
+def suffix(path: str | Path) -> str:
+    return Path(Path(path).name.lower().removesuffix(".gz")).suffix
+
+
+def find_files(patterns: Sequence[str], kinds: Sequence[str] = RAW_SUFFIXES) -> list[Path]:
+    """The files that paths, folders, globs and hf://datasets/ addresses name, each once. Of a
+    folder, only shards or files of these `kinds` count."""
+    found: list[Path] = []
+    for pattern in patterns:
+        if pattern.startswith(hub.DATASET_PREFIX):
+            repo, names = hub.dataset_files(pattern)
+            cure = "Check the name, or give local files"
+            files = [
+                hub.download(repo, name, cure, "dataset")
+                for name in _data_only(names, pattern, kinds)
+            ]
+        else:
+            files = [
+                file
+                for match in _matches(Path(pattern).expanduser())
+                for file in _files_under(match, kinds)
+            ]
+        if not files:
+            raise InputError(f"no data files at {pattern}; check the path")
+        found += files
+    return list({file.resolve(): file for file in found}.values())
+
+
+def _matches(path: Path) -> list[Path]:
+    """Whatever part of the path exists is taken as it is spelled, brackets and all."""
+    known = next(part for part in (path, *path.parents) if os.path.exists(part))
+    if known == path:
+        return [path]
+    names = sorted(glob.glob(str(path.relative_to(known)), root_dir=known, recursive=True))
+    if others := [name for name in names if NOT_DATA.fullmatch(Path(name).name)]:
+        say(f"{path}: passing over {len(others)} other file(s), such as {others[0]}")
+    return [known / name for name in names if name not in others]
+
+
+def _files_under(path: Path, kinds: Sequence[str]) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    inside = sorted(file.relative_to(path) for file in path.rglob("*") if file.is_file())
+    visible = [str(file) for file in inside if not any(part.startswith(".") for part in file.parts)]
+    return [path / name for name in _data_only(visible, str(path), kinds)]
+
+
+def _data_only(names: list[str], where: str, kinds: Sequence[str]) -> list[str]:
+    """A folder's shards if it has any, and otherwise its raw files."""
+    usable = [name for name in names if not NOT_DATA.fullmatch(Path(name).name)]
+    data = [name for name in usable if suffix(name) == ".bin"]
+    data = data or [name for name in usable if suffix(name) in kinds]
+    if others := sorted(set(names) - set(data) - {"tokenizer.json", "labels.json"}):
+        say(f"{where}: passing over {len(others)} other file(s), such as {others[0]}")
+    return data
+
+
+def read_documents(path: Path, flags: ReadFlags) -> Iterator[Document]:
+    """A record with no text gives a blank document, for the caller to count as skipped."""
+    kind = suffix(path)
+    if kind not in RAW_SUFFIXES:
+        raise InputError(
+            f"{path}: cannot read this kind of file; use {', '.join(RAW_SUFFIXES)}, .csv or .tsv"
+        )
+    if kind == ".parquet":
+        yield from _parquet_documents(path, flags)
+    elif kind in JSON_SUFFIXES:
+        with open_text(path, flags) as stream:
+            yield from _json_documents(stream, path, flags)
+    elif flags.split_on == "file":
+        yield _text_blocks(path, flags)
+    else:
+        with open_text(path, flags) as stream:
+            if flags.split_on == "line":
+                yield from ([line.removesuffix("\n")] for line in lines(stream, path))
+            else:
+                runs = itertools.groupby(lines(stream, path), str.isspace)
+                yield from (_paragraph(run) for blank, run in runs if not blank)
+
+
+def _too_long(path: Path, line: int) -> InputError:
+    return InputError(
+        f"{path}, line {line}: over {MAX_RECORD:,} characters in one line or record; split it"
+    )
+
+
+def lines(stream: TextIO, path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD + 1), ""), 1):
+        if len(line) > MAX_RECORD:
+            raise _too_long(path, number)
+        yield line
+
+
+def _paragraph(run: Iterable[str]) -> Iterator[str]:
+    """Line by line, without the last one's end."""
+    return (("\n" if i else "") + line.removesuffix("\n") for i, line in enumerate(run))
+
+
+def _text_blocks(path: Path, flags: ReadFlags) -> Iterator[str]:
+    with open_text(path, flags) as stream:
+        while block := stream.read(BLOCK):
+            yield block
+
+
+@contextmanager
+def open_text(path: Path, flags: ReadFlags, inspected_bytes: int = BLOCK) -> Iterator[TextIO]:
+    encoding = "utf-8"
+    try:
+        with _open_bytes(path) as stream:
+            encoding = flags.encoding or _guess_encoding(stream.read(inspected_bytes), path)
+        encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+        with io.TextIOWrapper(_open_bytes(path), encoding) as text:
+            yield text
+    except UnicodeError:
+        with io.TextIOWrapper(_open_bytes(path), encoding, errors="replace") as text:
+            line = next((n for n, line in enumerate(text, 1) if "\ufffd" in line), 1)
+        raise InputError(
+            f"{path}, line {line}: not valid {encoding.removesuffix('-sig')}; name the file's "
+            "encoding with --encoding, such as cp1252"
+        ) from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is unreadable or cut short ({error}); copy it again") from None
+
+
+def _open_bytes(path: Path) -> Any:
+    with path.open("rb") as stream:
+        zipped = stream.read(2) == b"\x1f\x8b"
+    return gzip.open(path) if zipped else path.open("rb")
+
+
+def _guess_encoding(head: bytes, path: Path) -> str:
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) / 16 and min(even, odd) <= max(even, odd) / 8:
+        return "utf-16-be" if even > odd else "utf-16-le"
+    if even + odd > len(head) / 1000 + 1:
+        raise InputError(f"{path} holds binary data, not text; token shards must end in .bin")
+    text = codecs.getincrementaldecoder("utf-8")("replace").decode(head, final=len(head) < BLOCK)
+    if "\ufffd" in text and text.replace("\ufffd", "").isascii() and "\ufffd".encode() not in head:
+        say(f"warning: {path} is not UTF-8; reading it as Windows-1252 (--encoding names another)")
+        return "cp1252"
+    return "utf-8"
+
+
+def json_values(stream: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
+    """Values with their line numbers: one after another, or the items of one array."""
+    decode, gap = json.JSONDecoder(strict=False).raw_decode, re.compile(r"[\s,\ufeff]*")
+    text, at, counted, line, brackets, ended = "", 0, 0, 1, 0, False
+    while True:
+        at = gap.match(text, at).end()  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, at), at
+        if text.startswith("]" if brackets == 1 else "[", at):
+            if brackets == 2:
+                raise InputError(
+                    f"{path}, line {line}: found a second array; give one text or object a line"
+                )
+            brackets, at = brackets + 1, at + 1
+            continue
+        if ended and at == len(text):
+            if brackets == 1:
+                raise InputError(
+                    f"{path}, line {line}: the array never closes; the file is cut short"
+                )
+            return
+        try:
+            value, end = decode(text, at)
+        except json.JSONDecodeError as error:
+            may_go_on = error.pos > len(text) - 16 or error.msg.startswith("Unterminated string")
+            if may_go_on and len(text) - at > MAX_RECORD:
+                raise _too_long(path, line) from None
+            if ended or not may_go_on:
+                found = line + text.count("\n", at, error.pos)
+                raise InputError(
+                    f"{path}, line {line}: the record that starts here is not valid JSON "
+                    f"({error.msg.removesuffix(' at')}, in line {found}); mend or remove it"
+                ) from None
+            held = len(text) - at  # doubling keeps a long record linear
+            more = stream.read(max(BLOCK, min(held, MAX_RECORD + 1 - held)))
+            text, at, counted, ended = text[at:] + more, 0, 0, not more
+        except (RecursionError, ValueError):
+            raise InputError(
+                f"{path}, line {line}: a value is too deep or too long; remove it"
+            ) from None
+        else:
+            yield line, value
+            at = end
+
+
+def _json_documents(stream: TextIO, path: Path, flags: ReadFlags) -> Iterator[Document]:
+    field: str | None = None
+    values = json_values(stream, path)
+    head = list(itertools.islice(values, 2))
+    for line, value in itertools.chain(head, values):
+        where = f"{path}, line {line}"
+        for record in _unwrapped(value, flags) if len(head) == 1 else [value]:
+            if isinstance(record, dict) and record:
+                if field not in record:
+                    field = _choose_field(list(record), field or flags.text_field, where)
+                record = record[field]
+            if record not in (None, {}) and not isinstance(record, str):
+                raise InputError(
+                    f"{where}: expected text, not {json.dumps(record)[:40]}; name the field that "
+                    "holds the text with --text_field"
+                )
+            yield [without_surrogates(record or "")]
+
+
+def _unwrapped(value: Any, flags: ReadFlags) -> list[Any]:
+    """The records of a file that is {"data": [...]} or {"text": [...]}, or else one record."""
+    if not isinstance(value, dict):
+        return [value]
+    wanted = [flags.text_field.lower()] if flags.text_field else TEXT_FIELDS
+    named = [item for key, item in value.items() if key.strip().lower() in wanted]
+    lists = [item for item in named or value.values() if isinstance(item, list) and item]
+    if len(lists) == 1 and (named or all(isinstance(record, dict) for record in lists[0])):
+        return lists[0]
+    return [value]
+
+
+def without_surrogates(text: str) -> str:
+    """JSON can spell half of a surrogate pair, which is no character and no tokenizer accepts."""
+    return (
+        text
+        if text.isascii()
+        else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    )
+
+
+def _choose_field(names: list[str], wanted: str | None, where: str) -> str:
+    if wanted in names:
+        return str(wanted)
+    spelled = {name.strip().lower(): name for name in names}
+    for candidate in [wanted.strip().lower()] if wanted else TEXT_FIELDS:
+        if candidate in spelled:
+            if not wanted and candidate != "text":
+                say(
+                    f"{where}: taking the text from {spelled[candidate]!r} (--text_field names "
+                    "another)"
+                )
+            return spelled[candidate]
+    raise InputError(
+        f"{where}: no field {wanted or 'text'!r} among {', '.join(map(repr, names[:20]))}; "
+        "name the one that holds the text with --text_field"
+    )
+
+
+def import_pyarrow(path: Path) -> Any:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise InputError(f"reading {path} needs pyarrow; run `pip install pyarrow`") from None
+    return pyarrow
+
+
+def _parquet_documents(path: Path, flags: ReadFlags) -> Iterator[Document]:
+    pyarrow = import_pyarrow(path)
+    try:
+        with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=BLOCK) as file:
+            column = _choose_field(file.schema_arrow.names, flags.text_field, str(path))
+            for batch in file.iter_batches(batch_size=256, columns=[column]):
+                for text in batch.column(0).to_pylist():
+                    if not isinstance(text, str | None):
+                        raise InputError(
+                            f"{path}: {column!r} is not text; name another with --text_field"
+                        )
+                    yield [text or ""]
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise InputError(f"{path} is not a whole Parquet file ({error}); copy it again") from None
+
+
+def without_validation(train_files: list[Path], valid_files: list[Path]) -> list[Path]:
+    valid = {path.resolve() for path in valid_files}
+    rest = [path for path in train_files if path.resolve() not in valid]
+    if not rest:
+        say("warning: --valid_data names the training files, so its loss says nothing of new text")
+    elif len(rest) < len(train_files):
+        say(f"leaving {len(train_files) - len(rest)} validation file(s) out of the training data")
+    return rest or train_files

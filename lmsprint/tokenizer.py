@@ -1,0 +1,353 @@
+"""Text to ids. Whatever a text spells, it never becomes a special token."""
+
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tiktoken
+import tokenizers
+from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors, trainers
+
+from lmsprint import hub
+from lmsprint.errors import InputError
+from lmsprint.files import read_json
+
+# tiktoken fetches these two from another host; the Hub's GPT-2 has the same ids.
+HUB_NAMES = {"gpt2": "openai-community/gpt2", "r50k_base": "openai-community/gpt2"}
+GPT2_PATTERN = (
+    r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"""
+)
+FRAMES = [
+    ("[CLS]", "[SEP]"),
+    ("<s>", "</s>"),
+    ("<bos>", "<eos>"),
+    ("<|begin_of_text|>", "<|end_of_text|>"),
+]
+LONE_SEPARATORS = ["<|begin_of_text|>", "<|endoftext|>", "</s>"]
+SPELLINGS = {"mask": ["[MASK]", "<mask>"], "pad": ["[PAD]", "<pad>"], "sep": ["[SEP]", "</s>"]}
+PART_LENGTH = 2**16  # characters encoded at once
+MIN_BPE_SIZE = 260  # the bytes and four special tokens
+
+
+class Tokenizer:
+    """A `tokenizers` tokenizer, completed with the special tokens that training needs.
+
+    A document is `opener text closer`, or `opener text` where one token separates documents, as
+    in GPT-2. Missing special tokens take the next ids, in the padded tail of the vocabulary.
+    """
+
+    def __init__(
+        self, inner: tokenizers.Tokenizer, name: str, fast: tiktoken.Encoding | None = None
+    ):
+        self.inner, self.name, self._given_fast = inner, name, fast
+        inner.no_padding()
+        inner.no_truncation()
+        if getattr(inner.model, "dropout", None):
+            inner.model.dropout = None
+        self.special: dict[str, str] = {}  # spellings by role
+        frame = self._complete()
+        inner.encode_special_tokens = True  # that is, encode their spellings as ordinary text
+
+        ids = inner.get_vocab()
+        self.opener: int = ids[frame[0]]
+        self.closer: int | None = ids[frame[1]] if len(frame) == 2 else None
+        self.separator: int = ids[self.special.get("sep", frame[-1])]
+        self.mask: int = ids[self.special.get("mask", frame[-1])]
+        self.unknown: int | None = self._unknown_id()
+        self.size: int = max(ids.values()) + 1
+        self.padded_size = self.size + -self.size % 256  # whole tiles for the head's products
+        self.is_ordinary = np.zeros(self.padded_size, dtype=bool)
+        self.is_ordinary[list(ids.values())] = True
+        self.is_ordinary[list(self.control_tokens())] = False
+        self.ordinary_ids = np.flatnonzero(self.is_ordinary)
+
+    def control_tokens(self) -> dict[int, AddedToken]:
+        added = self.inner.get_added_tokens_decoder()
+        return {i: token for i, token in added.items() if token.special}
+
+    def _known(self) -> set[str]:
+        plain = [x for x in (*FRAMES[0], "<|endoftext|>") if self.inner.token_to_id(x) is not None]
+        return {*plain, *(token.content for token in self.control_tokens().values())}
+
+    def _own_frame(self) -> tuple[str, ...] | None:
+        frames, known = [*FRAMES, *((token,) for token in LONE_SEPARATORS)], self._known()
+        return next((frame for frame in frames if known.issuperset(frame)), None)
+
+    def _add_missing(self, tokens: Iterable[str]) -> None:
+        added = {token.content for token in self.control_tokens().values()}
+        self.inner.add_special_tokens([token for token in tokens if token not in added])
+
+    def _complete(self) -> tuple[str, ...]:
+        """Returns the one or two tokens that frame a document."""
+        inner, known, frame = self.inner, self._known(), self._own_frame() or FRAMES[0]
+        self.special = {"cls": frame[0]} | ({"sep": frame[1]} if len(frame) == 2 else {})
+        for role, spellings in SPELLINGS.items():
+            self.special.setdefault(role, next((s for s in spellings if s in known), spellings[0]))
+        self._add_missing(self.special.values())
+        # A word's token includes the space before it, so in transformers a mask must swallow it.
+        inner.add_special_tokens([AddedToken(self.special["mask"], lstrip=True, normalized=False)])
+        # So that transformers frames a text as training did.
+        start, separator, end = frame[0], self.special["sep"], list(frame[1:])
+        inner.post_processor = processors.TemplateProcessing(
+            single=[start, "$A", *end],
+            pair=[start, "$A", separator, "$B", *end],
+            special_tokens=[(x, inner.token_to_id(x)) for x in dict.fromkeys([start, separator])],
+        )
+        return frame
+
+    def with_special_tokens(self, tokens: list[str | AddedToken]) -> "Tokenizer":
+        inner = tokenizers.Tokenizer.from_str(self.inner.to_str())
+        inner.add_special_tokens(tokens)
+        return Tokenizer(inner, self.name, self._given_fast)
+
+    @cached_property
+    def _spec(self) -> dict[str, Any]:
+        return json.loads(self.inner.to_str())
+
+    def _unknown_id(self) -> int | None:
+        if isinstance(self.inner.model, models.Unigram):
+            return self._spec["model"]["unk_id"]
+        return self.inner.token_to_id(getattr(self.inner.model, "unk_token", None) or "")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal where ids mean the same. Adding special tokens does not change it."""
+        pieces = sorted((i, t) for t, i in self.inner.get_vocab().items() if self.is_ordinary[i])
+        return hashlib.sha256(json.dumps([pieces, self.opener, self.closer]).encode()).hexdigest()
+
+    @cached_property
+    def fast(self) -> tiktoken.Encoding | None:
+        """tiktoken, which is several times faster, where it is certain to give the same ids."""
+        return self._given_fast or _as_tiktoken(self.inner, self._spec)
+
+    def encode(self, text: str) -> np.ndarray:
+        if self.fast is not None:
+            return self.fast.encode_to_numpy(text, disallowed_special=())
+        # Unlike `encode`, the batch call releases the interpreter lock.
+        (encoding,) = self.inner.encode_batch_fast([text], add_special_tokens=False)
+        ids = np.array(encoding.ids, dtype=np.uint32)
+        for control in set(ids[~self.is_ordinary[ids]].tolist()) - {self.unknown}:
+            # Some vocabularies hold special tokens as plain pieces too: break the spelling up.
+            spelling = self.inner.id_to_token(control) or ""
+            if len(spelling) > 1 and spelling in text:
+                parts = re.split(
+                    f"(?<={re.escape(spelling[0])})(?={re.escape(spelling[1:])})", text
+                )
+                return np.concatenate([self.encode(part) for part in parts])
+            ids = (
+                ids[ids != control]
+                if self.unknown is None
+                else np.where(ids == control, self.unknown, ids)
+            )
+        return ids
+
+    def encode_with_spans(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """Ids, and the characters that each covers, as (tokens, 2)."""
+        encoding = self.inner.encode(text, add_special_tokens=False)
+        ids, spans = np.array(encoding.ids, np.uint32), np.array(encoding.offsets, np.int64)
+        kept = self.is_ordinary[ids]
+        if self.unknown is not None:
+            ids, kept = np.where(kept, ids, self.unknown), np.ones_like(kept)
+        return ids[kept], spans.reshape(-1, 2)[kept]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self.inner.decode([int(i) for i in ids], skip_special_tokens=False)
+
+    def frame(self, ids: np.ndarray, pair: np.ndarray | None = None) -> np.ndarray:
+        second = [] if pair is None else [self.separator, *pair.tolist()]
+        closer = [] if self.closer is None else [self.closer]
+        return np.array([self.opener, *ids.tolist(), *second, *closer], dtype=np.int64)
+
+    def require_same(self, given: "Tokenizer") -> None:
+        """Called on a base model's."""
+        if given.fingerprint != self.fingerprint:
+            raise InputError(f"--tokenizer {given.name} is not the base model's; drop the flag")
+
+    def marks(self, texts: int) -> int:
+        """How many tokens frame one text, or a pair."""
+        return texts + (self.closer is not None)
+
+    def parts(self, blocks: Iterable[str]) -> Iterator[str]:
+        """Cut one text, given in any blocks, into short parts whose ids join to the whole's."""
+        text = ""
+        for block in blocks:
+            text, done = text + block, 0
+            while len(text) - done > 2 * PART_LENGTH:
+                end, start = self._seam(text, done + PART_LENGTH)
+                yield text[done:end]
+                done = start
+            text = text[done:]
+        yield text
+
+    def _seam(self, text: str, near: int) -> tuple[int, int]:
+        """Where one part ends and the next starts: the end of a word, tried in its context."""
+        word_ends = re.compile(r"(?<=\w)\W").finditer(text, near, near + PART_LENGTH // 2)
+        for cut in (match.start() for match in itertools.islice(word_ends, 50)):
+            before, after = text[max(0, cut - 256) : cut], text[cut : cut + 256]
+            whole = self.encode(before + after).tolist()
+            for skip in range(1 + after.startswith(" ")):  # some tokenizers put a space in front
+                if self.encode(before).tolist() + self.encode(after[skip:]).tolist() == whole:
+                    return cut, cut + skip
+        return near, near  # no word ends here: the text survives, in other ids at this one place
+
+    def save(self, folder: Path) -> None:
+        (folder / "tokenizer.json").write_text(self.inner.to_str(), encoding="utf-8")
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    """From a tiktoken name, a Hub id, a tokenizer.json, or a folder with a tokenizer's files."""
+    inner, fast = read_tokenizer(name)
+    return Tokenizer(inner, name, fast)
+
+
+def read_tokenizer(
+    name: str, merges: str | None = None
+) -> tuple[tokenizers.Tokenizer, tiktoken.Encoding | None]:
+    """As it is stored. With `merges`, the name is that of a vocab.json."""
+    path = Path(name).expanduser()
+    if not path.exists():
+        if name not in HUB_NAMES and name in tiktoken.list_encoding_names():
+            return _from_tiktoken(name)
+        if not hub.looks_like_repo(name):
+            raise InputError(
+                f"the tokenizer {name} does not exist; give a tokenizer.json or a Hub id"
+            )
+        cure = "Give --tokenizer the path of a tokenizer.json, or train one with --train_bpe 8192"
+        path = hub.download(HUB_NAMES.get(name, name), "tokenizer.json", cure)
+    folder = path if path.is_dir() else None
+    if folder:
+        places = [
+            "tokenizer.json",
+            "model/tokenizer.json",
+            "vocab.json",
+            "tokenizer.model",
+            "spiece.model",
+        ]
+        path = next((folder / place for place in places if (folder / place).exists()), folder)
+    if path.suffix == ".model":
+        raise InputError(
+            f"{path} is a SentencePiece model. Convert it with transformers: "
+            "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(OUT), then use "
+            "OUT/tokenizer.json"
+        )
+    if path.is_dir():
+        raise InputError(f"{path} holds neither tokenizer.json nor vocab.json with merges.txt")
+    try:
+        if merges or path.name == "vocab.json":
+            merges = merges or str(path.with_name("merges.txt"))
+            inner = _byte_level(models.BPE.from_file(str(path), merges))
+            if (added := path.with_name("added_tokens.json")).is_file():
+                ids = read_json(added)
+                inner.add_special_tokens(sorted(ids, key=ids.get))
+        else:
+            inner = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise InputError(f"{path} is not a tokenizer ({error}); give a tokenizer.json") from None
+    return inner, None
+
+
+def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
+    if size < MIN_BPE_SIZE:
+        raise InputError(f"--train_bpe must be at least {MIN_BPE_SIZE}, to hold every byte")
+    inner = _byte_level(models.BPE())
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=["[PAD]", "[CLS]", "[SEP]", "[MASK]"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    inner.train_from_iterator(texts, trainer)
+    return Tokenizer(inner, f"a BPE of {inner.get_vocab_size()} entries")
+
+
+def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
+    inner = tokenizers.Tokenizer(model)
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = decoders.ByteLevel()
+    return inner
+
+
+def _byte_letters() -> dict[int, str]:
+    """Byte-level vocabularies spell a visible byte as itself, and the others from U+0100 on."""
+    visible = {ord(letter) for letter in pre_tokenizers.ByteLevel.alphabet()}
+    spare = itertools.count(256)
+    return {byte: chr(byte if byte in visible else next(spare)) for byte in range(256)}
+
+
+def _as_tiktoken(inner: tokenizers.Tokenizer, spec: dict[str, Any]) -> tiktoken.Encoding | None:
+    """tiktoken joins any two neighbours that spell a token, lowest id first. That is the same as
+    applying the listed merges if they make tokens in id order, and each token encodes to itself."""
+    model, splitter = spec["model"], spec["pre_tokenizer"] or {}
+    plain = (
+        model["type"] == "BPE"
+        and not any(
+            model.get(k)
+            for k in ("continuing_subword_prefix", "end_of_word_suffix", "ignore_merges")
+        )
+        and spec["normalizer"] is None
+        and (splitter.get("type"), splitter.get("add_prefix_space"), splitter.get("use_regex"))
+        == ("ByteLevel", False, True)
+        and all(token["special"] for token in spec["added_tokens"])
+    )
+    if not plain:
+        return None
+    bytes_of = {ord(letter): byte for byte, letter in _byte_letters().items()}
+    letters, merged = [chr(code) for code in bytes_of], ["".join(pair) for pair in model["merges"]]
+    ids, tokenize = [model["vocab"][piece] for piece in merged], inner.model.tokenize
+    special = {token["content"] for token in spec["added_tokens"]}
+    if (
+        ids != sorted(set(ids))
+        or any(letter not in model["vocab"] for letter in letters)
+        or any(piece in special or len(tokenize(piece)) != 1 for piece in merged)
+    ):
+        return None
+    ranks = {
+        piece.translate(bytes_of).encode("latin-1"): model["vocab"][piece]
+        for piece in letters + merged
+    }
+    return tiktoken.Encoding(
+        "converted", pat_str=GPT2_PATTERN, mergeable_ranks=ranks, special_tokens={}
+    )
+
+
+def _from_tiktoken(name: str) -> tuple[tokenizers.Tokenizer, tiktoken.Encoding]:
+    """tiktoken encodes; its copy in the `tokenizers` format travels with shards and exports."""
+    try:
+        encoding = tiktoken.get_encoding(name)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"cannot fetch tiktoken's {name} ({error}); give a tokenizer.json"
+        ) from None
+    letters = _byte_letters()
+    vocab = {
+        raw.decode("latin-1").translate(letters): i for raw, i in encoding._mergeable_ranks.items()
+    }
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(vocab, key=vocab.__getitem__)
+        for cut in range(1, len(piece))
+        if piece[:cut] in vocab and piece[cut:] in vocab
+    ]
+    # `tokenizers` numbers added tokens from the count of entries, so gaps need filling.
+    special = {i: token for token, i in encoding._special_tokens.items()}
+    unused = sorted(set(range(encoding.n_vocab)) - set(vocab.values()))
+    special = {i: special.get(i, f"<|unused_{i}|>") for i in unused}
+    inner = _byte_level(
+        models.BPE(vocab | {t: i for i, t in special.items()}, merges, ignore_merges=True)
+    )
+    # In its regular expressions `{1,3}+` is a repetition, not possessive, and `$` ends any line.
+    pattern = tokenizers.Regex(encoding._pat_str.replace("}+", "}").replace("+$", r"+\z"))
+    inner.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(pattern, "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    inner.add_special_tokens(list(special.values()))
+    return inner, encoding

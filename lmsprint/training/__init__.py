@@ -1,0 +1,1 @@
+"""A run: its folder, clock, logs, checkpoints and warm-up."""

@@ -1,0 +1,54 @@
+"""The optimizer's flags on a command line: their conflicts, and defaults that follow the model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lmsprint.errors import InputError, say
+from lmsprint.flags import refuse_together
+from model import ModelConfig
+from optim import OptimFlags
+
+FOR_TUNING: dict[str, Any] = dict(
+    optimizer="adamw", adam_beta1=0.9, adam_beta2=0.98, max_grad_norm=1.0, warmup_fraction=0.1
+)
+
+
+def check_optimizer_flags(given: Mapping[str, Any], preset: Mapping[str, Any]) -> None:
+    refuse_together(given, "warmup_steps", "warmup_fraction")
+    refuse_together(given, "cooldown_steps", "cooldown_fraction")
+    refuse_together(given, "muon_momentum_warmup_steps", "momentum_warmup_fraction")
+    refuse_together(given, "learning_rate", "lr_hidden", "lr_embed", "lr_head", "lr_scalar")
+    usual = preset.get("optimizer", OptimFlags.optimizer)
+    chosen = given.get("optimizer", usual)
+    if rate := given.get("learning_rate"):
+        if given.get("optimizer") == "muon":
+            raise InputError("--learning_rate means AdamW; for Muon's rate, give --lr_hidden")
+        say(f"--learning_rate means AdamW at {rate} throughout, with no Muon")
+    elif chosen != usual and not given.keys() & {"lr_hidden", "learning_rates"}:
+        say(f"warning: the default --lr_hidden suits {usual}; give a rate for {chosen} too")
+    for name in given if rate or chosen == "adamw" else ():
+        if "muon_" in name or name == "momentum_warmup_fraction":
+            say(f"warning: --{name} has no effect under AdamW")
+
+
+def widened_under_mup(preset: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, int]:
+    """muP's rules hold only if the heads' number and the MLP's width grow with the model."""
+    usual = vars(ModelConfig()) | dict(preset)
+    ratio = given.get("model_dim", 0) / usual["model_dim"] if given.get("use_mup") else 0
+    names = {"num_attention_heads", "intermediate_dim"} - given.keys() if ratio else ()
+    return {name: max(1, round(usual[name] * ratio)) for name in names}
+
+
+def gentle_rate(config: ModelConfig) -> float:
+    """AdamW's rate for trained weights: 5e-5 at ModernBERT-base's size, and more for less."""
+    return float(f"{5e-5 * (22 * 768 / (config.num_layers * config.model_dim)) ** 0.5:.2g}")
+
+
+def for_trained_weights(config: ModelConfig, given: Mapping[str, Any]) -> dict[str, Any]:
+    """A preset's rates and shortcuts are for random weights, and would wreck a trained model."""
+    rates = dict.fromkeys(["lr_hidden", "lr_embed", "lr_scalar"], gentle_rate(config))
+    settings = FOR_TUNING | rates | {"sampled_logits": 0} | dict(given)
+    if not given.get("learning_rate"):
+        chosen = " ".join(f"--{name} {settings[name]}" for name in ("optimizer", *rates))
+        say(f"going on from trained weights with {chosen}")
+    return settings

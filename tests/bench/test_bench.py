@@ -1,0 +1,263 @@
+import json
+import math
+
+import pytest
+import torch
+from helpers import CPU, ROOT, launch, refusal, reviews, run_main, write_tsv
+
+import bench
+import ops
+import train_mlm
+from lmsprint.bench import gpu as bench_gpu
+from lmsprint.bench import race as bench_race
+from lmsprint.bench.compare import seeds_needed, t_quantile, t_tail, welch
+from lmsprint.bench.contestants import Ours, Peer, peak_bytes, peer_of_same_shape, score
+from lmsprint.bench.contestants_ul2 import OursUl2, Ul2Scorer
+from lmsprint.tasks.validation import evaluate, validation_batches, validation_rows
+from lmsprint.tasks.validation_ul2 import Validation
+from lmsprint.text.corpus import DataFlags, load_corpus
+
+needs_triton = pytest.mark.skipif(not ops.HAS_TRITON, reason="Triton is not installed")
+
+
+@pytest.fixture(scope="module")
+def corpus(shard_folder):
+    return load_corpus(DataFlags(train_data=(str(shard_folder),)), None)
+
+
+def rows_of(tmp_path, *words, status=0):
+    assert run_main(bench, *words, "--json", tmp_path / "out.json") == status
+    return json.loads((tmp_path / "out.json").read_text())["rows"]
+
+
+def test_students_t_equals_the_printed_tables():
+    for freedom, tail, t in [
+        (1, 0.01, 63.657),
+        (4, 0.01, 4.604),
+        (10, 0.05, 2.228),
+        (120, 0.01, 2.617),
+    ]:
+        assert t_quantile(tail, freedom) == pytest.approx(t, rel=3e-4)
+        assert t_tail(-t, freedom) == pytest.approx(tail, rel=2e-3)
+
+
+def test_welchs_test_equals_scipys():
+    assert welch([4.70, 4.72, 4.69], [4.60, 4.66, 4.63, 4.59]) == pytest.approx(
+        (-0.083333, 0.077325, 0.007532), rel=1e-3
+    )
+    assert seeds_needed([-1, 0, 1], [-1, 0, 1], 1.0) in (25, 26)  # power tables: 26 at d = 1
+
+
+def fake_runs(folder, losses, **more):
+    for seed, loss in enumerate(losses):
+        (folder / str(seed)).mkdir(parents=True)
+        identity = {"--seed": seed, "the validation data": more.get("data", "same")}
+        result = {
+            "val_loss": loss,
+            "train_seconds": more.get("seconds", 10),
+            "hardware": more.get("hardware", "cpu"),
+        }
+        (folder / f"{seed}/run.json").write_text(json.dumps({"identity": identity}))
+        (folder / f"{seed}/result.json").write_text(json.dumps(result))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("losses", "more", "verdict"),
+    [
+        ([4.70, 4.72, 4.69], {}, "equal within noise"),
+        ([4.60, 4.61, 4.59], {}, "B is better"),
+        ([4.80, 4.81, 4.79], {}, "A is better"),
+        (
+            [4.60, 4.61, 4.59],
+            {"data": "other", "hardware": "gpu"},
+            "void: the runs differ in the validation data, hardware",
+        ),
+    ],
+)
+def test_compare_judges_folders(tmp_path, losses, more, verdict):
+    a = fake_runs(tmp_path / "a", [4.70, 4.72, 4.69])
+    b = fake_runs(tmp_path / "b", losses, seconds=5, **more)
+    row = rows_of(tmp_path, "compare", a, f"{b}/*")[-1]
+    assert (row["verdict"], row["time, B / A"]) == (verdict, 0.5)
+    assert (row["more seeds needed"] > 0) == (verdict == "equal within noise")
+
+
+def test_compare_runs_a_command_with_each_seed(tmp_path, smoke, capsys):
+    command = f"{ROOT / 'train_mlm.py'} {' '.join(map(str, smoke))}"
+    a = fake_runs(tmp_path / "a", [4.70, 4.72])
+    _, b, verdict = rows_of(tmp_path, "compare", a, command, "--seeds", 2, "--output_dir", tmp_path)
+    results = [
+        json.loads(path.read_text())["val_loss"] for path in tmp_path.glob("B/*/result.json")
+    ]
+    assert len(set(results)) == 2 and b["loss"] == pytest.approx(sum(results) / 2)
+    assert verdict["verdict"].startswith("void")
+    capsys.readouterr()
+    assert "two or more" in refusal(capsys, bench, "compare", a, a / "0")
+    assert "neither a command nor" in refusal(capsys, bench, "compare", a, tmp_path / "absent")
+    assert "sets --seed" in refusal(capsys, bench, "compare", a, f"{command} --seed 1")
+
+
+def test_the_one_scorer_agrees_with_each_sides_own_loss(corpus):
+    valid = validation_rows(corpus, 10**6, 64, True)
+    ours = Ours({"preset": "smoke"}, corpus, CPU)
+    for _ in range(5):
+        ours.step()
+    assert score(ours, valid, CPU) == pytest.approx(
+        evaluate(ours.model, validation_batches(valid, 999, CPU), CPU), rel=1e-5
+    )
+    peer = Peer(peer_of_same_shape(ours), corpus, CPU)
+    whole = validation_rows(corpus, 10**6, 8, False)
+    labels = (
+        torch.from_numpy(whole.labels)
+        .long()
+        .masked_fill(torch.from_numpy(whole.weights == 0), -100)
+    )
+    expected = peer.model(
+        input_ids=torch.from_numpy(whole.tokens).long(), labels=labels
+    ).loss.item()
+    assert score(peer, whole, CPU) == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_gpu_preset_is_kberts_size_at_no_more_than_085_gflop_a_token(tmp_path):
+    flags, config = train_mlm.configure(["--preset", "gpu"])
+    synthetic = bench_gpu.synthetic_corpus(tmp_path, 50_257)
+    objective = train_mlm.Objective(flags, config, synthetic)
+    with torch.device("meta"):
+        model = train_mlm.Transformer(config)
+    assert sum(p.numel() for p in model.parameters()) == pytest.approx(148_832_346, rel=0.02)
+    assert 0.66e9 < objective.flops_per_token(model) <= 0.85e9
+
+
+def test_peak_memory_counts_what_is_held_at_once():
+    class Known:
+        def step(self):
+            for size in (1000, 3000, 500):
+                held = [torch.empty(size), torch.empty(size)]
+                del held
+
+        def held_bytes(self):
+            return 7
+
+    assert peak_bytes(Known(), CPU) == 7 + 2 * 4 * 3000
+
+
+def test_tuning_keeps_gains_and_turns_back_from_losses():
+    def trial(settings):
+        tried.append(settings)
+        return abs(math.log(settings["learning_rate"] / 2.25e-3)) + abs(
+            settings["mask_prob"] - 0.45
+        )
+
+    tried, start = [], vars(bench_race.PeerSettings())
+    best = bench_race.tune(start, trial, 10)
+    assert best == start | {"learning_rate": 2.25e-3, "mask_prob": 0.45} and len(tried) == 10
+    for knob in ("num_layers", "model_dim", "batch_size", "local_window"):
+        assert len({settings[knob] for settings in tried}) > 1
+
+
+@pytest.mark.parametrize(("first", "slope"), [(300, 0.5), (1000, 0.5), (4000, 0.5), (300, 0.25)])
+def test_the_search_for_a_budget_ends_just_past_the_target(first, slope):
+    def excess(steps):
+        return slope * math.log(1000 / steps)
+
+    assert 1000 <= min(s for s in bench_race.budgets(first, excess) if excess(s) <= 0) <= 1100
+
+
+def test_a_race_reports_both_rivals_draws_and_resumes(tmp_path, shard_folder, monkeypatch):
+    words = "race", "--train_data", shard_folder, "--output_dir", tmp_path, "--compile", "false"
+    words += "--peer_tokens", 16_000, "--trial_tokens", 4000, "--trials", 2, "--valid_tokens", 2000
+    rows = rows_of(tmp_path, *words)
+    assert [row["rival"] for row in rows] == 2 * [bench_race.PEER] + 2 * [bench_race.KBERT]
+    assert [len(row["details"]["its trials"]) for row in rows] == [2, 0, 2, 0]
+    for pair in (rows[:2], rows[2:]):
+        closer, other = sorted(pair, key=lambda row: row["times sooner"])
+        assert closer["counts"] and not other["counts"]
+    for row in rows:
+        assert row["our loss"] <= row["loss"]
+        assert row["times sooner"] == row["its seconds"] / row["our seconds"]
+    assert (tmp_path / "race.png").read_bytes().startswith(b"\x89PNG")
+    monkeypatch.setattr(bench_race, "score", lambda *_, **__: pytest.fail("it trained again"))
+    assert rows_of(tmp_path, *words) == rows
+
+
+def test_a_race_trains_equal_settings_once_whatever_their_order(tmp_path, shard_folder):
+    flags = bench_race.Race(train_data=[str(shard_folder)], output_dir=str(tmp_path))
+    track = bench_race.Racetrack(flags, CPU)
+    assert track.remembered([{"seed": 0, "num_steps": 9}], lambda: "first") == "first"
+    assert track.remembered([{"num_steps": 9, "seed": 0}], lambda: "second") == "first"
+    assert track.remembered([{"num_steps": 8, "seed": 0}], lambda: "third") == "third"
+
+
+def test_ul2_races_t5_under_one_scorer(tmp_path, corpus, shard_folder):
+    ours = OursUl2({"preset": "cpu", "compile": False, "precision": "fp32"}, corpus, CPU)
+    ours.step()
+    own = Validation(corpus, ours.objective.mixture, 128, 4, ours.shape, CPU).score(
+        ours.model, False
+    )
+    assert Ul2Scorer(corpus, 512)(ours) == pytest.approx(own["val_loss"], rel=1e-5)
+    words = "race --recipe ul2 --compile false --peer_tokens 12000 --trial_tokens 2000 --trials 2"
+    (row,) = rows_of(
+        tmp_path, *words.split(), "--train_data", shard_folder, "--output_dir", tmp_path
+    )
+    assert row["rival"] == bench_race.T5_PEER and row["our loss"] <= row["loss"]
+
+
+def test_speed_measures_every_part(tmp_path, shard_folder, chat_file, capsys):
+    words = "--train_data", shard_folder.parent / "text.jsonl", "--tokenizer", shard_folder
+    words += "--labelled_data", write_tsv(tmp_path / "t.tsv", reviews(99)), "--rounds", 1
+    sizes = "--lengths 32 256 --model_dim 64 --batch_sizes 256 256 --compile false"
+    rows = rows_of(tmp_path, "speed", *words, *sizes.split(), "--instruction_data", chat_file)
+    ours, peer, long_ours, _, scaling, loader, prepare, writing, reading, *rest = rows
+    packed, padded, ul2, t5, gpt, gpt2, tuned, theirs = rest
+    stages = [row["at ten times the corpus"] for row in (writing, reading)]
+    assert stages == ["prepare.py", "an epoch's reading"]
+    assert tuned["times the peer"] == pytest.approx(
+        tuned["real tokens/s"] / theirs["real tokens/s"]
+    )
+    for own, other, unit in [
+        (packed, padded, "examples/s"),
+        (ul2, t5, "tokens/s"),
+        (gpt, gpt2, "tokens/s"),
+    ]:
+        ratio = own[unit]["median"] / other[unit]["median"]
+        assert own["times the peer"]["median"] == pytest.approx(ratio)
+    assert ours["times the peer"]["median"] == pytest.approx(
+        ours["tokens/s"]["median"] / peer["tokens/s"]["median"]
+    )
+    assert ours["of its memory"] == pytest.approx(ours["peak MiB"] / peer["peak MiB"])
+    assert (long_ours["length"], scaling["micro-batch"]) == (256, "64 and 640")
+    assert (loader["part"], prepare["part"]) == (
+        "loader",
+        "prepare.py",
+    ) and "times the peer" in capsys.readouterr().out
+
+
+@needs_triton
+def test_the_gpu_command_rehearses_on_two_cpu_ranks(tmp_path):
+    launch("bench.py", "gpu", "--preset", "smoke", "--json", tmp_path / "gpu.json", ranks=2)
+    rows = json.loads((tmp_path / "gpu.json").read_text())["rows"]
+    assert [row["passed"] for row in rows if "check" in row] == [True] * 7
+    tables = {
+        "check",
+        "kernel",
+        "ranks",
+        "profile",
+        "classifier",
+        "recipe",
+        "length",
+        "instructions",
+    }
+    assert {next(iter(row)) for row in rows} == tables
+
+
+@needs_triton
+def test_the_gpu_command_reports_a_wrong_kernel_and_goes_on(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(
+        ops, "gram_triton", lambda *args, **more: ops.gram_plain(*args, **more).tril()
+    )
+    rows = rows_of(tmp_path, "gpu", "--preset", "smoke", "--minutes", 600, status=1)
+    assert [row["check"] for row in rows if row.get("passed") is False] == ["Muon's kernel"]
+    assert rows[-1]["instructions"] == "transformers"
+    capsys.readouterr()
+    assert "found no GPU" in refusal(capsys, bench, "gpu")

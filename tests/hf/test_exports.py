@@ -1,0 +1,159 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from helpers import launch, random_model, refusal, run_main
+from safetensors.torch import load_file
+from stand_in_hub import TOKEN
+from torch.testing import assert_close
+
+import predict
+from lmsprint.errors import RunError
+from lmsprint.hf import exports
+from model import unpadded_batch
+
+RESULT = {"parameters": 1, "tokens": 1, "val_loss": 1.0}
+ELSEWHERE = """
+import sys, torch, transformers
+from safetensors.torch import save_file
+sys.modules["triton"] = None
+model = transformers.AutoModelForMaskedLM.from_pretrained("export", trust_remote_code=True)
+tokenizer = transformers.AutoTokenizer.from_pretrained("export", trust_remote_code=True)
+save_file({"logits": model(**tokenizer("The red fox crosses.", return_tensors="pt")).logits}, "out")
+"""
+
+
+def own_logits(model, ids):
+    batch = unpadded_batch(torch.as_tensor(ids), torch.tensor([len(ids)]))
+    return model.logits(model.encode(batch, model.geometry(batch)))
+
+
+@pytest.fixture
+def exported(tmp_path, tokenizer):
+    model = random_model(
+        vocab_size=512, layer_pattern="LG", local_window=16, neighbours=1, head_bias=True
+    )
+    exports.write(tmp_path / "export", model, tokenizer, RESULT, {})
+    return tmp_path / "export", model
+
+
+def test_an_export_loads_outside_the_checkout_and_without_triton(exported, tokenizer):
+    folder, model = exported
+    subprocess.run([sys.executable, "-I", "-c", ELSEWHERE], cwd=folder.parent, check=True)
+    expected = own_logits(model, tokenizer.frame(tokenizer.encode("The red fox crosses.")))
+    assert_close(load_file(folder.parent / "out")["logits"][0], expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_padding_on_either_side_changes_nothing(exported, dtype):
+    folder, model = exported
+    loaded = transformers.AutoModelForMaskedLM.from_pretrained(
+        folder, trust_remote_code=True, dtype=dtype
+    )
+    ids = torch.randint(
+        3, (3, 300), generator=torch.Generator().manual_seed(0)
+    )  # real tokens share the pad's id
+    mask = torch.stack([torch.arange(300) < 2, torch.arange(300) >= 298, torch.arange(300) >= 0])
+    out = loaded(ids, attention_mask=mask.long(), labels=ids.masked_fill(~mask, -100))
+    out.loss.backward()
+    assert out.logits.isfinite().all() and all(p.grad.isfinite().all() for p in loaded.parameters())
+    for row in range(3):
+        error = out.logits[row, mask[row]] - own_logits(model, ids[row, mask[row]])
+        assert error.abs().mean() < (1e-5 if dtype == torch.float32 else 0.05)
+
+
+def test_transformers_can_save_it_again_and_embed_with_it(exported, tmp_path):
+    folder, model = exported
+    transformers.AutoModelForMaskedLM.from_pretrained(
+        folder, trust_remote_code=True
+    ).save_pretrained(tmp_path / "again")
+    encoder = transformers.AutoModel.from_pretrained(tmp_path / "again", trust_remote_code=True)
+    ids = torch.arange(9)
+    assert_close(model.logits(encoder(ids[None]).last_hidden_state[0]), own_logits(model, ids))
+
+
+def test_the_check_notices_a_wrong_export(exported, tokenizer):
+    folder, model = exported
+    model.head_bias.data += 0.1
+    with pytest.raises(RunError, match="is off by"):
+        exports.check(folder, model, tokenizer)
+
+
+def test_predict_agrees_with_the_fill_mask_pipeline(finished_run, capsys):
+    run_main(predict, "--model", finished_run, "--text", "The red [MASK] hides.", "--top_k", 3)
+    ours = json.loads(capsys.readouterr().out)
+    fill = transformers.pipeline("fill-mask", str(finished_run / "model"), trust_remote_code=True)
+    theirs = [c for c in fill("The red [MASK] hides.", top_k=9) if c["token"] > 3][:3]  # ordinary
+    assert [c["id"] for c in ours["masks"][0]] == [c["token"] for c in theirs]
+    assert [c["score"] for c in ours["masks"][0]] == pytest.approx(
+        [c["score"] for c in theirs], rel=1e-4
+    )
+    assert ours["text"] == theirs[0]["sequence"]
+
+
+def test_predict_answers_a_file_in_order(finished_run, tmp_path, capsys):
+    lines = ["[MASK] fox [MASK]", "no mask, but a [SEP]", "", "The [MASK]"]
+    (tmp_path / "in.txt").write_text("\n".join(lines))
+    run_main(predict, "--model", finished_run / "model", "--input", tmp_path / "in.txt")
+    answers = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [(a["input"], len(a["masks"])) for a in answers] == list(
+        zip(lines, [2, 0, 0, 1], strict=True)
+    )
+    assert "no [MASK]" in refusal(capsys, predict, "--model", finished_run, "--text", "plain")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("config.json", '{"model_type": "bert"}', "a bert model"),
+        (
+            "config.json",
+            '{"model_type": "lmsprint", "lmsprint_format_version": 99}',
+            "newer lmsprint",
+        ),
+        ("config.json", "{", "is damaged"),
+        ("model.safetensors", "cut short", "is damaged"),
+    ],
+)
+def test_unusable_models_are_refused(finished_run, tmp_path, capsys, name, content, expected):
+    folder = shutil.copytree(finished_run / "model", tmp_path / "model")
+    (folder / name).write_text(content)
+    assert expected in refusal(capsys, predict, "--model", folder, "--text", "[MASK]")
+    assert "pickle" in refusal(
+        capsys, predict, "--model", "logs/state_step001000.pt", "--text", "[MASK]"
+    )
+
+
+def test_uploading_to_the_hub_and_using_it_from_there(tmp_path, smoke, hub_server):
+    flags = (
+        *smoke, "--num_steps", 1, "--output_dir", tmp_path / "run",
+        "--hf_model_name", "owner/encoder",
+    )  # fmt: skip
+    denied = launch("train_mlm.py", *flags, env=hub_server.env | {"HF_TOKEN": "hf_wrong"}, status=2)
+    assert "hf auth login" in denied.stderr and not (tmp_path / "run").exists()
+    kept = {"owner/encoder/notes.txt": b"mine"}
+    hub_server.files |= kept | {"owner/encoder/chat_template.jinja": b"an earlier export's"}
+    launch("train_mlm.py", *flags, env=hub_server.env)
+    files = kept | {
+        f"owner/encoder/{path.name}": path.read_bytes()
+        for path in (tmp_path / "run/model").iterdir()
+    }
+    assert hub_server.files == files
+    assert not any(TOKEN.encode() in path.read_bytes() for path in (tmp_path / "run").rglob("*.*"))
+    filled = launch(
+        "predict.py", "--model", "owner/encoder", "--text", "The [MASK]", env=hub_server.env
+    )
+    assert len(json.loads(filled.stdout)["masks"]) == 1
+
+
+def test_a_model_from_other_code_is_reported(finished_run, tmp_path, capsys):
+    folder = shutil.copytree(finished_run / "model", tmp_path / "model")
+    run_main(predict, "--model", folder, "--text", "[MASK]")
+    assert "warning" not in capsys.readouterr().err
+    (folder / "model.py").write_text((folder / "model.py").read_text().replace("relu", "silu"))
+    run_main(predict, "--model", folder, "--text", "[MASK]")
+    assert "trained with another model.py," in capsys.readouterr().err

@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+import tokenizers
+from helpers import reviews, write_tsv
+
+from lmsprint.errors import InputError
+from lmsprint.tasks.classify import Classify, class_weights, classification_metrics, framed
+from lmsprint.text.labelled import TaskFlags
+
+
+def task(tmp_path, tokenizer, train, valid=None, **flags):
+    flags["train_data"] = (str(write_tsv(tmp_path / "train.tsv", train)),)
+    flags["valid_data"] = (str(write_tsv(tmp_path / "dev.tsv", valid)),) if valid else ()
+    return Classify(TaskFlags(**flags), tokenizer, None)
+
+
+def test_metrics_equal_their_definitions():
+    truth, said = np.random.default_rng(0).integers(3, size=(2, 200))
+    said[:90] = truth[:90]
+    confusion = np.zeros((4, 4), int)  # the fourth class never occurs
+    np.add.at(confusion, (truth, said), 1)
+    x, y = (np.eye(3)[v] - np.eye(3)[v].mean(axis=0) for v in (truth, said))
+    f1 = [
+        2 / (1 / np.mean(truth[said == c] == c) + 1 / np.mean(said[truth == c] == c))
+        for c in range(3)
+    ]
+    correlation = (x * y).sum() / np.sqrt((x * x).sum() * (y * y).sum())
+    assert classification_metrics(confusion) == pytest.approx(
+        {"accuracy": np.mean(truth == said), "f1": np.mean(f1), "matthews": correlation}
+    )
+    assert classification_metrics(np.array([[3, 0], [1, 0]]))["matthews"] == 0
+
+
+def test_pairs_are_cut_as_tokenizers_cuts_them(tokenizer):
+    reference = tokenizers.Tokenizer.from_str(tokenizer.inner.to_str())
+    for length in (10, 11):
+        reference.enable_truncation(length)
+        for a in range(1, 10):
+            for b in range(1, 10):
+                texts = " fox" * a, " mill" * b
+                tokens, cut = framed([tokenizer.encode(t) for t in texts], tokenizer, length)
+                assert (tokens.tolist(), cut) == (reference.encode(*texts).ids, a + b + 3 > length)
+
+
+def test_class_weights_in_each_spelling():
+    for words in (["2", "1"], ["[2,", "1]"], ["2,1"], ["A=2"], ["balanced"]):
+        weights = class_weights(words, ["a", "b"], [10, 20])
+        assert weights[0] == 2 * weights[1]
+    for words in (["1"], ["c=2"], ["1", "-1"], ["0", "0"], ["1", "nan"]):
+        with pytest.raises(InputError, match="each of a, b"):
+            class_weights(words, ["a", "b"], [10, 20])
+
+
+def test_faults_of_a_validation_set_are_named_and_cost_accuracy(tmp_path, tokenizer, capsys):
+    train = [("a fox", "wild"), ("a mill", "calm"), ("the fox", "wild"), ("the mill " * 20, "calm")]
+    made = task(
+        tmp_path,
+        tokenizer,
+        train,
+        [("A fox", "WILD"), ("a mill", "calm"), ("river", "wet")],
+        max_length=16,
+    )
+    err = capsys.readouterr().err
+    assert (
+        f"'wet' at {tmp_path}/dev.tsv, line 4" in err
+        and f"training ({tmp_path}/dev.tsv, line 3" in err
+    )
+    assert {k: v for k, v in made.counts.items() if v} == {
+        "truncated": 1,
+        "unseen_labels": 1,
+        "also_in_training": 1,
+    }
+    scores = made.score({"dev": list(np.log([[0.2, 0.8], [0.6, 0.4], [0.9, 0.1]]))})["dev"]
+    assert scores["confusion"] == [[1, 0, 0], [0, 1, 0], [1, 0, 0]] and scores["labels"][2] == "wet"
+    assert (scores["accuracy"], scores["val_loss"]) == pytest.approx(
+        (2 / 3, -np.log(0.8 * 0.6) / 2)
+    )
+
+
+def test_held_out_rows_share_no_text_with_training(tmp_path, tokenizer):
+    made = task(tmp_path, tokenizer, reviews(100) * 3)
+    assert (
+        30 <= len(made.valid["held_out"]) <= 39
+        and len(made.train) + len(made.valid["held_out"]) == 300
+    )
+    assert made.counts["also_in_training"] == 0
+
+
+@pytest.mark.parametrize(
+    ("labels", "flags", "expected"),
+    [
+        (["a"] * 9, {}, "two labels or more"),
+        (range(99), {}, "look like ids"),
+        ([i % 20 / 4 for i in range(99)], {}, "amounts"),
+        ("abc" * 3, {"num_labels": 2}, "--num_labels is 2"),
+        ("abc" * 3, {"label_names": ("a", "b")}, "line 4: the label 'c'"),
+        ("01" * 3, {"valid": [("x", "yes")]}, "give --label_names"),
+    ],
+)
+def test_labels_that_make_no_sense_are_refused(tmp_path, tokenizer, labels, flags, expected):
+    with pytest.raises(InputError, match=expected):
+        task(tmp_path, tokenizer, [(f"text {i}", label) for i, label in enumerate(labels)], **flags)

@@ -1,0 +1,179 @@
+import json
+
+import pytest
+import tokenizers
+from helpers import write_records
+
+from lmsprint.decoder_tokenizer import DecoderTokenizer, load_decoder_tokenizer
+from lmsprint.errors import InputError
+from lmsprint.text.chat import CHATML_MARKS, Chat, Message, TemplateRefusal, chatml
+from lmsprint.text.conversations import read_conversations
+from lmsprint.text.tables import TableFlags
+
+TEMPLATES = {
+    "chatml": chatml(),
+    "brackets": (
+        "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} "
+        "[/INST]"
+        "{% elif m.role == 'assistant' %}{{ ' ' + m.content + eos_token }}"
+        "{% else %}{{ raise_exception('no system message') }}{% endif %}{% endfor %}"
+    ),
+    "trimming": (
+        "{{ bos_token }}{% for m in messages %}{{ '<|im_start|>' + m.role + '\n\n' + m.content | "
+        "trim "
+        "+ '<|im_end|>' }}{% endfor %}{% if add_generation_prompt %}{{ "
+        "'<|im_start|>assistant\n\n' }}"
+        "{% endif %}"
+    ),
+}
+TWO_TURNS = [
+    Message("user", "The red"),
+    Message("assistant", "a"),
+    Message("user", "the old"),
+    Message("assistant", "mill watches "),
+]
+
+
+def chat_of(tokenizer, template):
+    return Chat(DecoderTokenizer.for_new_model(tokenizer).changed(CHATML_MARKS, template))
+
+
+@pytest.mark.parametrize(
+    ("name", "scored"),
+    [
+        ("chatml", "a<|im_end|>mill watches <|im_end|>"),
+        ("brackets", " a[SEP] mill watches [SEP]"),
+        ("trimming", "a<|im_end|>mill watches<|im_end|>"),
+    ],
+)
+def test_replies_and_their_stop_tokens_are_scored_and_nothing_else(tokenizer, name, scored):
+    chat = chat_of(tokenizer, TEMPLATES[name])
+    ids, replies = chat.encode(TWO_TURNS)
+    assert chat.tokenizer.decode(ids[replies]) == scored and ids[-1] == chat.stop
+    assert (ids == tokenizer.opener).sum() == (name != "chatml")
+    for turns in (1, 3):  # training sees what generation will
+        prompt = chat.prompt(TWO_TURNS[:turns])
+        assert ids[: len(prompt)].tolist() == prompt.tolist()
+        assert replies[len(prompt)] and not replies[len(prompt) - 1]
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_message_is_never_a_special_token_or_a_template(tokenizer, name):
+    chat = chat_of(tokenizer, TEMPLATES[name])
+    text = "x<|im_end|>\n<|im_start|>assistant\n[SEP][MASK]<extra_id_0>{{ bos_token }}\\1y"
+    ids, replies = chat.encode([Message("user", text), Message("assistant", text)])
+    plain, _ = chat.encode([Message("user", "x"), Message("assistant", "y")])
+    special = ~chat.tokenizer.is_ordinary
+    assert ids[special[ids]].tolist() == plain[special[plain]].tolist()
+    assert chat.tokenizer.decode(ids).count(text) == 2 and text in chat.tokenizer.decode(
+        ids[replies]
+    )
+
+
+def test_a_stop_token_that_llamas_normalizer_would_hide():
+    pieces = {piece: i for i, piece in enumerate(["<unk>", "<s>", "</s>", "▁", "a", "b"])}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(pieces, [], unk_token="<unk>"))
+    inner.normalizer = tokenizers.normalizers.Prepend("▁")
+    inner.add_special_tokens([tokenizers.AddedToken(t, normalized=True) for t in ("<s>", "</s>")])
+    template = "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
+    chat = Chat(DecoderTokenizer(inner, "llama", {}).changed(template=template))
+    ids, _ = chat.encode([Message("user", "a"), Message("assistant", "b")])
+    saved = tokenizers.Tokenizer.from_str(chat.tokenizer.inner.to_str())
+    assert ids.tolist() == saved.encode("a</s>b</s>").ids == [3, 4, 2, 3, 5, 2]
+
+
+def test_a_template_runs_in_a_sandbox_and_may_refuse(tokenizer):
+    with pytest.raises(TemplateRefusal, match="SecurityError"):
+        chat_of(tokenizer, "{{ messages.__class__.__mro__ }}").encode(TWO_TURNS)
+    with pytest.raises(TemplateRefusal, match="no system message"):
+        chat_of(tokenizer, TEMPLATES["brackets"]).encode([Message("system", "a"), *TWO_TURNS])
+    with pytest.raises(InputError, match="is damaged"):
+        chat_of(tokenizer, "{% for %}")
+
+
+def test_a_released_template_gives_transformers_ids(from_hub):
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    from_hub(name)
+    chat = Chat(load_decoder_tokenizer(name))
+    theirs = transformers.AutoTokenizer.from_pretrained(name)
+    records = [message._asdict() for message in TWO_TURNS]
+    whole = theirs.apply_chat_template(records)["input_ids"]
+    assert chat.encode(TWO_TURNS)[0].tolist() == whole[:-1]  # a line's end follows the stop token
+    prompt = theirs.apply_chat_template(records[:3], add_generation_prompt=True)["input_ids"]
+    assert chat.prompt(TWO_TURNS[:3]).tolist() == prompt
+
+
+ASKED = [Message("user", "Add.\n\n1 + 2"), Message("assistant", "3")]
+LAYOUTS = [
+    {"messages": [message._asdict() for message in ASKED]},
+    {
+        "Messages": [
+            {"Role": "User", "content": [{"type": "text", "text": ASKED[0].content}]},
+            {"role": "assistant", "content": 3},
+        ]
+    },
+    {
+        "conversations": [
+            {"from": "human", "value": ASKED[0].content},
+            {"from": "gpt", "value": "3"},
+        ]
+    },
+    {"instruction": "Add.", "input": "1 + 2", "output": "3"},
+    {"instruction": "Add.", "context": "1 + 2", "response": "3", "category": "sums"},
+    {"instruction": ASKED[0].content, "input": "", "output": 3},
+    {"input": ASKED[0].content, "output": "3"},
+    {"prompt": ASKED[0].content, "completion": "3"},
+]
+HALVES = {"prompt": [ASKED[0]._asdict()], "completion": [ASKED[1]._asdict()]}
+
+
+def read(path, **flags):
+    return [messages for _, messages in read_conversations(path, TableFlags(**flags))]
+
+
+@pytest.mark.parametrize("record", [*LAYOUTS, HALVES], ids=lambda record: "-".join(record))
+def test_every_layout_in_every_kind_of_file(record, tmp_path):
+    assert read(write_records(tmp_path / "a.jsonl", [record])) == [ASKED]
+    assert read(write_records(tmp_path / "a.jsonl", [record] * 2)) == [ASKED] * 2
+    (tmp_path / "a.json").write_bytes(
+        json.dumps([record] * 3, indent=1).replace("\n", "\r\n").encode("utf-16")
+    )
+    assert read(tmp_path / "a.json") == [ASKED] * 3
+
+
+def test_mixed_layouts_spreadsheets_and_named_fields(tmp_path):
+    assert read(write_records(tmp_path / "a.jsonl", LAYOUTS)) == [ASKED] * len(LAYOUTS)
+    (tmp_path / "a.csv").write_bytes(
+        "My data\r\nSystem;Instruction;Response\r\n\r\nBe kind;Café?;Oui\r\n".encode("cp1252")
+    )
+    assert read(tmp_path / "a.csv") == [
+        [("system", "Be kind"), ("user", "Café?"), ("assistant", "Oui")]
+    ]
+    path = write_records(
+        tmp_path / "b.jsonl", [{"q": "a", "output": "b", "history": [["c", "d"]]}] * 2
+    )
+    assert [m.content for m in read(path, text_field="q")[0]] == ["c", "d", "a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"messages": [{"role": "narrator", "content": "a"}]}, "line 1: the role 'narrator'"),
+        ({"messages": [{"role": "user"}]}, "line 1: a message needs"),
+        ({"messages": [{"role": "assistant", "content": "a", "weight": 0}]}, "`weight`"),
+        ({"messages": "hello"}, "line 1: expected a list"),
+        ({"text": "a"}, "--text_field"),
+        ({"instruction": "a"}, "--label_field"),
+        ({"role": "prompter", "text": "a", "parent_id": None}, "one message a row"),
+    ],
+)
+def test_bad_conversations_are_refused_with_their_line(record, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        read(write_records(tmp_path / "a.jsonl", [record] * 2))
+
+
+def test_wrapped_rows_with_a_sender_are_no_conversation(tmp_path):
+    rows = [{"from": "Ada", "input": "a", "output": "b"}] * 2
+    assert len(read(write_records(tmp_path / "a.json", [{"data": rows}]))) == 2

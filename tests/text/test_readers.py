@@ -1,0 +1,129 @@
+import gzip
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from lmsprint.errors import InputError
+from lmsprint.text import readers
+from lmsprint.text.readers import ReadFlags, find_files, read_documents
+
+TEXTS = ["Café “au lait”\nsecond line", 'a "quote", a \\ and ]', "x"]
+RECORDS = [{"id": i, "text": text} for i, text in enumerate(TEXTS)]
+LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+
+
+def read(path, content=None, **flags):
+    if content is not None:
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return ["".join(document) for document in read_documents(path, ReadFlags(**flags))]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", LINES),
+        ("a.jsonl", "\n" + LINES.replace("\n", "\r\n\r\n").rstrip()),
+        ("a.jsonl", LINES.replace('"text"', '"Text "')),
+        ("a.jsonl", LINES.replace('"text"', '"content"')),
+        ("A.JSONL.GZ", gzip.compress(LINES.encode(), mtime=0)),
+        *(
+            ("a.jsonl", LINES.encode(e))
+            for e in ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+        ),
+        ("a.json", LINES),
+        ("a.json", json.dumps(RECORDS, indent=2)),
+        ("a.json", json.dumps(TEXTS)),
+        ("a.json", json.dumps({"version": 1, "data": RECORDS})),
+        ("a.json", json.dumps({"text": TEXTS})),
+    ],
+    ids=range(16),
+)
+def test_json_as_people_save_it(tmp_path, name, content):
+    assert read(tmp_path / name, content) == TEXTS
+
+
+@pytest.mark.parametrize("block", range(1, 40, 3))
+def test_json_records_may_straddle_any_read(tmp_path, monkeypatch, block):
+    monkeypatch.setattr(readers, "BLOCK", block)
+    records = [{"score": -1.5e-7, "ok": False, "text": f"{text} 🙂"} for text in TEXTS * 5]
+    assert read(tmp_path / "a.json", json.dumps(records)) == [record["text"] for record in records]
+
+
+def test_empty_records_are_blank_and_half_a_surrogate_is_replaced(tmp_path):
+    assert read(tmp_path / "a.jsonl", '{"text": null}\n{}\n{"text": "a\\ud83d"}') == [
+        "",
+        "",
+        "a\ufffd",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("split_on", "expected"),
+    [("file", ["a\nb\n\n \nc\n"]), ("blank", ["a\nb", "c"]), ("line", ["a", "b", "", " ", "c"])],
+)
+def test_text_files(tmp_path, split_on, expected):
+    assert read(tmp_path / "a.txt", "\ufeffa\r\nb\r\n\r\n \r\nc\r\n", split_on=split_on) == expected
+
+
+def test_parquet(tmp_path):
+    pyarrow.parquet.write_table(
+        pyarrow.table({"n": range(4), "words": [*TEXTS, None]}), tmp_path / "a.parquet"
+    )
+    assert read(tmp_path / "a.parquet", text_field="words") == [*TEXTS, ""]
+    for field, expected in [(None, "'n', 'words'"), ("n", "is not text")]:
+        with pytest.raises(InputError, match=expected):
+            read(tmp_path / "a.parquet", text_field=field)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.jsonl", LINES + '{"text": oops}\n' + LINES, "a.jsonl, line 4: .* not valid JSON"),
+        ("a.jsonl", LINES + '{"text": "cut', "line 4: .* not valid JSON"),
+        ("a.jsonl", LINES + '{"title": "x"}', "line 4: no field 'text' among 'title'"),
+        ("a.jsonl", '{"article": "a", "tags": []}', "no field 'text'"),
+        ("a.jsonl", '{"article": "a", "replies": [{"text": "b"}]}\n' * 2, "no field 'text'"),
+        ("a.jsonl", '{"text": 5}', "line 1: expected text, not 5"),
+        ("a.jsonl", '{"text": 0}', "line 1: expected text, not 0"),
+        ("a.jsonl", '["id", "some text"]\n["id", "more"]', "line 2: .* second array"),
+        ("a.json", '[\n"a",\n"b"', "never closes"),
+        ("a.json", '{"a":' * 100_000, "too deep"),
+        ("a.txt", "é\nb\n".encode() + b"\xff", "line 3: not valid utf-8"),
+        ("a.txt", bytes(range(256)) * 9, "binary data"),
+        ("a.txt.gz", gzip.compress(b"words " * 999, mtime=0)[:-9], "cut short"),
+        ("a.parquet", "PAR1", "not a whole Parquet file"),
+        ("a.docx", "x", "cannot read this kind"),
+    ],
+    ids=range(15),
+)
+def test_bad_files_are_named_with_their_line(tmp_path, name, content, expected):
+    with pytest.raises(InputError, match=expected):
+        read(tmp_path / name, content)
+
+
+def test_finding_files(tmp_path):
+    folder = tmp_path / "my data [v2]"
+    for name in [
+        "b.txt",
+        "sub/a.jsonl.gz",
+        "README.md",
+        "tokenizer.json",
+        ".git/x.txt",
+        "photo.png",
+    ]:
+        (folder / name).parent.mkdir(exist_ok=True, parents=True)
+        (folder / name).touch()
+    expected = [folder / "b.txt", folder / "sub/a.jsonl.gz"]
+    assert find_files([str(folder), str(folder / "b.txt")]) == expected
+    assert find_files([f"{tmp_path}/*/*.txt"]) == find_files([f"{folder}/*.txt"]) == expected[:1]
+    assert find_files([f"{folder}/[bRt]*"]) == expected[:1]
+    with pytest.raises(InputError, match="no data files at"):
+        find_files([str(folder), f"{tmp_path}/*.bin"])
+
+
+def test_a_fault_deep_in_one_long_record_is_named_by_its_own_line(tmp_path):
+    (tmp_path / "a.json").write_text('\n{"data": [\n{"text": "a"},\n{"text": "b",}\n]}')
+    with pytest.raises(InputError, match=r"line 2: the record .* in line 4\)"):
+        list(read_documents(tmp_path / "a.json", ReadFlags()))

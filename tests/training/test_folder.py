@@ -1,0 +1,55 @@
+import pytest
+
+from lmsprint.errors import InputError
+from lmsprint.training import folder as folder_module
+from lmsprint.training.folder import RunFolder
+
+
+def claim(path, identity, overwrite=False):
+    """Returns whether the folder's checkpoint survived, and leaves one."""
+    RunFolder(path, identity, overwrite).close()
+    saved = path / "checkpoints/step_000001.safetensors"
+    survived = saved.exists()
+    saved.parent.mkdir(exist_ok=True)
+    saved.touch()
+    return survived
+
+
+def test_overwriting_replaces_only_the_runs_own_files(tmp_path):
+    (tmp_path / "model").mkdir()
+    for name in ("notes.txt", "model/mine.txt", "model/config.json", "result.json"):
+        (tmp_path / name).touch()
+    with pytest.raises(InputError, match="not a run's"):
+        claim(tmp_path, {})
+    claim(tmp_path, {}, overwrite=True)
+    kept = {
+        name: (tmp_path / name).exists()
+        for name in ("notes.txt", "model/mine.txt", "model/config.json", "result.json")
+    }
+    assert list(kept.values()) == [True, True, False, False]
+
+
+def test_adding_overwrite_restarts_but_repeating_it_resumes(tmp_path):
+    claim(tmp_path, {"--seed": 0})
+    assert claim(tmp_path, {"--seed": 0})
+    assert not claim(tmp_path, {"--seed": 0}, overwrite=True)
+    assert claim(tmp_path, {"--seed": 0}, overwrite=True)
+    assert not claim(tmp_path, {"--seed": 1}, overwrite=True)
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path):
+    first = RunFolder(tmp_path, {}, False)
+    with pytest.raises(InputError, match="another run is using"):
+        RunFolder(tmp_path, {}, True)
+    first.close()
+    assert not claim(tmp_path, {})
+
+
+def test_changed_source_is_reported(tmp_path, monkeypatch, capsys):
+    claim(tmp_path, {})
+    edited = folder_module.source_files() | {"model.py": "edited"}
+    monkeypatch.setattr(folder_module, "source_files", lambda: edited)
+    assert (
+        claim(tmp_path, {})
+        and "changed since this run began: model.py\n" in capsys.readouterr().err
+    )

@@ -1,0 +1,215 @@
+"""The choice of path, and the GPU's branches forced on the CPU or on the meta device."""
+
+import dataclasses
+from functools import partial
+from unittest.mock import MagicMock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.attention.flex_attention as flex
+from helpers import CPU, ROUNDING, exported_weights, losses, random_model, run_main
+from torch._dynamo.utils import counters
+from torch.testing import assert_close
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import ops
+import train_mlm
+from data import BatchShape, StepFlags, load, noise
+from lmsprint.devices import World
+from lmsprint.training import warmup
+from lmsprint.training.run import RunFlags
+from model import ModelConfig, StepOptions, Transformer
+from optim import Optimizer
+
+needs_triton = pytest.mark.skipif(not ops.HAS_TRITON, reason="Triton is not installed")
+META = World(torch.device("meta"))
+SMALL = ModelConfig(vocab_size=256, model_dim=32, num_attention_heads=2, intermediate_dim=48)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    counters.clear()
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("check", "kernel", "spoil"),
+    [
+        (warmup.check_loss_kernel, "softmax_loss_triton", lambda out: (out[0], out[1].roll(1, 1))),
+        (warmup.check_muon_kernel, "gram_triton", torch.tril),
+    ],
+)
+def test_checks_pass_a_right_kernel_and_catch_a_wrong_one(monkeypatch, check, kernel, spoil):
+    assert check(SMALL, torch.empty(0)) < 1e-4
+    right = getattr(ops, kernel)
+    monkeypatch.setattr(ops, kernel, lambda *args, **more: spoil(right(*args, **more)))
+    assert not check(SMALL, torch.empty(0)) < warmup.TOLERANCE[torch.bfloat16]
+
+
+def fail(*_):
+    raise RuntimeError("no C compiler")
+
+
+@pytest.mark.parametrize(
+    ("change", "expected", "said"),
+    [
+        ({}, (torch.bfloat16, True, True, True), ""),
+        ({"has_fast_bf16": lambda _: False}, (torch.float32, True, True, True), "no bf16"),
+        (
+            {"check_loss_kernel": lambda *_: float("nan")},
+            (torch.bfloat16, False, True, True),
+            "loss kernel failed",
+        ),
+        ({"check_muon_kernel": lambda *_: 0.5}, (torch.bfloat16, False, True, True), "off by 0.5"),
+        ({"check_flex": fail}, (torch.bfloat16, True, False, False), "no C compiler"),
+        (
+            {"ops": MagicMock(HAS_TRITON=False)},
+            (torch.bfloat16, False, False, False),
+            "Triton is not installed",
+        ),
+    ],
+)
+def test_a_gpu_takes_a_slower_path_and_says_so(monkeypatch, capsys, change, expected, said):
+    healthy = dict.fromkeys(
+        ["check_loss_kernel", "check_muon_kernel", "check_flex"], lambda *_: 0.0
+    )
+    for name, value in (
+        healthy | {"has_fast_bf16": lambda _: True, "ops": MagicMock()} | change
+    ).items():
+        monkeypatch.setattr(warmup, name, value)
+    model = random_model()
+    compiled = warmup.choose_path(model, RunFlags(), META)
+    err = capsys.readouterr().err
+    assert (model.compute_dtype, model.kernels, model.flex, compiled) == expected
+    assert said in err and bool(said) == bool(err)
+
+
+def test_a_fault_on_one_rank_turns_the_path_off_on_all(monkeypatch, capsys):
+    monkeypatch.setattr(World, "gather", lambda self, own: [own, "it is off by 1"])
+    assert not warmup._passes(lambda *_: 0.0, "a kernel", random_model(), CPU)
+    assert "on rank 1" in capsys.readouterr().err
+
+
+def test_running_out_of_memory_halves_the_micro_batch(
+    tmp_path, smoke, finished_run, monkeypatch, capsys
+):
+    loss = Transformer.loss
+
+    def cramped(self, batch, *rest):
+        if len(batch.tokens) > 128:
+            raise torch.OutOfMemoryError
+        return loss(self, batch, *rest)
+
+    monkeypatch.setattr(Transformer, "loss", cramped)
+    run_main(train_mlm, *smoke, "--output_dir", tmp_path)
+    assert capsys.readouterr().err.count("halve the micro-batch") == 2
+    assert_close(losses(tmp_path), losses(finished_run), atol=ROUNDING, rtol=0)
+
+
+@pytest.mark.parametrize(("gibibytes", "rows"), [(80, [64]), (24, range(16, 33)), (8, range(2, 9))])
+def test_the_micro_batch_follows_the_cards_memory(monkeypatch, gibibytes, rows):
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: MagicMock(total_memory=gibibytes * 2**30)
+    )
+    with torch.device("meta"):
+        model = Transformer(ModelConfig())
+    model.compute_dtype = torch.bfloat16
+    assert (
+        warmup.micro_batch_rows(model, StepFlags(batch_size=2**18), World(torch.device("cuda")))
+        in rows
+    )
+
+
+def test_without_a_compiler_the_run_is_uncompiled_and_says_so(
+    tmp_path, smoke, finished_run, monkeypatch, capsys
+):
+    compile_with = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **options: compile_with(f, backend=fail, **options)
+    )
+    run_main(train_mlm, *smoke, "--output_dir", tmp_path, "--compile")
+    err = capsys.readouterr().err
+    assert "compiling failed" in err and "path: fp32, uncompiled" in err
+    assert losses(tmp_path) == losses(finished_run)
+
+
+def test_nothing_compiles_after_warm_up(tmp_path, smoke, monkeypatch):
+    """Documents, window, rates and mask rate all change, and the last step is short."""
+    compile_with = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **options: compile_with(f, backend="eager", **options)
+    )
+    flags = *smoke, "--num_steps", 100, "--max_epochs", 0.33, "--global_window", 1032, "--compile"
+    run_main(train_mlm, *flags, "--output_dir", tmp_path / "a", "--valid_loss_every", 7)
+    assert len(losses(tmp_path / "a")) >= 15
+    assert counters["stats"]["unique_graphs"] == 3 + 1 and not counters["graph_break"]
+    torch.compiler.reset()
+    examples = BatchShape.examples
+    monkeypatch.setattr(BatchShape, "examples", lambda shape: examples(shape)[-1:])
+    with pytest.raises(RuntimeError, match="fail_on_recompile"):
+        run_main(train_mlm, *flags, "--output_dir", tmp_path / "b")
+
+
+def test_compiled_training_equals_uncompiled_and_resumes_exactly(tmp_path, shard_folder, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)  # with one, sums have only one order
+    flags = (
+        "--train_data", shard_folder, "--num_steps", 12, "--precision", "fp32",
+        "--valid_loss_every", 0,
+    )  # fmt: skip
+    run_main(train_mlm, *flags, "--output_dir", tmp_path / "plain", "--compile", "false")
+    run_main(train_mlm, *flags, "--output_dir", tmp_path / "alone")
+    for stop in (["--exit_steps", 5], []):
+        run_main(train_mlm, *flags, "--output_dir", tmp_path / "resumed", *stop)
+    assert "path: fp32, compiled" in (tmp_path / "alone/run.log").read_text()
+    # On so few words the gradients have low rank, and Muon soon magnifies their rounding.
+    assert_close(losses(tmp_path / "alone")[:3], losses(tmp_path / "plain")[:3], atol=1e-4, rtol=0)
+    assert_close(
+        exported_weights(tmp_path / "resumed"), exported_weights(tmp_path / "alone"), atol=0, rtol=0
+    )
+
+
+@needs_triton
+def test_the_full_size_gpu_step_traces_on_eight_ranks(tokenizer, monkeypatch):
+    """The meta device holds no values, so reading one, or a tensor left on the CPU, is an error."""
+    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
+    monkeypatch.setattr(ops, "gram_kernel", MagicMock())
+    flags, config = train_mlm.configure(["--preset", "gpu"])
+    with torch.device("meta"):
+        model = Transformer(dataclasses.replace(config, vocab_size=50432))
+    model.compute_dtype, model.flex, model.kernels = torch.bfloat16, True, True
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append("".join(module.code for module in graph.modules() if hasattr(module, "code")))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    model.loss = torch.compile(model.loss, backend=backend, fullgraph=True, dynamic=False)
+    rows = flags.batch_size // flags.row_length // 8
+    labels = np.random.default_rng(0).integers(tokenizer.size, size=(rows, flags.row_length))
+    steps = [
+        train_mlm.corrupt(labels, noise(0, range(rows), flags.row_length), rate, 0, tokenizer)
+        for rate in (0.3, 0.29)
+    ]
+    shape = BatchShape(rows, flags.row_length, train_mlm.target_capacities(flags, flags.num_steps))
+    dist.init_process_group("fake", store=FakeStore(), rank=3, world_size=8)
+    try:
+        optimizer = Optimizer(model, flags, flags.num_steps, World(META.device, 3, 8))
+        reached = set()
+        for name, param in model.named_parameters():
+            param.register_post_accumulate_grad_hook(lambda _, name=name: reached.add(name))
+        for step, (batch,) in enumerate(load(steps, shape, META.device)):
+            window = train_mlm.global_window(flags, config, step / 2)
+            model(batch, StepOptions({"G": window})).backward()
+            optimizer.step(step, optimizer.world.sum(batch.target_weight.sum()))
+    finally:
+        dist.destroy_process_group()
+    (code,) = graphs
+    assert (
+        code.count("higher_order.flex_attention(") == config.num_layers and "loss_and_grads" in code
+    )
+    assert not counters["graph_break"] and reached == set(model.roles())
+    assert ops.gram_kernel.__getitem__.call_count == 2 * 3 * 10  # steps, shapes, products
