@@ -1,5 +1,5 @@
 """lmsprint SCRIPT [flags]  run train_mlm, train_ul2, train_mup, finetune, predict, prepare or bench
-lmsprint init DIR        copy the scripts into DIR, to read and change
+lmsprint init DIR        copy the scripts and the package into DIR, to read and change
 
 Under torchrun: torchrun --nproc_per_node=8 -m lmsprint train_mlm [flags]"""
 
@@ -10,22 +10,25 @@ from importlib.metadata import version
 from pathlib import Path
 
 SCRIPTS = "train_mlm", "train_ul2", "train_mup", "finetune", "predict", "prepare", "bench"
+PACKAGE = Path(__file__).resolve().parent
 
 
 def scripts_folder() -> Path:
     """A wheel has them inside the package, so that no `model` or `data` lands in site-packages."""
-    package = Path(__file__).resolve().parent
-    return package / "scripts" if (package / "scripts").is_dir() else package.parent
+    return PACKAGE / "scripts" if (PACKAGE / "scripts").is_dir() else PACKAGE.parent
 
 
 def init(folder: Path) -> None:
-    sources = sorted(scripts_folder().glob("*.py"))
-    for source in sources:
-        if (copy := folder / source.name).exists() and copy.read_bytes() != source.read_bytes():
+    sources = [*scripts_folder().glob("*.py")]
+    copies = {folder / source.name: source for source in sources}
+    for source in set(PACKAGE.rglob("*.py")).difference(sources):
+        copies[folder / source.relative_to(PACKAGE.parent)] = source
+    for copy, source in copies.items():
+        if copy.exists() and copy.read_bytes() != source.read_bytes():
             raise FileExistsError(f"{copy} exists and differs; choose another folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    for source in (source for source in sources if not (folder / source.name).exists()):
-        shutil.copyfile(source, folder / source.name)
+    for copy in (copy for copy in copies if not copy.exists()):
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(copies[copy], copy)
     print(f"copied the scripts to {folder}; try `python train_mlm.py` there", file=sys.stderr)
 
 

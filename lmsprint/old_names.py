@@ -1,11 +1,17 @@
-"""Release 0.1 kept every module at the root. Its imports still work, through this table."""
+"""Release 0.1 kept every module at the root. Its imports still work, through these tables.
+
+An installed copy of this file runs whenever Python starts, so it imports next to nothing."""
+
+from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from importlib import import_module
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
+from importlib.machinery import ModuleSpec, PathFinder
+from os.path import dirname, isfile, join
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 MODULES = {
     "architecture": "model",
@@ -85,35 +91,82 @@ MODULES = {
     "warmup": "lmsprint.training.warmup",
     "weights": "lmsprint.hf.weights",
 }
-# Where the names went that left a module.
-MOVED = {
-    "checkpoint": "lmsprint.files",
-    "weights": "lmsprint.hub",
-    "tasks": "lmsprint.text.labelled",
-    "predict": "lmsprint.tasks.masks",
-    "optim": "lmsprint.training.optimizer_flags",
-}
+# A module as 0.1 called it, public names that have left it, and where they are now.
+MOVED = [
+    ("checkpoint", "atomically lock locked read_json save_tensors write_json", "lmsprint.files"),
+    ("checkpoint", "MAX_JSON_BYTES", "lmsprint.files"),
+    ("checkpoint", "RunError", "lmsprint.errors"),
+    ("modeling_lmsprint", "Block", "model"),
+    ("optim", "FOR_TUNING check_optimizer_flags gentle_rate", "lmsprint.training.optimizer_flags"),
+    ("optim", "for_trained_weights widened_under_mup", "lmsprint.training.optimizer_flags"),
+    ("predict", "best_tokens fill_masks show_filled_masks", "lmsprint.tasks.masks"),
+    ("predict", "unpadded_batch", "model"),
+    ("tasks", "Signed require_positive", "lmsprint.flags"),
+    ("tasks", "TableFlags", "lmsprint.text.tables"),
+    ("tasks", "TaskFlags count", "lmsprint.text.labelled"),
+    ("weights", "model_file required_file", "lmsprint.hub"),
+]
 
 
-def moved_from(old: str) -> Callable[[str], Any]:
-    """A module's `__getattr__`."""
+def moved_from(old: str) -> Any:
+    """The `__getattr__` that finds what has left a module. A root file must set it itself."""
+    here = MODULES.get(old, old)
+    rows = [row for row in MOVED if MODULES.get(row[0], row[0]) == here]
+    homes = {name: home for _, names, home in rows for name in names.split()}
 
     def find(name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(import_module(MOVED[old]), name)
+        if name == "__all__":  # for `import *`
+            return [name for name in vars(import_module(here)) | homes if name[0] != "_"]
+        if name not in homes:
+            raise AttributeError(f"module {here!r} has no attribute {name!r}")
+        return getattr(import_module(homes[name]), name)
 
     return find
 
 
+def load(name: str) -> Any:
+    package, dot, old = name.rpartition(".")
+    new = MODULES[old]
+    module = import_module(new if "." in new else package + dot + new)
+    vars(module).setdefault("__getattr__", moved_from(old))
+    return module
+
+
+def is_tree(folder: str) -> bool:
+    """A checkout, a folder of `lmsprint init`, or a wheel's scripts."""
+    return all(isfile(join(folder, name)) for name in ("model.py", "ops.py")) and any(
+        isfile(join(folder, package, "old_names.py")) for package in ("lmsprint", "..")
+    )
+
+
 class Finder:
+    """Answers as if each old name were still a file in every tree, and nowhere else."""
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in MODULES else None  # type: ignore[arg-type]
+        package, _, old = name.rpartition(".")
+        if name == "lmsprint.scripts" and is_tree(root := dirname(path[0])):  # as in a wheel
+            scripts = ModuleSpec(name, None)
+            scripts.submodule_search_locations = [root]
+            return scripts
+        if package == "lmsprint.scripts" and path[0] not in sys.path:
+            sys.path.append(path[0])  # the package imports the root files by their bare names
+        if old not in MODULES or package not in ("", "lmsprint.scripts"):
+            return None
+        for folder in (entry for entry in path or sys.path if isinstance(entry, str)):
+            found = PathFinder.find_spec(name, [folder])
+            if found and found.loader:  # a folder without __init__.py has none, and loses
+                break
+            if is_tree(folder):
+                return ModuleSpec(name, self)  # type: ignore[arg-type]
+        return None
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
-    def exec_module(self, module: ModuleType) -> None:
-        new = sys.modules[module.__name__] = import_module(MODULES[module.__name__])
-        if module.__name__ in MOVED:
-            vars(new)["__getattr__"] = moved_from(module.__name__)
+    def exec_module(self, module: Any) -> None:
+        # The tree's own tables count, not those of an installed copy of this file.
+        sys.modules[module.__name__] = import_module("lmsprint.old_names").load(module.__name__)
+
+
+def install() -> None:
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), Finder())

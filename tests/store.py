@@ -1,8 +1,9 @@
 """Adds to tests/stored what every later release must still accept: flags, and for a new
-RELEASE its functions and small files of each format. Nothing that is there is replaced.
+RELEASE its root files' names and small files of each format. Nothing that is there is replaced.
 Run it from the checkout: python tests/store.py"""
 
-import ast
+import importlib
+import inspect
 import json
 import os
 import shutil
@@ -81,26 +82,44 @@ def pinned_flags():
     return {name: set(flags.split()) for name, flags in stored.items()}
 
 
+def undecorated(value):
+    """The function under a property, a class method, a custom op, a kernel or a wrapper."""
+    for inner in ("fget", "func", "__func__", "_init_fn", "fn", "__wrapped__"):
+        if not inspect.isclass(value) and callable(getattr(value, inner, None)):
+            return undecorated(getattr(value, inner))
+    return value
+
+
+def arguments_of(name):
+    """A function's or method's arguments, or a class's own fields, in order, as an import finds
+    them. A method must stand in its class: an inherited one may be abstract."""
+    module, first, *members = name.split(".")
+    value = getattr(importlib.import_module(module), first)
+    for member in members:
+        value = vars(value)[member]
+    if inspect.isclass(value):
+        return list(inspect.get_annotations(value))
+    parameters = inspect.signature(undecorated(value)).parameters.values()
+    named = [x.name for x in parameters if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)]
+    return [name for name in named if name != "self"]
+
+
 def current_interface():
-    """Each public function's and method's arguments, and each class's fields, in order."""
-    found = {}
+    """What the root files define. Release 0.1 pinned every module, since all were at the root."""
 
-    def visit(nodes, prefix):
-        for node in nodes:
-            if not isinstance(node, ast.FunctionDef | ast.ClassDef):
+    def public(owner, prefix, module):
+        for name, value in vars(owner).items():
+            value = undecorated(value)
+            if name.startswith("_") and name != "__init__":
                 continue
-            if node.name.startswith("_") and node.name != "__init__":
-                continue
-            if isinstance(node, ast.ClassDef):
-                names = [x.target.id for x in node.body if isinstance(x, ast.AnnAssign)]
-                visit(node.body, f"{prefix}{node.name}.")
-            else:
-                names = [x.arg for x in (*node.args.args, *node.args.kwonlyargs)]
-            found[prefix + node.name] = " ".join(name for name in names if name != "self")
+            if inspect.isclass(value) and value.__module__ == module.__name__:
+                yield from [prefix + name, *public(value, f"{prefix}{name}.", module)]
+            elif inspect.isfunction(value) and value.__code__.co_filename == module.__file__:
+                yield prefix + name
 
-    for path in sorted(ROOT.glob("*.py")):
-        visit(ast.parse(path.read_text()).body, f"{path.stem}.")
-    return found
+    modules = [importlib.import_module(path.stem) for path in sorted(ROOT.glob("*.py"))]
+    names = [name for module in modules for name in public(module, f"{module.__name__}.", module)]
+    return {name: " ".join(arguments_of(name)) for name in names}
 
 
 def store_formats():
