@@ -1,6 +1,7 @@
 """Whole examples, packed into rows for training and into one run of tokens for inference."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,36 +23,53 @@ class Example(NamedTuple):
     weight: float = 1.0
 
 
-def fill_rows(lengths: Sequence[int], row_length: int) -> list[list[int]]:
-    """The indices in each row. An example joins the fullest open row that has room for it."""
-    rows: list[list[int]] = []
+def _row_numbers(lengths: Iterable[int], row_length: int) -> Iterator[int]:
+    """An example joins the fullest open row that has room for it."""
     room: dict[int, int] = {}
-    for index, length in enumerate(lengths):
+    unused = itertools.count()
+    for length in lengths:
         fitting = [row for row in room if room[row] >= length]
         if not fitting:
             if len(room) == OPEN_ROWS:
                 del room[min(room, key=room.__getitem__)]
-            room[len(rows)], fitting = row_length, [len(rows)]
-            rows.append([])
+            fitting = [next(unused)]
+            room[fitting[0]] = row_length
         row = min(fitting, key=room.__getitem__)
-        rows[row].append(index)
         room[row] -= length
-    return rows
+        yield row
+
+
+def fill_rows(lengths: Sequence[int], row_length: int) -> list[list[int]]:
+    """The indices in each row."""
+    rows: dict[int, list[int]] = {}
+    for index, row in enumerate(_row_numbers(lengths, row_length)):
+        rows.setdefault(row, []).append(index)
+    return list(rows.values())
 
 
 class ExampleReader:
     """Rows are laid out once, so all epochs have equally many. Each epoch shuffles them, and deals
     the examples anew among the places of their length."""
 
-    def __init__(self, examples: Sequence[Example], row_length: int, seed: int):
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        row_length: int,
+        seed: int,
+        lengths: np.ndarray | None = None,  # of the examples' tokens, which saves reading them
+    ):
         self.examples, self.row_length, self.seed = examples, row_length, seed
-        self.lengths = np.array([len(example.tokens) for example in examples])
+        self.lengths = np.array([len(e.tokens) for e in examples]) if lengths is None else lengths
         order = self._random_keys(-1).argsort(kind="stable")
-        self.layout = [order[row] for row in fill_rows(self.lengths[order].tolist(), row_length)]
-        self.rows_per_epoch = len(self.layout)
-        self.most_per_row = max(map(len, self.layout), default=1)
+        rows = np.fromiter(_row_numbers(map(int, self.lengths[order]), row_length), np.int64)
+        sizes = np.bincount(rows)
+        self.rows_per_epoch, self.most_per_row = len(sizes), int(sizes.max(initial=1))
+        self._places, self._starts = (
+            order[rows.argsort(kind="stable")],
+            np.append(0, sizes.cumsum()),
+        )
+        self._filled = np.bincount(rows, self.lengths[order]).astype(np.int64)
         self._epoch, self._dealt = -1, order
-        self._filled = np.array([self.lengths[row].sum() for row in self.layout])
 
     def _random_keys(self, epoch: int) -> np.ndarray:
         return np.random.PCG64([self.seed, SHUFFLE, epoch + 1, 1]).random_raw(len(self.lengths))
@@ -64,7 +82,8 @@ class ExampleReader:
             anew = np.lexsort((self._random_keys(epoch), self.lengths))
             self._dealt[self.lengths.argsort(kind="stable")] = anew
         (index,) = shuffled(np.array([index]), self.rows_per_epoch, self.seed, epoch)
-        return [self.examples[i] for i in self._dealt[self.layout[index]]]
+        places = self._places[self._starts[index] : self._starts[index + 1]]
+        return [self.examples[i] for i in self._dealt[places]]
 
     def tokens(self, rows: range) -> int:
         """Of the examples in these rows, without the rows' unused tails."""

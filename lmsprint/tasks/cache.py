@@ -1,0 +1,166 @@
+"""Examples that one process tokenizes into the cache, for every rank and every resume to read."""
+
+import hashlib
+import itertools
+import json
+import os
+import weakref
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from inspect import getfile
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import tokenizers
+
+from data import Rows
+from lmsprint.errors import InputError, say, unlogged
+from lmsprint.text.corpus import DataFlags, _cached
+from lmsprint.tokenizer import Tokenizer
+
+Item = TypeVar("Item")
+Keep = Callable[[str, Iterable[tuple[Any, ...]]], None]  # writes a set of examples under a name
+AT_ONCE = 256  # examples fetched together
+
+
+class Arrays:
+    """End to end in a file. They are read and not mapped, as every page that a rank had touched
+    would count as its memory."""
+
+    def __init__(self, path: Path, dtype: str, ends: np.ndarray):
+        self.dtype, self.ends, self.handle = np.dtype(dtype), ends, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.handle)
+        if path.stat().st_size != ends[-1] * self.dtype.itemsize:
+            raise ValueError(f"{path.name} is cut short")
+
+    def __getitem__(self, indices: np.ndarray) -> list[np.ndarray]:
+        starts, stops = ((self.ends[indices + i] * self.dtype.itemsize).tolist() for i in (0, 1))
+        return [
+            np.frombuffer(bytearray(os.pread(self.handle, stop - start, start)), self.dtype)
+            for start, stop in zip(starts, stops, strict=True)
+        ]
+
+
+@dataclass(frozen=True, eq=False)
+class Stored(Sequence[Item]):
+    """Stands for a list of examples, of which memory holds only the numbers."""
+
+    kind: Callable[..., Item]
+    fields: list[Arrays | np.ndarray]
+    numbers: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, at: Any) -> Any:
+        numbers = np.atleast_1d(self.numbers[at])
+        values = (f[numbers] if isinstance(f, Arrays) else f[numbers].tolist() for f in self.fields)
+        found = [self.kind(*example) for example in zip(*values, strict=True)]
+        return found if isinstance(at, slice) else found[0]
+
+    def __iter__(self) -> Iterator[Item]:
+        blocks = (self[at : at + AT_ONCE] for at in range(0, len(self), AT_ONCE))
+        return itertools.chain.from_iterable(blocks)
+
+    def take(self, chosen: np.ndarray | slice) -> "Stored[Item]":
+        """Some of them, by indices or by a mask, with nothing read."""
+        return Stored(self.kind, self.fields, self.numbers[chosen])
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """Of each example's first array."""
+        arrays = [field for field in self.fields if isinstance(field, Arrays)]
+        return np.diff(arrays[0].ends)[self.numbers] if arrays else np.zeros(0, np.int64)
+
+
+def _write(stem: Path, examples: Iterable[tuple[Any, ...]]) -> list[str | None]:
+    """Returns the dtype of each field that is an array. Its numbers are where each one ends."""
+    examples = iter(examples)
+    if (first := next(examples, None)) is None:
+        return []
+    dtypes = [value.dtype.str if isinstance(value, np.ndarray) else None for value in first]
+    numbers = [array("d" if isinstance(value, float) else "q", [0]) for value in first]
+    with ExitStack() as stack:
+        files: list[Any] = [
+            dtype and stack.enter_context(open(f"{stem}-{i}.bin", "wb"))
+            for i, dtype in enumerate(dtypes)
+        ]
+        for example in itertools.chain([first], examples):
+            for value, dtype, file, own in zip(example, dtypes, files, numbers, strict=True):
+                if dtype:
+                    file.write(value.astype(dtype, copy=False).tobytes())
+                own.append(own[-1] + len(value) if dtype else value)
+    for i, own in enumerate(numbers):
+        np.save(f"{stem}-{i}.npy", np.asarray(own))
+    return dtypes
+
+
+@dataclass(frozen=True)
+class Cached:
+    notes: dict[str, Any]  # what `fill` returned, as JSON gives it back
+    sets: dict[str, Stored[Any]]
+
+    def examples(self, name: str, kind: Callable[..., Item]) -> Stored[Item]:
+        return Stored(kind, self.sets[name].fields, self.sets[name].numbers)
+
+
+def _open(stem: Path, dtypes: Sequence[str | None]) -> Stored[Any]:
+    numbers = [np.asarray(np.load(f"{stem}-{i}.npy", mmap_mode="r")) for i in range(len(dtypes))]
+    fields: list[Arrays | np.ndarray] = [
+        Arrays(Path(f"{stem}-{i}.bin"), dtype, own) if dtype else own[1:]
+        for i, (dtype, own) in enumerate(zip(dtypes, numbers, strict=True))
+    ]
+    return Stored(tuple, fields, np.arange(len(numbers[0]) - 1 if numbers else 0))
+
+
+def _key(files: Sequence[Path], tokenizer: Tokenizer, settings: object) -> str:
+    """Any write moves a file's change time, even one that restores its modification time."""
+    inside = [file for path in files for file in (path, *sorted(path.glob("*")))]
+    stats = [(file, file.resolve(), file.stat()) for file in inside]
+    versions = [(*names, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for *names, s in stats]
+    source = [Path(getfile(Rows)), *sorted(Path(__file__).parents[1].rglob("*.py"))]
+    code = hashlib.sha256(b"".join(map(Path.read_bytes, source))).hexdigest()
+    spelling = tokenizer.inner.to_str(), tokenizer.special, getattr(tokenizer, "template", None)
+    return repr([versions, settings, code, tokenizers.__version__, spelling])
+
+
+def cached(
+    cache_dir: str | None,
+    files: Sequence[Path],
+    tokenizer: Tokenizer,
+    settings: object,
+    fill: Callable[[Keep], dict[str, Any]],
+) -> Cached:
+    """`fill` runs only if these files have not yet been read with this tokenizer, this code and
+    the same repr of `settings`; if it does not run, what it said is said again. It keeps sets of
+    examples, which are tuples of flat arrays and of numbers, and returns notes on them."""
+    filled = False
+
+    def write(folder: Path) -> None:
+        nonlocal filled
+        filled, earlier, sets = True, list(unlogged), dict[str, Any]()
+
+        def keep(name: str, examples: Iterable[tuple[Any, ...]]) -> None:
+            assert name not in sets
+            sets[name] = _write(folder / str(len(sets)), examples)
+
+        unlogged.clear()
+        index = {"notes": fill(keep), "sets": sets, "said": list(unlogged)}
+        unlogged.extendleft(reversed(earlier))
+        (folder / "index.json").write_text(json.dumps(index))
+
+    cache = DataFlags(cache_dir=cache_dir).cache
+    folder = _cached(cache, "examples", _key(files, tokenizer, settings), write)
+    try:
+        index = json.loads((folder / "index.json").read_text())
+        listed = enumerate(index["sets"].items())
+        sets = {name: _open(folder / str(i), dtypes) for i, (name, dtypes) in listed}
+    except (FileNotFoundError, EOFError, ValueError) as error:
+        raise InputError(f"the cache {folder} is damaged ({error}); delete that folder") from None
+    for message in [] if filled else index["said"]:
+        say(message)
+    say(f"{'tokenized into' if filled else 'already tokenized in'} {folder}")
+    return Cached(index["notes"], sets)
