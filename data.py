@@ -12,7 +12,7 @@ import struct
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol, TypeVar
@@ -258,6 +258,9 @@ class StepFlags:
     batch_size: int = 2**19  # tokens a step, over all ranks; a multiple of --row_length
     batch_size_start: int | None = None  # grow to --batch_size in equal stages of this size
     grad_accum_per_device: int | None = None  # micro-batches a rank; by default as few as fit
+    _: KW_ONLY
+    batch_ramp_tokens: int | None = None  # finish that growth in this many tokens, in equal spans
+    batch_size_increment: int | None = None  # by this much a span; by default --batch_size_start
 
     def __post_init__(self) -> None:
         require_positive(
@@ -266,30 +269,50 @@ class StepFlags:
         if self.row_length < 3:
             raise InputError("--row_length must be at least 3, to hold a token between two marks")
         start = self.batch_size_start or self.batch_size
-        if self.batch_size % self.row_length or start % self.row_length or self.batch_size % start:
+        if self.batch_ramp_tokens or self.batch_size_increment:
+            self._check_ramp(start, self.batch_size_increment or start)
+        elif (
+            self.batch_size % self.row_length or start % self.row_length or self.batch_size % start
+        ):
             through = f"--batch_size_start {start}, and that of " if self.batch_size_start else ""
             raise InputError(
                 f"--batch_size {self.batch_size} must be a multiple of {through}--row_length "
                 f"{self.row_length}"
             )
 
+    def _check_ramp(self, start: int, increment: int) -> None:
+        if not (self.batch_size_start and self.batch_ramp_tokens):
+            raise InputError("a ramp needs both --batch_size_start and --batch_ramp_tokens")
+        rest = self.batch_size - start
+        if rest < 0 or rest % increment or math.gcd(start, increment) % self.row_length:
+            raise InputError(
+                f"--batch_size {self.batch_size} must be --batch_size_start {start} plus a multiple "
+                f"of --batch_size_increment {increment}, all in rows of {self.row_length}"
+            )
+
 
 def plan_steps(flags: StepFlags, rows_per_epoch: int) -> list[range]:
     """The rows of each step, numbered through the run. An epoch limit may shorten the last."""
     unit = (flags.batch_size_start or flags.batch_size) // flags.row_length
-    stages = flags.batch_size // flags.row_length // unit
+    whole = flags.batch_size // flags.row_length
+    stages, increment = whole // unit, (flags.batch_size_increment or 0) // flags.row_length or unit
 
     def ends(num_steps: int) -> np.ndarray:
-        return np.cumsum(
-            [0, *(unit * (1 + step * stages // num_steps) for step in range(num_steps))]
-        )
+        rows = [0]
+        for step in range(num_steps):
+            if flags.batch_ramp_tokens:
+                done = min(1, rows[-1] * flags.row_length / flags.batch_ramp_tokens)
+                rows.append(rows[-1] + unit + increment * int(done * (whole - unit) / increment))
+            else:
+                rows.append(rows[-1] + unit * (1 + step * stages // num_steps))
+        return np.array(rows)
 
     limit = math.ceil(
         min(flags.epochs or math.inf, flags.max_epochs or math.inf, 2**32) * rows_per_epoch
     )
     bounds = ends(flags.num_steps)
     if flags.epochs or bounds[-1] > limit:
-        enough = math.ceil(limit / (unit * (stages + 1) / 2))
+        enough = math.ceil(limit / (unit if flags.batch_ramp_tokens else (unit + whole) / 2))
         while (bounds := ends(enough))[-1] < limit:
             enough += 1
         bounds = np.unique(bounds.clip(max=limit))
