@@ -12,7 +12,7 @@ import struct
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol, TypeVar
@@ -258,9 +258,8 @@ class StepFlags:
     batch_size: int = 2**19  # tokens a step, over all ranks; a multiple of --row_length
     batch_size_start: int | None = None  # grow to --batch_size in equal stages of this size
     grad_accum_per_device: int | None = None  # micro-batches a rank; by default as few as fit
-    _: KW_ONLY
-    batch_ramp_tokens: int | None = None  # finish that growth in this many tokens, in equal spans
-    batch_size_increment: int | None = None  # by this much a span; by default --batch_size_start
+    batch_ramp_tokens: int | None = field(default=None, kw_only=True)  # end that growth after these
+    batch_size_increment: int | None = field(default=None, kw_only=True)  # then grow by this much
 
     def __post_init__(self) -> None:
         require_positive(
@@ -286,8 +285,8 @@ class StepFlags:
         rest = self.batch_size - start
         if rest < 0 or rest % increment or math.gcd(start, increment) % self.row_length:
             raise InputError(
-                f"--batch_size {self.batch_size} must be --batch_size_start {start} plus a multiple "
-                f"of --batch_size_increment {increment}, all in rows of {self.row_length}"
+                f"--batch_size {self.batch_size} must be --batch_size_start {start} plus a "
+                f"multiple of --batch_size_increment {increment}, in whole rows"
             )
 
 
