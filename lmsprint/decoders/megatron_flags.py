@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lmsprint.errors import InputError, say
-from lmsprint.flags import build, require_positive
+from lmsprint.flags import build, refuse_together, require_positive
 from lmsprint.hf import loading
 from lmsprint.hf.families import FAMILIES, family_of
 from lmsprint.training.run import from_bf16
@@ -71,13 +71,14 @@ ALIASES = {
     "max_position_embeddings": "context_length",
     "dropout": "hidden_dropout",
     "exit_interval": "exit_steps",
+    "exit_duration_in_mins": "exit_minutes",
     "recompute_activations": "gradient_checkpointing",
+    "encoder_num_layers": "num_layers",
+    "encoder_seq_length": "row_length",
 }
 REFUSED = {
     "fp16": "it needs loss scaling; use --bf16",
-    "batch_size_start": "a decoder's batch keeps its size",
     "default_data": "give --train_data",
-    "train_samples": "give --train_iters or --epochs",
     "vocab_size": "the tokenizer sets it",
     **dict.fromkeys(
         ["cooldown_fraction", "cooldown_steps"],
@@ -86,6 +87,58 @@ REFUSED = {
     **dict.fromkeys(
         ["lr_hidden", "lr_embed", "lr_head", "lr_scalar"], "decoders take one --learning_rate"
     ),
+}
+NO_EFFECT = {
+    "every step is logged, with its loss, rate, tokens and time": """
+        log_num_zeros_in_grad log_batch_size_to_tensorboard log_memory_to_tensorboard
+        log_world_size_to_tensorboard tensorboard_log_interval tensorboard_queue_size
+        timing_log_level timing_log_option barrier_with_L1_time""",
+    "the compiler chooses what to fuse": """
+        no_masked_softmax_fusion no_persist_layer_norm no_gradient_accumulation_fusion onnx_safe
+        transformer_impl""",
+    "--bf16 alone sets the precision, and nothing is scaled": """
+        loss_scale initial_loss_scale min_loss_scale loss_scale_window hysteresis
+        fp32_residual_connection attention_softmax_in_fp32 no_query_key_layer_scaling
+        accumulate_allreduce_grads_in_fp32 fp16_lm_cross_entropy no_fp8_wgrad fp8_margin
+        fp8_interval fp8_amax_history_len fp8_amax_compute_algo""",
+    "torch's own engines lay out the work, and its memory": """
+        DDP_impl no_contiguous_buffers_in_local_ddp no_async_tensor_model_parallel_allreduce
+        no_scatter_gather_tensors_in_pipeline use_ring_exchange_p2p standalone_embedding_stage
+        num_layers_per_virtual_pipeline_stage distribute_saved_activations local_rank
+        empty_unused_memory_level""",
+    "weights and the order of the data follow from --load and --seed": """
+        no_initialization use_cpu_initialization data_parallel_random_init dataloader_type""",
+    "a signal always saves a whole checkpoint, and a run resumes exactly": """
+        exit_signal_handler adlr_autoresume adlr_autoresume_interval no_save_optim no_save_rng
+        override_opt_param_scheduler use_checkpoint_opt_param_scheduler""",
+    "--num_attention_heads_kv sets the heads of keys and values": "use_multiquery_attn",
+    "--vocab_file names the tokenizer": "tokenizer_model",
+    "the optimizer is AdamW": "sgd_momentum",
+    "a decoder's training does not read it in Megatron-LLM either": """
+        decoder_num_layers decoder_seq_length pipeline_model_parallel_split_rank mask_prob
+        short_seq_prob sample_rate inference_batch_times_seqlen_threshold max_tokens_to_oom
+        retriever_seq_length retriever_report_topk_accuracies retriever_score_scaling ict_head_size
+        ict_load bert_load biencoder_projection_dim biencoder_shared_query_context_model
+        titles_data_path query_in_block_prob use_one_sent_docs evidence_data_path block_data_path
+        embedding_path indexer_batch_size indexer_log_interval num_classes img_h img_w num_channels
+        patch_dim classes_fraction data_per_class_fraction no_data_sharding head_lr_mult
+        iter_per_epoch dino_local_img_size dino_local_crops_number dino_head_hidden_size
+        dino_bottleneck_size dino_freeze_last_layer dino_norm_last_layer dino_teacher_temp
+        dino_warmup_teacher_temp dino_warmup_teacher_temp_epochs""",
+}
+UNSUPPORTED = {
+    "no family has its norms there": "use_post_ln apply_residual_connection_post_layernorm",
+    "new weights are normal; see --init_method_std": "init_method_xavier_uniform",
+    "--weight_decay stays constant": """
+        weight_decay_incr_style=constant start_weight_decay end_weight_decay""",
+    "no step is left out; another --seed gives other batches": "skip_iters",
+    "the narrowest precision is --bf16": "fp8_e4m3 fp8_hybrid",
+    "the command is logged; run `wandb login`, or set WANDB_API_KEY": "wandb_api_key",
+}
+IN_SAMPLES = {
+    "train_samples": "num_steps",
+    "lr_warmup_samples": "warmup_steps",
+    "lr_decay_samples": "lr_decay_iters",
 }
 
 
@@ -124,6 +177,9 @@ class MegatronFlags:
     optimizer: Literal["adam", "adamw"] = "adam"  # AdamW either way
     model_type: Literal["encoder_or_decoder"] = "encoder_or_decoder"  # only this one
     data_impl: Literal["infer", "mmap"] = "infer"  # only this kind of index is read
+    train_samples: int | None = None  # --train_iters, in rows or conversations
+    lr_warmup_samples: int | None = None  # --lr_warmup_iters, likewise
+    lr_decay_samples: int | None = None  # --lr_decay_iters, likewise
 
 
 @dataclass(frozen=True)
@@ -155,6 +211,25 @@ class IdleFlags:
     wandb_resume: bool = False  # a resumed run always goes on in the same curves
 
 
+def _steps_for(samples: int, given: Mapping[str, Any]) -> int:
+    """How many whole steps they make, while --rampup_batch_size grows the batch and after."""
+    if not (full := given.get("global_batch_size")):
+        raise InputError("--rampup_batch_size and counts of samples need a --global_batch_size")
+    ramp = given.get("rampup_batch_size") or (full, 1, 0)
+    if len(ramp) != 3 or not (0 < ramp[0] <= full and ramp[1]) or (full - ramp[0]) % ramp[1]:
+        raise InputError(
+            "--rampup_batch_size takes a first size, an increment that leads from it to "
+            "--global_batch_size, and the samples over which it does"
+        )
+    (start, increment, span), steps, seen = ramp, 0, 0
+    while seen < span:
+        seen += start + increment * (seen * (full - start) // increment // span)
+        if seen > samples:
+            return steps
+        steps += 1
+    return steps + (samples - seen) // full
+
+
 def from_megatron(given: Mapping[str, Any]) -> dict[str, Any]:
     """Our flags for those of Megatron-LLM's that are no mere other name."""
     flags, ours = build(MegatronFlags, given), from_bf16(given)
@@ -162,6 +237,14 @@ def from_megatron(given: Mapping[str, Any]) -> dict[str, Any]:
         ours["gradient_checkpointing"] = True
     elif flags.recompute_granularity:
         say("--recompute_granularity selective is always so: attention never stores its scores")
+    if given.get("rampup_batch_size"):
+        _steps_for(0, given)  # only to check it
+    refuse_together(given, "train_samples", "epochs")
+    for name, other in IN_SAMPLES.items():
+        if given.get(name):
+            refuse_together(given, name, other)
+            ours[other] = _steps_for(given[name], given)
+            say(f"--{name} {given[name]} makes --{other} {ours[other]}")
     if flags.eval_only:
         ours |= {"num_steps": 0, "epochs": None}
     base, output = (

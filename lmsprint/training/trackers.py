@@ -4,7 +4,7 @@ import importlib.util
 import json
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ class TrackerFlags:
     wandb_project: str = "lmsprint"  # under this project
     wandb_entity: str | None = None  # of this team
     wandb_id: str | None = None  # as this run; by default one that follows from --output_dir
+    _: KW_ONLY
+    wandb_name: str | None = None  # which is shown under this name
 
     def __post_init__(self) -> None:
         for flag, package in [("tensorboard_dir", "tensorboard"), ("wandb_logger", "wandb")]:
@@ -45,6 +47,7 @@ class Trackers:
                     project=flags.wandb_project,
                     entity=flags.wandb_entity,
                     id=flags.wandb_id or f"{zlib.crc32(repr(began).encode()):08x}",
+                    name=flags.wandb_name,
                     resume="allow",
                     config=json.loads(without_secrets(json.dumps(settings))),
                     dir=folder,
