@@ -18,12 +18,15 @@ fi
 # Python compiles the few files that it imports; pip would take a minute over all of them.
 echo "installing into .venv; the first time takes a few minutes" >&2
 if ! .venv/bin/python -c 'import torch' 2>/dev/null; then
-  # The default wheels need a CUDA 13 driver: version 580 or newer. Of the CUDA 12 builds, only
-  # torch 2.11's supports compute capability 10 and above.
-  gpu=$(nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null) || true
+  # The default wheels need a CUDA 13 driver (version 580 or newer) and compute capability 7.5.
+  # Of the CUDA 12 builds, only 12.6's go below 7.5, and only torch 2.11's reach 10 and above.
+  gpus=$(nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null) || true
   build=("$torch")
-  if [[ $gpu =~ ^([0-9]+)[0-9.]*,\ ([0-9]+) ]] && ((BASH_REMATCH[1] < 580)); then
-    build=("$torch" --index-url https://download.pytorch.org/whl/cu126)
+  cu126=("$torch" --index-url https://download.pytorch.org/whl/cu126)
+  if [[ $gpus =~ ,\ ([1-6]\.|7\.[0-4]) ]]; then
+    build=("${cu126[@]}")
+  elif [[ $gpus =~ ^([0-9]+)[0-9.]*,\ ([0-9]+) ]] && ((BASH_REMATCH[1] < 580)); then
+    build=("${cu126[@]}")
     ((BASH_REMATCH[2] < 10)) || build=(torch==2.11.0 --index-url https://download.pytorch.org/whl/cu128)
   fi
   .venv/bin/pip install --quiet --no-compile "${build[@]}" >&2

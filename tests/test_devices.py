@@ -64,13 +64,22 @@ def test_the_compile_cache_is_not_under_the_home_folder(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     ("driver", "gpus", "build"),
-    [("550.54.15, 9.0", 8, "/cu126"), ("570.1, 12.0", 1, "/cu128"), ("580.65, 9.0", 1, "==2.13.0")],
+    [
+        ("550.54.15, 9.0", 8, "/cu126"),
+        ("570.1, 12.0", 1, "/cu128"),
+        ("580.65, 9.0", 1, "==2.13.0"),
+        ("580.65, 7.0", 1, "/cu126"),  # a V100
+        ("580.65, 6.1", 1, "/cu126"),
+        ("580.65, 8.0\n580.65, 7.0", 8, "/cu126"),
+        ("580.65, 7.5", 1, "==2.13.0"),
+        ("580.65, 12.0", 1, "==2.13.0"),
+    ],
 )
 def test_speedrun_installs_a_torch_for_the_driver_and_uses_every_gpu(tmp_path, driver, gpus, build):
     for name in ("speedrun.sh", "install.sh", "pyproject.toml"):
         (tmp_path / name).write_bytes((ROOT / name).read_bytes())
         (tmp_path / name).chmod(0o755)
-    script(tmp_path / "bin/nvidia-smi", f"echo {driver}")
+    script(tmp_path / "bin/nvidia-smi", f"echo '{driver}'")
     script(tmp_path / ".venv/bin/pip", 'echo pip "$@"')
     script(
         tmp_path / ".venv/bin/python",
