@@ -1,11 +1,15 @@
 """The command line. A flag is a dataclass field, and its help is the comment beside it."""
 
+import ast
 import dataclasses
 import difflib
 import inspect
+import io
 import math
 import re
 import sys
+import textwrap
+import tokenize
 import types
 import typing
 from collections.abc import Mapping, Sequence
@@ -21,6 +25,7 @@ Signed = NewType("Signed", float)  # a flag of any other number cannot be negati
 Spelled = list[tuple[str, list[str]]]  # flags as they were written, each with its words
 HELP = {"--help", "-h"}
 BOOLEANS = {"true": True, "false": False}
+FOR_TOOLS = re.compile(r"# *(noqa|type:|fmt:)[^#]*")  # comments that are no help
 
 
 @dataclass(frozen=True)
@@ -110,13 +115,28 @@ class Command:
 
 
 def comments(cls: type) -> dict[str, str]:
-    """Each flag's help."""
-    source = "".join(inspect.getsource(base) for base in cls.__mro__[:-1])
-    found = {
-        flag.name: re.search(rf"^ +{flag.name}:.*?  # (.*)$", source, re.MULTILINE)
-        for flag in dataclasses.fields(cls)
-    }
-    return {name: comment[1] if comment else "" for name, comment in found.items()}
+    """Each flag's help. One that a subclass declares again with no comment keeps its base's."""
+    found: dict[str, str] = {}
+    for base in reversed(cls.__mro__[:-1]):
+        found |= _field_comments(inspect.getsource(base))
+    return {flag.name: found.get(flag.name, "") for flag in dataclasses.fields(cls)}
+
+
+def _field_comments(source: str) -> dict[str, str]:
+    """Of one class: the comments on any of a field's lines, or else those just above it."""
+    source = textwrap.dedent(source)
+    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+    said = {x.start[0]: FOR_TOOLS.sub("", x.string) for x in tokens if x.type == tokenize.COMMENT}
+    (cls,) = [node for node in ast.parse(source).body if isinstance(node, ast.ClassDef)]
+    found, end = {}, cls.lineno
+    for node in cls.body:
+        above = range(end + 1, node.lineno)
+        end = node.end_lineno or node.lineno
+        for lines in (above, range(node.lineno, end + 1)):
+            text = " ".join(said[line][1:].strip() for line in lines if said.get(line))
+            if text and isinstance(node, ast.AnnAssign):
+                found[ast.unparse(node.target)] = text
+    return found
 
 
 def report_idle(cls: type, given: Mapping[str, Any]) -> None:

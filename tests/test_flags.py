@@ -1,12 +1,20 @@
+import inspect
 import json
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
 
 import pytest
-from helpers import refusal
+from helpers import refusal, run_main
+from store import current_commands
 
+import finetune
 import train_mlm
 import train_mup
 import train_ul2
 from lmsprint.errors import InputError
+from lmsprint.flags import _field_comments, comments
 from train_mlm import configure
 
 
@@ -81,6 +89,57 @@ def test_help_explains_every_flag_with_the_presets_default(capsys):
     ]
     assert stop.value.code == 0 and ["--batch_size", "393216"] in [line[:2] for line in lines]
     assert all(len(line) > 2 or line[1].startswith("--") for line in lines)
+
+
+def test_a_flag_that_a_subclass_declares_again_has_the_subclasses_help(capsys):
+    with pytest.raises(SystemExit):
+        run_main(finetune, "--task", "gpt", "--help")
+    assert re.search(r"^  --train_data .*Megatron", capsys.readouterr().out, re.MULTILINE)
+
+
+def test_help_is_any_comment_on_a_fields_lines_or_just_above():
+    # fmt: off
+    @dataclass
+    class Odd:
+        """A docstring.
+        tight: int = 0  # no help"""
+
+        tight:int=0#no spaces
+        text: str = "a  # b"  # the real one
+        # Above it,
+        # on two lines.
+        above: int = 0
+        # A heading.
+        wrapped: tuple[  # begins here
+            int, ...
+        ] = ()  # and ends here
+        linted: int = 0  # type: ignore[misc]  # for people
+        bare: int = 0
+    # fmt: on
+
+    assert comments(Odd) == {
+        "tight": "no spaces",
+        "text": "the real one",
+        "above": "Above it, on two lines.",
+        "wrapped": "begins here and ends here",
+        "linted": "for people",
+        "bare": "",
+    }
+
+
+@pytest.mark.parametrize("width", [20, 320])
+def test_every_flag_has_its_own_help_however_the_source_is_wrapped(width):
+    """Class by class, so that no flag can borrow its help from a base."""
+    groups = {group for command in current_commands().values() for group in command.groups.values()}
+    classes = list({base for group in groups for base in group.__mro__[:-1]})
+    sources = [inspect.getsource(cls) for cls in classes]
+    ruff = sys.executable, "-m", "ruff", "format", "--line-length", str(width), "-"
+    whole = subprocess.check_output(ruff, input="#---\n".join(sources), text=True)
+    wrapped = whole.split("# ---\n")
+    for cls, before, after in zip(classes, sources, wrapped, strict=True):
+        helps = _field_comments(before)
+        assert helps.keys() == inspect.get_annotations(cls).keys(), cls
+        assert _field_comments(after) == helps
 
 
 @pytest.mark.parametrize(
