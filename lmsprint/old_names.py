@@ -7,7 +7,7 @@ from __future__ import annotations
 import sys
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
-from os.path import dirname, isfile, join
+from os.path import dirname, isfile, join, samefile
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -124,10 +124,12 @@ def moved_from(old: str) -> Any:
     return find
 
 
-def load(name: str) -> Any:
-    package, dot, old = name.rpartition(".")
+def load(old: str, tree: str) -> Any:
     new = MODULES[old]
-    module = import_module(new if "." in new else package + dot + new)
+    if isfile(file := join(tree, f"{new}.py")):  # a user's model.py or data.py must not answer
+        first: Any = PathFinder.find_spec(new)
+        new = new if samefile(first.origin, file) else f"lmsprint.scripts.{new}"
+    module = import_module(new)
     vars(module).setdefault("__getattr__", moved_from(old))
     return module
 
@@ -157,7 +159,7 @@ class Finder:
             if found and found.loader:  # a folder without __init__.py has none, and loses
                 break
             if is_tree(folder):
-                return ModuleSpec(name, self)  # type: ignore[arg-type]
+                return ModuleSpec(name, self, loader_state=(old, folder))  # type: ignore[arg-type]
         return None
 
     def create_module(self, spec: ModuleSpec) -> None:
@@ -165,7 +167,8 @@ class Finder:
 
     def exec_module(self, module: Any) -> None:
         # The tree's own tables count, not those of an installed copy of this file.
-        sys.modules[module.__name__] = import_module("lmsprint.old_names").load(module.__name__)
+        own = import_module("lmsprint.old_names")
+        sys.modules[module.__name__] = own.load(*module.__spec__.loader_state)
 
 
 def install() -> None:
