@@ -138,7 +138,7 @@ def test_every_flag_has_its_own_help_however_the_source_is_wrapped(width):
     wrapped = whole.split("# ---\n")
     for cls, before, after in zip(classes, sources, wrapped, strict=True):
         helps = _field_comments(before)
-        assert helps.keys() == inspect.get_annotations(cls).keys(), cls
+        assert inspect.get_annotations(cls).keys() - helps.keys() <= {"_"}, cls  # `_: KW_ONLY`
         assert _field_comments(after) == helps
 
 
