@@ -17,6 +17,8 @@ from typing import Any, Literal, TextIO
 
 from lmsprint import hub
 from lmsprint.errors import InputError, say
+from lmsprint.text.arrow import import_pyarrow as import_pyarrow
+from lmsprint.text.arrow import open_arrow
 
 TEXT_SUFFIXES = (".txt", ".text", ".md")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -296,29 +298,16 @@ def _choose_field(names: list[str], wanted: str | None, where: str) -> str:
     )
 
 
-def import_pyarrow(path: Path) -> Any:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError:
-        raise InputError(f"reading {path} needs pyarrow; run `pip install pyarrow`") from None
-    return pyarrow
-
-
 def _parquet_documents(path: Path, flags: ReadFlags) -> Iterator[Document]:
-    pyarrow = import_pyarrow(path)
-    try:
-        with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=BLOCK) as file:
-            column = _choose_field(file.schema_arrow.names, flags.text_field, str(path))
-            for batch in file.iter_batches(batch_size=256, columns=[column]):
-                for text in batch.column(0).to_pylist():
-                    if not isinstance(text, str | None):
-                        raise InputError(
-                            f"{path}: {column!r} is not text; name another with --text_field"
-                        )
-                    yield [text or ""]
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        raise InputError(f"{path} is not a whole Parquet file ({error}); copy it again") from None
+    with open_arrow(path) as (schema, batches):
+        column = _choose_field(schema.names, flags.text_field, str(path))
+        for batch in batches(columns=[column]):
+            for text in batch.column(0).to_pylist():
+                if not isinstance(text, str | None):
+                    raise InputError(
+                        f"{path}: {column!r} is not text; name another with --text_field"
+                    )
+                yield [text or ""]
 
 
 def without_validation(train_files: list[Path], valid_files: list[Path]) -> list[Path]:

@@ -9,7 +9,7 @@ import numpy as np
 from data import ShardWriter
 from lmsprint.errors import InputError
 from lmsprint.files import read_json
-from lmsprint.text.readers import import_pyarrow
+from lmsprint.text.arrow import open_arrow
 from lmsprint.tokenizer import Tokenizer
 
 
@@ -58,21 +58,17 @@ def arrow_files(split: Path) -> list[Path]:
 
 
 def _documents(path: Path) -> Iterator[np.ndarray]:
-    pyarrow = import_pyarrow(path)
-    try:
-        for batch in pyarrow.ipc.open_stream(pyarrow.memory_map(str(path))):
-            if "input_ids" not in batch.schema.names:
-                columns = ", ".join(batch.schema.names)
-                raise InputError(
-                    f"{path} has no input_ids among {columns}; tokenize it, or save its text as "
-                    "Parquet"
-                )
-            masks = batch["attention_mask"] if "attention_mask" in batch.schema.names else None
-            for i, row in enumerate(batch["input_ids"]):
-                ids = np.asarray(row.values if row.is_valid else [], np.int64)
-                yield ids if masks is None else ids[np.asarray(masks[i].values, bool)]
-    except (pyarrow.ArrowException, OSError, AttributeError, ValueError, IndexError) as error:
-        raise InputError(f"{path} is damaged, or its rows are not lists of ids ({error})") from None
+    with open_arrow(path) as (schema, batches):
+        if "input_ids" not in schema.names:
+            raise InputError(f"{path} has no input_ids among {', '.join(schema.names)}")
+        columns = [name for name in ("input_ids", "attention_mask") if name in schema.names]
+        try:
+            for batch in batches(columns=columns):
+                for row, *masks in zip(*batch.columns, strict=True):
+                    ids = np.asarray(row.values if row.is_valid else [], np.int64)
+                    yield ids[np.asarray(masks[0].values, bool)] if masks else ids
+        except (AttributeError, IndexError):
+            raise InputError(f"{path}: its rows are not lists of ids; tokenize it again") from None
 
 
 def write_dataset_shards(files: Sequence[Path], folder: Path, tokenizer: Tokenizer) -> None:
