@@ -13,9 +13,7 @@ from tqdm import tqdm
 
 from data import SHARD_TOKENS, ShardWriter
 from lmsprint.errors import InputError, say
-from lmsprint.text.labelled import KNOWN_FIELDS, text_columns
 from lmsprint.text.readers import Document, ReadFlags, read_documents, suffix
-from lmsprint.text.tables import TableFlags, read_table
 from lmsprint.tokenizer import Tokenizer
 
 JOB_CHARACTERS = 2**18
@@ -37,6 +35,10 @@ def documents_in(path: Path, flags: ReadFlags) -> Iterable[Document]:
     """A spreadsheet is read whole, as in fine-tuning. The texts of a pair make one document."""
     if suffix(path) not in (".csv", ".tsv"):
         return read_documents(path, flags)
+    # Imported here, as pretraining on any other kind of file needs neither.
+    from lmsprint.text.labelled import KNOWN_FIELDS, text_columns
+    from lmsprint.text.tables import TableFlags, read_table
+
     table_flags = TableFlags(text_field=flags.text_field, encoding=flags.encoding)
     table = read_table(path, table_flags, KNOWN_FIELDS)
     if not (columns := text_columns(table, table_flags)):
