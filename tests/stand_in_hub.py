@@ -3,9 +3,12 @@
 import base64
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
+
+import pytest
 
 COMMIT = "1" * 40
 TOKEN = "hf_madeUpForTests"
@@ -25,21 +28,30 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(body[: len(body) // 2] if self.server.breaks_off else body)
 
     def do_GET(self):
-        path, files = unquote(urlparse(self.path).path).strip("/"), self.server.files
-        if "/tree/" in path:
-            repo = path.removeprefix("api/").removeprefix("models/").partition("/tree/")[0] + "/"
-            names = [name.removeprefix(repo) for name in files if name.startswith(repo)]
+        path, files = urlparse(self.path).path.strip("/"), self.server.files
+        if self.server.status:
+            code = [("X-Error-Code", "GatedRepo")] * (self.server.status in (401, 403))
+            return self.reply({"error": "not now"}, self.server.status, code)
+        # A file of another revision than main is kept as `repo@revision/name`.
+        parts = re.fullmatch(r"(?:api/(?:models/)?)?(.*?)/(tree|resolve)/([^/]*)/?(.*)", path)
+        repo, action, revision, name = map(unquote, parts.groups())
+        repo += "/" if revision == "main" else f"@{revision}/"
+        commit = [("X-Repo-Commit", hashlib.sha1(repo.encode()).hexdigest())]
+        if action == "tree":
             return self.reply(
-                [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in names]
+                [
+                    {"type": "file", "path": path[len(repo) :], "size": len(data), "oid": COMMIT}
+                    for path, data in files.items()
+                    if path.startswith(repo + name)
+                ]
             )
-        repo, _, rest = path.partition("/resolve/")
-        name = f"{repo}/{rest.partition('/')[2]}"
-        if name not in files:
-            return self.reply({"error": "no such file"}, 404, [("X-Error-Code", "EntryNotFound")])
+        if (name := repo + name) not in files:
+            headers = [("X-Error-Code", "EntryNotFound"), *commit]
+            return self.reply({"error": "no such file"}, 404, headers)
         if self.command == "GET":
             self.server.downloads.append(name)
         etag = hashlib.sha256(files[name]).hexdigest()
-        return self.reply(files[name], headers=[("ETag", f'"{etag}"'), ("X-Repo-Commit", COMMIT)])
+        return self.reply(files[name], headers=[("ETag", f'"{etag}"'), *commit])
 
     do_HEAD = do_GET
 
@@ -79,6 +91,7 @@ class StandInHub(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files, self.downloads, self.breaks_off = {}, [], False
+        self.status = None  # with which every read fails
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.env = {
             "HF_ENDPOINT": self.url,
@@ -90,9 +103,31 @@ class StandInHub(ThreadingHTTPServer):
         }
 
     def __enter__(self):
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
         return self
 
     def __exit__(self, *_):
         self.shutdown()
         self.server_close()
+
+
+@pytest.fixture
+def hub_here(hub_server, monkeypatch):
+    """The stand-in, for this very process, whose client has already read its environment."""
+    from huggingface_hub import constants
+    from huggingface_hub.utils import _http
+
+    home = hub_server.env["HF_HOME"]
+    settings = {
+        "ENDPOINT": hub_server.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": hub_server.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": f"{home}/hub",
+        "HF_ASSETS_CACHE": f"{home}/assets",
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_XET": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setattr(_http.time, "sleep", lambda _: None)  # between the client's retries
+    return hub_server

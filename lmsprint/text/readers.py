@@ -1,32 +1,26 @@
 """Users' files as a stream of documents, in memory that does not grow with the file."""
 
 import codecs
-import glob
-import gzip
 import io
 import itertools
 import json
-import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal, TextIO
+from typing import Any, BinaryIO, Literal, TextIO
 
-from lmsprint import hub
 from lmsprint.errors import InputError, say
 from lmsprint.text.arrow import import_pyarrow as import_pyarrow
 from lmsprint.text.arrow import open_arrow
+from lmsprint.text.paths import COMPRESSIONS, JSON_SUFFIXES, RAW_SUFFIXES, suffix
+from lmsprint.text.paths import TEXT_SUFFIXES as TEXT_SUFFIXES
+from lmsprint.text.paths import find_files as find_files
+from lmsprint.text.paths import without_validation as without_validation
 
-TEXT_SUFFIXES = (".txt", ".text", ".md")
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-RAW_SUFFIXES = (*TEXT_SUFFIXES, *JSON_SUFFIXES, ".parquet")
-NOT_DATA = re.compile(
-    r"\..*|(readme|licen[sc]e)\.\w+|merges\.txt|(tokenizer.*|vocab|config|dataset_infos?|labels)\.json",
-    re.IGNORECASE,
-)
 TEXT_FIELDS = ("text", "content", "body", "document")
 BLOCK = 2**20
 MAX_RECORD = 2**27  # characters in one line or JSON record
@@ -47,63 +41,6 @@ class ReadFlags:
             raise InputError(
                 f"--encoding {self.encoding} is unknown; try utf-8 or cp1252"
             ) from None
-
-
-def suffix(path: str | Path) -> str:
-    return Path(Path(path).name.lower().removesuffix(".gz")).suffix
-
-
-def find_files(patterns: Sequence[str], kinds: Sequence[str] = RAW_SUFFIXES) -> list[Path]:
-    """The files that paths, folders, globs and hf://datasets/ addresses name, each once. Of a
-    folder, only shards or files of these `kinds` count."""
-    found: list[Path] = []
-    for pattern in patterns:
-        if pattern.startswith(hub.DATASET_PREFIX):
-            repo, names = hub.dataset_files(pattern)
-            cure = "Check the name, or give local files"
-            files = [
-                hub.download(repo, name, cure, "dataset")
-                for name in _data_only(names, pattern, kinds)
-            ]
-        else:
-            files = [
-                file
-                for match in _matches(Path(pattern).expanduser())
-                for file in _files_under(match, kinds)
-            ]
-        if not files:
-            raise InputError(f"no data files at {pattern}; check the path")
-        found += files
-    return list({file.resolve(): file for file in found}.values())
-
-
-def _matches(path: Path) -> list[Path]:
-    """Whatever part of the path exists is taken as it is spelled, brackets and all."""
-    known = next(part for part in (path, *path.parents) if os.path.exists(part))
-    if known == path:
-        return [path]
-    names = sorted(glob.glob(str(path.relative_to(known)), root_dir=known, recursive=True))
-    if others := [name for name in names if NOT_DATA.fullmatch(Path(name).name)]:
-        say(f"{path}: passing over {len(others)} other file(s), such as {others[0]}")
-    return [known / name for name in names if name not in others]
-
-
-def _files_under(path: Path, kinds: Sequence[str]) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    inside = sorted(file.relative_to(path) for file in path.rglob("*") if file.is_file())
-    visible = [str(file) for file in inside if not any(part.startswith(".") for part in file.parts)]
-    return [path / name for name in _data_only(visible, str(path), kinds)]
-
-
-def _data_only(names: list[str], where: str, kinds: Sequence[str]) -> list[str]:
-    """A folder's shards if it has any, and otherwise its raw files."""
-    usable = [name for name in names if not NOT_DATA.fullmatch(Path(name).name)]
-    data = [name for name in usable if suffix(name) == ".bin"]
-    data = data or [name for name in usable if suffix(name) in kinds]
-    if others := sorted(set(names) - set(data) - {"tokenizer.json", "labels.json"}):
-        say(f"{where}: passing over {len(others)} other file(s), such as {others[0]}")
-    return data
 
 
 def read_documents(path: Path, flags: ReadFlags) -> Iterator[Document]:
@@ -155,31 +92,46 @@ def _text_blocks(path: Path, flags: ReadFlags) -> Iterator[str]:
 
 @contextmanager
 def open_text(path: Path, flags: ReadFlags, inspected_bytes: int = BLOCK) -> Iterator[TextIO]:
-    encoding = "utf-8"
+    with open_bytes(path) as stream:
+        encoding = flags.encoding or _guess_encoding(stream, path, inspected_bytes)
+    encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
     try:
-        with _open_bytes(path) as stream:
-            encoding = flags.encoding or _guess_encoding(stream.read(inspected_bytes), path)
-        encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-        with io.TextIOWrapper(_open_bytes(path), encoding) as text:
-            yield text
+        with open_bytes(path) as stream:
+            yield io.TextIOWrapper(stream, encoding)
     except UnicodeError:
-        with io.TextIOWrapper(_open_bytes(path), encoding, errors="replace") as text:
+        with open_bytes(path) as stream:
+            text = io.TextIOWrapper(stream, encoding, errors="replace")
             line = next((n for n, line in enumerate(text, 1) if "\ufffd" in line), 1)
         raise InputError(
             f"{path}, line {line}: not valid {encoding.removesuffix('-sig')}; name the file's "
             "encoding with --encoding, such as cp1252"
         ) from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is unreadable or cut short ({error}); copy it again") from None
 
 
-def _open_bytes(path: Path) -> Any:
-    with path.open("rb") as stream:
-        zipped = stream.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if zipped else path.open("rb")
+@contextmanager
+def open_bytes(path: Path) -> Iterator[Any]:
+    """Unpacked as its name says. Gzip goes by its first bytes, as browsers unpack it unasked."""
+    name = COMPRESSIONS.get(path.suffix.lower(), "io").replace("gzip", "io")
+    try:
+        with path.open("rb") as file:
+            codec = import_module("gzip" if file.read(2) == b"\x1f\x8b" else name)
+    except ImportError:
+        cure = "run `pip install backports.zstd`" if "zstd" in name else "unpack the file"
+        raise InputError(f"reading {path} needs Python's {name}; {cure}") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    own_errors = [getattr(codec, kind, OSError) for kind in ("LZMAError", "ZstdError")]
+    try:
+        with codec.open(path, "rb") as stream:
+            yield stream
+    except (OSError, EOFError, zlib.error, *own_errors) as error:
+        raise InputError(
+            f"{path} is unreadable or cut short ({error}); copy it again, or unpack it"
+        ) from None
 
 
-def _guess_encoding(head: bytes, path: Path) -> str:
+def _guess_encoding(stream: BinaryIO, path: Path, inspected_bytes: int) -> str:
+    head = stream.read(BLOCK)
     if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return "utf-32"
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -189,8 +141,14 @@ def _guess_encoding(head: bytes, path: Path) -> str:
         return "utf-16-be" if even > odd else "utf-16-le"
     if even + odd > len(head) / 1000 + 1:
         raise InputError(f"{path} holds binary data, not text; token shards must end in .bin")
-    text = codecs.getincrementaldecoder("utf-8")("replace").decode(head, final=len(head) < BLOCK)
-    if "\ufffd" in text and text.replace("\ufffd", "").isascii() and "\ufffd".encode() not in head:
+    decode, invalid = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode, False
+    while head and inspected_bytes > 0:
+        text = decode(head, final=len(head) < BLOCK)
+        if not text.isascii() and re.search("[^\0-\x7f\udc80-\udcff]", text):
+            return "utf-8"
+        invalid |= not text.isascii()
+        head, inspected_bytes = stream.read(BLOCK), inspected_bytes - BLOCK
+    if invalid:
         say(f"warning: {path} is not UTF-8; reading it as Windows-1252 (--encoding names another)")
         return "cp1252"
     return "utf-8"
@@ -308,13 +266,3 @@ def _parquet_documents(path: Path, flags: ReadFlags) -> Iterator[Document]:
                         f"{path}: {column!r} is not text; name another with --text_field"
                     )
                 yield [text or ""]
-
-
-def without_validation(train_files: list[Path], valid_files: list[Path]) -> list[Path]:
-    valid = {path.resolve() for path in valid_files}
-    rest = [path for path in train_files if path.resolve() not in valid]
-    if not rest:
-        say("warning: --valid_data names the training files, so its loss says nothing of new text")
-    elif len(rest) < len(train_files):
-        say(f"leaving {len(train_files) - len(rest)} validation file(s) out of the training data")
-    return rest or train_files

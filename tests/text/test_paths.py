@@ -1,0 +1,173 @@
+import bz2
+import glob
+import gzip
+import importlib
+import lzma
+import random
+import re
+import shlex
+
+import pytest
+from stand_in_hub import hub_here as hub_here
+
+from lmsprint import hub
+from lmsprint.errors import InputError
+from lmsprint.text import paths
+from lmsprint.text.paths import RAW_SUFFIXES, find_files, find_split, validation_beside
+from lmsprint.text.readers import ReadFlags, read_documents
+from lmsprint.text.tables import TableFlags, find_tables, read_table
+
+SET = "hf://datasets/owner/set"
+
+
+@pytest.fixture(params=["local", "hub"])
+def place(request, tmp_path):
+    """Puts files of these sizes in a folder or a repository, and returns its path."""
+
+    def put(sizes):
+        contents = {name: name.encode().ljust(size) for name, size in sizes.items()}
+        if request.param == "local":
+            return str(write(tmp_path / "set", contents))
+        server = request.getfixturevalue("hub_here")
+        server.files |= {f"datasets/owner/set/{name}": data for name, data in contents.items()}
+        return SET
+
+    return put
+
+
+def write(folder, contents):
+    for name, content in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def names(files):
+    return [file.read_text().strip() for file in files]
+
+
+@pytest.mark.parametrize(
+    ("train", "valid", "left"),
+    [
+        (
+            ["data/train-00000-of-00002.parquet", "data/train-00001-of-00002.parquet"],
+            ["data/validation-00000-of-00001.parquet"],
+            ["data/test-00000-of-00001.parquet", "data/unsupervised-00000-of-00001.parquet"],
+        ),
+        (["web_train_000001.bin"], ["web_val_000000.bin"], ["source.jsonl"]),
+        (["train/a/x.txt", "train/test-drive.txt"], ["dev/a/x.txt"], ["test/b/train.txt"]),
+        (["train.csv"], ["dev.csv"], ["original/all.csv"]),
+        (["c4-train.0.json.zst"], [], ["c4-test.0.json.zst"]),
+        (["a.txt", "b.txt", "eval.md", "last-train.txt", "z.txt"], [], []),
+    ],
+)
+def test_splits(place, capsys, train, valid, left):
+    sizes = dict.fromkeys(train + valid, 100) | dict.fromkeys(left, 600)
+    folder = place(sizes | {"README.md": 9999, "CHANGELOG.md": 9999})
+    assert names(find_split(folder, RAW_SUFFIXES)) == train
+    said = capsys.readouterr().err
+    assert all(name in said for name in left)
+    assert names(validation_beside(folder, RAW_SUFFIXES)) == valid
+
+
+@pytest.mark.parametrize(
+    ("large", "advised"),
+    [("a/big.csv", [["a/big.csv"], ["notes.txt"]]), ("corpus.7z", [["notes.txt"]])],
+)
+def test_passing_over_most_bytes_is_refused_with_advice_that_works(place, large, advised):
+    folder = place({"notes.txt": 100, large: 101})
+    with pytest.raises(InputError, match=f"most of its bytes .* in {large}") as error:
+        find_files([folder])
+    globs = [shlex.split(word) for word in re.findall(r"give ('.*?')", str(error.value))]
+    assert [names(find_files(words)) for words in globs] == advised
+
+
+def test_a_large_file_of_no_split_is_refused_and_a_small_one_named(place, capsys):
+    folder = place({"train.jsonl": 50, "valid.jsonl": 50, "a.jsonl": 99, "b.ndjson": 99})
+    with pytest.raises(InputError, match=r"a\.jsonl, b\.ndjson, of no split"):
+        find_split(folder, RAW_SUFFIXES)
+    assert names(find_split(f"{folder}/*.jsonl", RAW_SUFFIXES)) == ["train.jsonl"]
+    assert "passing over a.jsonl" in capsys.readouterr().err
+
+
+def test_hub_globs_follow_the_rules_of_glob(tmp_path):
+    rng = random.Random(0)
+    folders = ["", "en/", "en/2023.en/", "de/", ".hidden/", "de/en/"]
+    files = [folder + name for folder in folders for name in ("a.txt", "b.json", ".c.txt")]
+    write(tmp_path, dict.fromkeys(files, b""))
+    pieces = ["*", "*", "**", "**", "en", "*.en", "?e", "*.txt", "[ab].*", ".hidden"]
+    fitted = 0
+    for _ in range(300):
+        pattern = rng.choices(pieces, k=rng.randint(1, 3))
+        if pattern[-1] == "**":  # which `glob` lets the last part of a file's name precede
+            pattern.append("*")
+        matches = glob.glob("/".join(pattern), root_dir=tmp_path, recursive=True)
+        expected = [f for f in files if any(f"{f}/".startswith(f"{m}/") for m in matches)]
+        assert [f for f in files if hub._matched_length(pattern, f.split("/"))] == expected, pattern
+        fitted += bool(expected)
+    assert fitted > 100
+
+
+def test_hub_folders_with_a_dot_and_revisions(hub_here):
+    for revision in ("", "@v1", "@refs/convert/parquet"):
+        name = f"datasets/owner/set{revision}/20231101.en/a.txt"
+        hub_here.files[name] = f"at {revision}".encode()
+    for given, expected in [("", "at"), ("@v1", "at @v1")] + [
+        (f"@{name}", "at @refs/convert/parquet")
+        for name in ("refs/convert/parquet", "refs%2Fconvert%2Fparquet", "~parquet")
+    ]:
+        for tail in ("20231101.en", "20231101.en/a.txt", "**/*.txt"):
+            assert names(find_files([f"{SET}{given}/{tail}"])) == [expected]
+    with pytest.raises(InputError, match=r"no data files .* \*\*/ crosses"):
+        find_files([f"{SET}/*.txt"])
+
+
+def test_only_the_wanted_split_is_fetched_and_only_a_full_cache_works_offline(hub_here, tmp_path):
+    from huggingface_hub import constants
+
+    for name in ("en/train.txt", "en/test.txt", "de/a.txt", "de/b.txt"):
+        hub_here.files[f"datasets/owner/set/{name}"] = name.encode()
+    online = find_split(f"{SET}/en", RAW_SUFFIXES) + find_files([f"{SET}/de/a.txt"])
+    assert names(online) == ["en/train.txt", "de/a.txt"] and len(hub_here.downloads) == 2
+    for hub_here.status, constants.HF_HUB_OFFLINE in [(503, False), (None, True)]:
+        assert (
+            find_split(f"{SET}/en/*.txt", RAW_SUFFIXES) + find_files([f"{SET}/de/a.txt"]) == online
+        )
+        with pytest.raises(InputError, match="cannot list"):
+            find_files([f"{SET}/de"])
+    with pytest.raises(InputError, match=r"cannot fetch en/test\.txt"):
+        find_files([f"{SET}/en"])
+    constants.HF_ASSETS_CACHE = str(tmp_path / "none")  # as if another program had filled the cache
+    assert find_files([f"{SET}/de/a.txt", f"{SET}/en"]) == online[::-1]
+
+
+@pytest.mark.parametrize("ending", paths.COMPRESSIONS)
+def test_compressed_files_are_read_whole_or_refused(tmp_path, ending):
+    module = {".gz": gzip, ".bz2": bz2, ".xz": lzma}.get(ending)
+    compress = (module or importlib.import_module(paths.ZSTD)).compress
+    packed = compress(b'{"text": "one"}\n') + compress('{"text": "twö"}\n'.encode())
+    write(tmp_path, {f"a.jsonl{ending.upper()}": packed, "CHANGELOG.md": b"Version 2"})
+    (path,) = find_files([str(tmp_path)])
+    assert ["".join(text) for text in read_documents(path, ReadFlags())] == ["one", "twö"]
+    assert find_tables(str(tmp_path)) == [path]
+    assert read_table(path, TableFlags(), ["text"]).texts("text") == ["one", "twö"]
+    for damaged in (packed[:-3], packed[:12] + bytes(20) + packed[32:]):
+        path.write_bytes(damaged)
+        with pytest.raises(InputError, match="cut short"):
+            list(read_documents(path, ReadFlags()))
+
+
+def test_output_is_not_data_and_links_are_followed(tmp_path, capsys):
+    run = {"run.json": b'{"format_version": 1}', "metrics.jsonl": b"{}", "model/config.json": b""}
+    others = ["final/config.json", "final/model.safetensors", "final/generation_config.json"]
+    others += [f"cache/shards-{'0' * 20}/shard_000000.bin", "runs/a/checkpoints/step_1.safetensors"]
+    mine = ["a.jsonl", "runs/a/notes.txt", "words/result.json", "words/run.json"]
+    contents = run | {f"runs/a/{name}": content for name, content in run.items()}
+    contents |= dict.fromkeys(others, bytes(999)) | {name: name.encode() for name in mine}
+    folder = write(tmp_path / "data", contents)
+    (folder / "x").symlink_to(write(tmp_path / "elsewhere", {"b.txt": b"linked"}))
+    (folder / "up").symlink_to(tmp_path)
+    assert names(find_files([str(folder)])) == [*mine, "linked"]
+    said = capsys.readouterr().err
+    assert "own output" in said and "data/up" in said
+    assert names(find_files([f"{folder}/[!u]*/**/*.json*"])) == mine[2:]
