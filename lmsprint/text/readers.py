@@ -6,7 +6,7 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
@@ -202,9 +202,10 @@ def _json_documents(stream: TextIO, path: Path, flags: ReadFlags) -> Iterator[Do
     field: str | None = None
     values = json_values(stream, path)
     head = list(itertools.islice(values, 2))
+    wanted = [flags.text_field.lower()] if flags.text_field else TEXT_FIELDS
     for line, value in itertools.chain(head, values):
         where = f"{path}, line {line}"
-        for record in _unwrapped(value, flags) if len(head) == 1 else [value]:
+        for record in records_of(value, wanted) if len(head) == 1 else [value]:
             if isinstance(record, dict) and record:
                 if field not in record:
                     field = _choose_field(list(record), field or flags.text_field, where)
@@ -217,16 +218,27 @@ def _json_documents(stream: TextIO, path: Path, flags: ReadFlags) -> Iterator[Do
             yield [without_surrogates(record or "")]
 
 
-def _unwrapped(value: Any, flags: ReadFlags) -> list[Any]:
-    """The records of a file that is {"data": [...]} or {"text": [...]}, or else one record."""
-    if not isinstance(value, dict):
+def records_of(value: Any, fields: Collection[str]) -> list[Any]:
+    """The records of a file that is one value: a wrapper, pandas' layouts, or one record.
+    `fields` are a record's own, in lower case, so an object that has one is no wrapper."""
+    if not isinstance(value, dict) or not value:
         return [value]
-    wanted = [flags.text_field.lower()] if flags.text_field else TEXT_FIELDS
-    named = [item for key, item in value.items() if key.strip().lower() in wanted]
-    lists = [item for item in named or value.values() if isinstance(item, list) and item]
-    if len(lists) == 1 and (named or all(isinstance(record, dict) for record in lists[0])):
-        return lists[0]
-    return [value]
+    match value:
+        case {"columns": list(names), "data": list(data)} if all(type(r) is list for r in data):
+            return [dict(zip(map(str, names), row, strict=False)) for row in data]
+    items = list(value.values())
+    named = [item for key, item in value.items() if key.strip().lower() in fields]
+    lists = [x for x in named or items if isinstance(x, list) and x]
+    if len(wrapped := [x for x in lists if isinstance(x[0], dict)]) == 1:
+        return wrapped[0]
+    if all(isinstance(x, list) and len(x) == len(items[0]) for x in items):
+        return [dict(zip(value, row, strict=True)) for row in zip(*items, strict=True)]
+    if all(isinstance(x, dict) for x in items):
+        rows = dict.fromkeys(key for column in items for key in column)
+        if all(key.isdigit() for key in rows):
+            return [{name: column.get(key) for name, column in value.items()} for key in rows]
+        return [value] if named else items
+    return lists[0] if named and len(lists) == 1 else [value]
 
 
 def without_surrogates(text: str) -> str:

@@ -37,8 +37,13 @@ def read(path, content=None, **flags):
         ("a.json", json.dumps(TEXTS)),
         ("a.json", json.dumps({"version": 1, "data": RECORDS})),
         ("a.json", json.dumps({"text": TEXTS})),
+        ("a.json", json.dumps({"text": TEXTS, "version": 1})),
+        ("a.json", json.dumps({"content": RECORDS, "errors": [{"code": 1}]})),
+        ("a.json", json.dumps({"columns": ["id", "text"], "data": list(enumerate(TEXTS))})),
+        ("a.json", json.dumps({"text": dict(enumerate(TEXTS))})),
+        ("a.json", json.dumps({f"row {record['id']}": record for record in RECORDS})),
     ],
-    ids=range(16),
+    ids=range(21),
 )
 def test_json_as_people_save_it(tmp_path, name, content):
     assert read(tmp_path / name, content) == TEXTS
