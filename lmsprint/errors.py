@@ -40,7 +40,7 @@ def say(message: str) -> None:
     """Progress and warnings go to standard error, from the first rank only."""
     if os.environ.get("RANK", "0") == "0":
         tqdm.write(message, file=sys.stderr)
-        unlogged.append(message)
+    unlogged.append(message)  # on any rank, since any may be the one that fills a cache
 
 
 def _first_rank_to_fail() -> bool:

@@ -86,3 +86,10 @@ def test_all_cores_keep_the_order_and_a_refusals_words(monkeypatch):
     assert list(squares) == [i**2 for i in range(100)] and len(set(workers)) == 3
     with pytest.raises(InputError, match=r"^line 100$"):
         list(on_all_cores(square, range(101)))
+
+
+def test_the_first_rank_says_what_another_found(load, monkeypatch, capsys):
+    for rank, times in [("1", 0), ("0", 1)]:
+        monkeypatch.setenv("RANK", rank)
+        load()
+        assert capsys.readouterr().err.count("warning: a row is cut") == times
