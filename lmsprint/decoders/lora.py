@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lmsprint.decoders.stage import VOCAB_ROWS, Stage
 from lmsprint.errors import InputError
+from lmsprint.hf.added import added_names
 from model import Linear
 
 
@@ -41,11 +42,13 @@ class LoraLinear(Linear):
 
 
 def add_lora(stage: Stage, flags: LoraFlags, tuned_ids: Sequence[int], frozen: torch.dtype) -> None:
-    """The rows of `tuned_ids` train too, in full: a new token has no meaning to adapt."""
-    stage.requires_grad_(False).to(frozen)
+    """The rows of `tuned_ids` and added parameters train in full, as they have nothing to adapt."""
+    added = added_names(stage)
+    for param in (param for name, param in stage.named_parameters() if name not in added):
+        param.requires_grad_(False).data = param.data.to(frozen)
     with torch.device("meta"):
         for name, module in list(stage.blocks.named_modules()):
-            if isinstance(module, Linear):
+            if isinstance(module, Linear) and not module.weight.requires_grad:
                 stage.blocks.set_submodule(
                     name, LoraLinear(module, flags.lora_rank, flags.lora_scale)
                 )

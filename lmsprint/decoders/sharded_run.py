@@ -135,7 +135,8 @@ class ShardedRun(Run):
 
     def _export(self, tokenizer: Tokenizer, result: Mapping[str, Any]) -> None:
         """The first rank gathers and writes one tensor at a time."""
-        engine, naming, folder = self.optimizer.engine, Naming(self.model), self.path / "model"
+        engine, folder = self.optimizer.engine, self.path / "model"
+        naming = Naming(self.model, native=bool(exports.native_family(self.model)))
 
         def fetch(name: str) -> Tensor:
             self.world.gather(None)  # NCCL would not wait as long as writing may take

@@ -1,7 +1,7 @@
 """What a decoder's tuning starts from: a tokenizer, and weights that come one tensor at a time."""
 
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -12,6 +12,7 @@ from lmsprint.decoders.base import DecoderDataFlags
 from lmsprint.decoders.stage import VOCAB_ROWS
 from lmsprint.errors import InputError, say
 from lmsprint.hf import loading
+from lmsprint.hf.added import added_names, partly_built
 from lmsprint.hf.weights import Weights
 from lmsprint.text.corpus import default_tokenizer, find_corpus_files
 from lmsprint.text.megatron import prefix_of, weighted_sources
@@ -47,14 +48,8 @@ def skeleton(config: ModelConfig) -> Transformer:
         return Transformer(config)
 
 
-def _drawn(name: str, shape: torch.Size, model: Transformer, seed: int) -> Tensor:
-    """The same on every rank, whichever other tensors it has."""
-    torch.manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-    if name.endswith("lora_in"):
-        return torch.randn(shape) * shape[1] ** -0.5
-    if name.endswith("lora_out") or name.startswith("tuned_rows") or name.endswith("bias"):
-        return torch.zeros(shape)
-    return torch.ones(shape) if len(shape) == 1 else model.gpt2_values(name, shape)
+def tensors_of(model: Transformer) -> dict[str, Tensor]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
 def first_weights(
@@ -68,19 +63,27 @@ def first_weights(
 ) -> Weights:
     """An added token's rows start as the mean of the others, so it disturbs no prediction. Each of
     `heirs` starts as a copy of another token."""
-    shapes = {name: param.shape for name, param in model.named_parameters()}
-    stored: Collection[str] = wanted.keys() & shapes.keys() if base_model else ()
+    whole, left = tensors_of(model), dict(wanted)
     if base_model:
-        for name, value in loading.stream_weights(
-            base_model, skeleton(loading.load_config(base_model)), stored
-        ):
-            if name in VOCAB_ROWS and added:
+        base = skeleton(loading.load_config(base_model))
+        stored = wanted.keys() & base.state_dict()
+        for name, value in loading.stream_weights(base_model, base, stored):
+            by_token = name in VOCAB_ROWS or value.shape != whole[name].shape
+            if by_token and added:
                 mean = value[:known_tokens].mean(dim=0)
-                value = torch.cat([value, mean.expand(shapes[name][0] - len(value), -1)])
+                value = torch.cat([value, mean.expand(len(whole[name]) - len(value), -1)])
                 value[list(added)] = mean
-            if name in VOCAB_ROWS and heirs:
+            if by_token and heirs:
                 value[list(heirs)] = value[list(heirs.values())]
+            del left[name]
             yield name, value
-    for name, shape in wanted.items():
-        if name not in stored:
-            yield name, _drawn(name, shapes.get(name, shape), model, seed)
+    # model.py makes what is small or added. The matrices are drawn one at a time.
+    small = [name for name, tensor in whole.items() if tensor.ndim < 2]
+    made = tensors_of(partly_built(model.config, {*small, *added_names(model)}, seed))
+    for name, shape in left.items():
+        torch.manual_seed(zlib.crc32(f"{seed} {name}".encode()))  # whichever others this rank has
+        if name in made:
+            value = made[name]
+            yield name, model.gpt2_values(name, value.shape) if value.is_meta else value
+        else:  # LoRA's, which start by changing nothing
+            yield name, torch.randn(shape) * shape[1] ** -0.5 * name.endswith("lora_in")

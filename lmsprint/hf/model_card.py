@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lmsprint.decoder_tokenizer import DecoderTokenizer
 from lmsprint.tokenizer import Tokenizer
 from model import Transformer
 
@@ -56,10 +55,11 @@ def model_card(
         if "[S2S]" in tokenizer.inner.get_vocab():
             example = f"{'[S2S]' if task else '[NLU]'!r} + {example}"
         names = {"val_loss": "Cross-entropy", "rouge_l": "ROUGE-L", "exact": "Exact match"}
-    elif isinstance(tokenizer, DecoderTokenizer):
+    elif model.config.is_decoder:
         title, tag, usage = "A language model", "text-generation", PIPELINE
         chat = '[{"role": "user", "content": "Name three rivers."}]'
-        example = f"{chat if tokenizer.template else repr('The river')}, max_new_tokens=64"
+        example = chat if getattr(tokenizer, "template", None) else repr("The river")
+        example += ", max_new_tokens=64"
         names = {"val_loss": "Cross-entropy", "perplexity": "Perplexity", "accuracy": "Accuracy"}
     elif task is None:
         title, tag, usage = "A masked language model", "fill-mask", PIPELINE
@@ -84,5 +84,5 @@ def model_card(
         ),
         architecture=f"The architecture is transformers' `{family}`."
         if family
-        else "The architecture is in `model.py` and `layers.py`, its settings in `config.json`.",
+        else "The architecture is in `model.py`, and its settings in `config.json`.",
     )

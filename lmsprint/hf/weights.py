@@ -101,6 +101,8 @@ class Naming:
         self.table = {WRAPPED + name: [name] for name in self.shapes if family is None}
         if family is None:
             return
+        heads = self.config.kv_heads or self.config.num_attention_heads
+        self.groups = heads if family.by_groups else 1  # in which stacked rows take turns
         modules = {family.body + theirs: ours for theirs, ours in family.modules.items()}
         for theirs, ours in (modules | family.head).items():
             stem, _, last = theirs.rpartition(".")
@@ -115,9 +117,12 @@ class Naming:
                     if names[0] in self.shapes:
                         self.table[theirs.format(layer) + part] = names
 
-    def _groups(self, ours: list[str]) -> int:
-        stacked = self.family and self.family.by_groups and len(ours) > 1
-        return (self.config.kv_heads or self.config.num_attention_heads) if stacked else 1
+    def _stacked(self, parts: list[Tensor]) -> Tensor:
+        return torch.cat([part.unflatten(0, (self.groups, -1)) for part in parts], 1).flatten(0, 1)
+
+    def _parted(self, whole: Tensor, rows: list[int]) -> list[Tensor]:
+        parts = whole.unflatten(0, (self.groups, -1)).split([n // self.groups for n in rows], 1)
+        return [part.flatten(0, 1) for part in parts]
 
     def _transposed(self, name: str) -> bool:
         matrix = name.startswith("blocks") and len(self.shapes[name]) == 2
@@ -130,8 +135,6 @@ class Naming:
         """A class of transformers has none of muP's, so they go into the weights. Where the head is
         tied, its multiplier goes into the norm before it."""
         config = self.config
-        if self.family is None:
-            return 1.0
         theirs = config.model_dim**0.5 if self.family is FAMILIES["gemma"] else 1.0
         if name == "embedding.weight":
             return config.input_scale / theirs
@@ -141,9 +144,10 @@ class Naming:
 
     def to_theirs(self, fetch: Callable[[str], Tensor], dtype: torch.dtype) -> Weights:
         for theirs, ours in self.table.items():
-            parts = [fetch(name).detach().unflatten(0, (self._groups(ours), -1)) for name in ours]
-            whole = torch.cat(parts, dim=1).flatten(0, 1)
-            whole = whole.mul_(self._multiplier(ours[0])).sub_(self._offset(ours[0]))
+            parts = [fetch(name).detach() for name in ours]
+            whole = self._stacked(parts) if parts[1:] else parts[0].clone()
+            if self.family:
+                whole = whole.mul_(self._multiplier(ours[0])).sub_(self._offset(ours[0]))
             whole = whole.T if self._transposed(ours[0]) else whole
             yield theirs, whole.to("meta" if whole.is_meta else "cpu", dtype).contiguous()
 
@@ -154,11 +158,12 @@ class Naming:
             key = theirs if theirs in stored else bare
             if key not in stored or (wanted is not None and ours[0] not in wanted):
                 continue
-            whole, groups = stored[key], self._groups(ours)
+            whole, shapes = stored[key], [self.shapes[name] for name in ours]
             whole = whole.T if self._transposed(ours[0]) and whole.ndim == 2 else whole
-            rows = [self.shapes[name][0] for name in ours]
-            if whole.shape != (sum(rows), *self.shapes[ours[0]][1:]):
+            rows = [shape[0] for shape in shapes if shapes[1:]]
+            if whole.shape != ((sum(rows), *shapes[0][1:]) if rows else shapes[0]):
                 raise ValueError(f"{key} has the shape {tuple(whole.shape)}, against config.json")
-            parts = whole.unflatten(0, (groups, -1)).split([n // groups for n in rows], dim=1)
-            for name, part in zip(ours, parts, strict=True):
-                yield name, (part.flatten(0, 1).float() + self._offset(name)).contiguous()
+            for name, part in zip(
+                ours, self._parted(whole, rows) if rows else [whole], strict=True
+            ):
+                yield name, (part.float() + self._offset(name)).contiguous()

@@ -1,0 +1,49 @@
+"""Parameters that an edit to model.py adds, and that no released file can hold."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook as on_parameter
+
+from model import ModelConfig, Transformer
+
+RELEASED = re.compile(  # the names of docs/formats.md
+    r"(encoder\.)?(embedding(_norm)?|positions|final_norm|skip_weights|neighbour_mix\.maps"
+    r"|head(_norm|_projection|_bias)?|blocks\.\d+\.(input_mix|(attention|cross|mlp)_norm"
+    r"|(attention|cross)\.(query|key|value|output|value_mix)"
+    r"|mlp\.(router|(experts\.\d+\.)?(up|gate|down))))(\.weight|\.bias)?"
+)
+
+
+def added_names(model: Transformer) -> list[str]:
+    config = model.config
+    return [
+        name
+        for name in model.state_dict()
+        if not RELEASED.fullmatch(name)
+        or (name.endswith(".bias") and not (config.norm_bias if "_norm." in name else config.bias))
+    ]
+
+
+def listed(names: Collection[str]) -> str:
+    """What several layers have is named once."""
+    return ", ".join(sorted({re.sub(r"\.\d+\.", ".N.", name) for name in names}))
+
+
+def partly_built(config: ModelConfig, names: Collection[str], seed: int = 0) -> Transformer:
+    """The parameters `names` have their initial values. The others, for which there may be no
+    room, move to the meta device as they are made. A dry run finds the order of their making."""
+    made: list[tuple[nn.Module, str]] = []
+    with on_parameter(lambda module, name, _: made.append((module, name))), torch.device("meta"):
+        paths = {module: path for path, module in Transformer(config).named_modules()}
+    stays = (f"{paths.get(module)}.{name}".lstrip(".") in names for module, name in made)
+
+    def keep_or_move(module: nn.Module, name: str, param: Any) -> nn.Parameter:
+        return param if next(stays) else nn.Parameter(param.to("meta"))
+
+    with on_parameter(keep_or_move), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return Transformer(config)
