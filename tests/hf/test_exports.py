@@ -157,3 +157,24 @@ def test_a_model_from_other_code_is_reported(finished_run, tmp_path, capsys):
     (folder / "model.py").write_text((folder / "model.py").read_text().replace("relu", "silu"))
     run_main(predict, "--model", folder, "--text", "[MASK]")
     assert "trained with another model.py," in capsys.readouterr().err
+
+
+def test_a_failing_transformers_costs_no_run_and_hides_no_mismatch(
+    exported, tokenizer, monkeypatch, capsys
+):
+    folder, model = exported
+    load = transformers.AutoModelForMaskedLM.from_pretrained
+
+    def as_in_4_51(folder, trust_remote_code):  # it has no `dtype`
+        return load(folder, trust_remote_code=trust_remote_code)
+
+    monkeypatch.setattr(transformers.AutoModelForMaskedLM, "from_pretrained", as_in_4_51)
+    exports.check(folder, model, tokenizer)
+    assert "checked through transformers" in capsys.readouterr().err
+    monkeypatch.setattr(transformers.AutoModelForMaskedLM, "from_pretrained", None)
+    exports.check(folder, model, tokenizer)
+    said = capsys.readouterr().err
+    assert "transformers cannot run" in said and "checked through lmsprint" in said
+    model.head_bias.data += 0.1
+    with pytest.raises(RunError, match="is off by"):
+        exports.check(folder, model, tokenizer)
