@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch.testing import assert_close
 
 import predict
 from lmsprint.errors import RunError
-from lmsprint.hf import exports
+from lmsprint.hf import exports, loading
 from model import unpadded_batch
 
 RESULT = {"parameters": 1, "tokens": 1, "val_loss": 1.0}
@@ -178,3 +179,24 @@ def test_a_failing_transformers_costs_no_run_and_hides_no_mismatch(
     model.head_bias.data += 0.1
     with pytest.raises(RunError, match="is off by"):
         exports.check(folder, model, tokenizer)
+
+
+@pytest.fixture
+def opinionated(llama, tmp_path, tokenizer):
+    base = shutil.copytree(llama, tmp_path / "base")
+    settings = dict(do_sample=True, temperature=0.6, suppress_tokens=[50, tokenizer.size])
+    transformers.GenerationConfig(**settings, eos_token_id=2).save_pretrained(base)
+    (base / "tokenizer_config.json").write_text('{"model_max_length": 777}')
+    return base
+
+
+def test_an_export_keeps_its_bases_settings(opinionated, tmp_path):
+    model, tokenizer = loading.load_model(str(opinionated))
+    kept = exports.prepare(model, str(opinionated))
+    exports.write(tmp_path / "out", model, tokenizer, RESULT, {}, kept=kept)
+    ours = transformers.GenerationConfig.from_pretrained(tmp_path / "out")
+    assert (ours.do_sample, ours.temperature, ours.suppress_tokens) == (True, 0.6, [50])
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").model_max_length == 777
+    model.config = replace(model.config, context_length=9999)
+    longer = exports.prepare(model, str(opinionated))["tokenizer_config.json"]
+    assert longer == {"model_max_length": 9999}
