@@ -53,3 +53,15 @@ def test_changed_source_is_reported(tmp_path, monkeypatch, capsys):
         claim(tmp_path, {})
         and "changed since this run began: model.py\n" in capsys.readouterr().err
     )
+
+
+@pytest.mark.parametrize("base", ["run", "run/model", "link"])
+@pytest.mark.parametrize("final", ["run/model", "link"])
+def test_the_final_copy_never_replaces_the_base_model(tmp_path, base, final):
+    (tmp_path / "run/model").mkdir(parents=True)
+    (tmp_path / "run/model/config.json").write_text('{"lmsprint_format_version": 1}')
+    (tmp_path / "link").symlink_to(tmp_path / "run/model")
+    arguments = str(tmp_path / final), tmp_path / "new", True
+    folder_module.refuse_other_export(*arguments, "owner/another")
+    with pytest.raises(InputError, match="holds the --base_model"):
+        folder_module.refuse_other_export(*arguments, str(tmp_path / base))
