@@ -1,5 +1,9 @@
-import pytest
+import shutil
 
+import pytest
+from helpers import refusal, result_of, run_main
+
+import train_mlm
 from lmsprint.errors import InputError
 from lmsprint.training import folder as folder_module
 from lmsprint.training.folder import RunFolder
@@ -65,3 +69,17 @@ def test_the_final_copy_never_replaces_the_base_model(tmp_path, base, final):
     folder_module.refuse_other_export(*arguments, "owner/another")
     with pytest.raises(InputError, match="holds the --base_model"):
         folder_module.refuse_other_export(*arguments, str(tmp_path / base))
+
+
+def test_more_steps_are_refused_with_advice_that_works(finished_run, smoke, tmp_path, capsys):
+    old = shutil.copytree(finished_run, tmp_path / "old")
+    longer = *smoke, "--num_steps", result_of(old)["steps"] + 1
+    said = refusal(capsys, train_mlm, *longer, "--output_dir", old)
+    assert f"To train longer, give --base_model {old} with a new --output_dir" in said
+    assert "longer" not in refusal(capsys, train_mlm, *smoke, "--num_steps", 1, "--output_dir", old)
+    more = "--base_model", old, "--output_dir", tmp_path / "new", "--export", "false"
+    run_main(train_mlm, *longer, *more)
+    assert result_of(tmp_path / "new")["val_loss"] < result_of(old)["val_loss"]
+    claim(tmp_path / "half", {"--num_steps": 5})
+    with pytest.raises(InputError, match="let that run finish with its own command, then give"):
+        claim(tmp_path / "half", {"--num_steps": 6})
