@@ -47,6 +47,7 @@ class ShardedRun(Run):
 
     optimizer: ShardedAdamW
     export_dtype = torch.float32
+    kept: Mapping[str, Any] = {}  # of the base model's settings
 
     def _checksums(self, folder: Path) -> dict[str, str]:
         files = self.world.gather(sorted(folder.glob("*.safetensors")))[0]
@@ -143,8 +144,8 @@ class ShardedRun(Run):
             return engine.fetch(name, naming.shapes[name])
 
         if self.folder:
-            source = self.folder.source
-            exports.write(folder, self.model, tokenizer, result, source, fetch, self.export_dtype)
+            how = self.folder.source, fetch, self.export_dtype, self.kept
+            exports.write(folder, self.model, tokenizer, result, *how)
         else:
             for name in itertools.chain.from_iterable(naming.table.values()):
                 fetch(name)
