@@ -1,7 +1,7 @@
 """The size of a decoder's steps, and of the micro-batches that fit in memory."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import TypeVar
 
 from data import StepFlags
@@ -21,6 +21,8 @@ class DecoderStepFlags(StepFlags, DecoderDataFlags):
     micro_batch_size: int | None = None  # the same, at once on a rank; by default as many as fit
     eval_iters: int | None = None  # in place of --valid_tokens: as many steps' worth; 0 is none
     memory_gib: float | None = None  # that a rank may use, in place of what the machine reports
+    _: KW_ONLY
+    rampup_batch_size: tuple[int, ...] = ()  # the first size, the increment, and over how many
 
     def __post_init__(self) -> None:
         StepFlags.__post_init__(self)
@@ -55,6 +57,15 @@ def in_tokens(flags: Flags, example_length: float) -> Flags:
         say(
             f"--global_batch_size {flags.global_batch_size} makes steps of {flags.batch_size:,} "
             "tokens"
+        )
+    if flags.rampup_batch_size:
+        start, increment, samples = flags.rampup_batch_size
+        grown = flags.batch_size // flags.row_length - rows(start)  # rounded, it may not divide
+        flags = replace(
+            flags,
+            batch_size_start=(rows(start) + grown % rows(increment)) * flags.row_length,
+            batch_size_increment=rows(increment) * flags.row_length,
+            batch_ramp_tokens=max(1, round(samples * example_length)),
         )
     if flags.eval_iters:
         flags = replace(flags, valid_tokens=flags.eval_iters * flags.batch_size)
