@@ -1,23 +1,25 @@
 """Texts with labels: from tables, and from and to KBERT's `CLS, label, 65535` shards."""
 
 import itertools
+import random
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from data import ShardWriter, TokenStream, open_shard
+from data import ShardWriter, open_shard
 from lmsprint.errors import InputError, refuse_newer, say
 from lmsprint.files import read_json, write_json
 from lmsprint.flags import Signed, require_positive
 from lmsprint.text.readers import suffix
-from lmsprint.text.tables import Table, TableFlags, read_table
+from lmsprint.text.spool import Spool
+from lmsprint.text.tables import Table, TableFlags, open_table
 from lmsprint.tokenizer import Tokenizer
 
 PAIR_FIELDS = [
@@ -59,7 +61,10 @@ LABEL_FIELDS = [
     "quality",
 ]
 KNOWN_FIELDS = [*itertools.chain(*PAIR_FIELDS), *TEXT_FIELDS, *LABEL_FIELDS]
+FIELD_FLAGS = "--text_field, --pair_field or --label_field"
+PRINTED_LIST = re.compile(r"""[\[{(] ?('[^']*'|"[^"]*"|[\d.]+)[, ]+['"\d].*[\]})]""")
 GAPS_AMONG_NUMBERS = {"na", "n/a", "null", "none", "?"}
+GUESSING_ROWS = 50_000  # at most about this many show which column is which
 MARKER = 65535  # after a shard's label, and in place of a missing one
 LABELS_FILE, LABELS_VERSION = "labels.json", 1
 
@@ -79,6 +84,7 @@ class TaskFlags(TableFlags):
     crop_length: int | None = None  # qa: train on one stretch of this many tokens of each context
     max_answer_length: int = 30  # in tokens, of an answer or of a seq2seq target
     no_answer_threshold: Signed | None = None  # qa: by default, the first validation set's best
+    cache_dir: str | None = None  # of tokenized files; else $LMSPRINT_CACHE or ~/.cache/lmsprint
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -105,6 +111,17 @@ class Labelled(NamedTuple):
         return tuple(ids.astype(np.uint32).tobytes() for ids in self.ids)
 
 
+class Keyed(NamedTuple):
+    """The same with bytes for its ids, which are much quicker to spool."""
+
+    key: tuple[bytes, ...]
+    label: str
+    where: str
+
+
+LabelsAndRows = tuple[Iterable[str], Iterator[Labelled]]  # of one file
+
+
 def tidy_label(label: str) -> str:
     """Whole numbers often come back from a spreadsheet as 1.0 or 1E+00."""
     label = " ".join(label.split())
@@ -114,20 +131,20 @@ def tidy_label(label: str) -> str:
     return label
 
 
-@lru_cache(4096)
+@lru_cache(2**16)
 def label_key(label: str) -> str:
     """Equal for the spellings of one class."""
     return unicodedata.normalize("NFKC", tidy_label(label)).casefold()
 
 
-def _no_label(rows: Sequence[Labelled], flags: TaskFlags) -> set[str]:
+def _no_label(labels: Iterable[str], flags: TaskFlags) -> set[str]:
     """Those of a file's labels that mean that there is none."""
-    sizes = Counter(label_key(row.label) for row in rows)
+    keys = set(map(label_key, labels))
     missing = {"", "nan", *map(label_key, flags.ignore_labels)}
-    missing |= {key for key in sizes if re.fullmatch(r"#(n/a|[a-z/0]+[!?])", key)}  # Excel's errors
-    if "+" not in sizes:
+    missing |= {key for key in keys if re.fullmatch(r"#(n/a|[a-z/0]+[!?])", key)}  # Excel's errors
+    if "+" not in keys:
         missing.add("-")  # SNLI's, where its labellers disagreed
-    if all(key.lstrip("-").isdigit() for key in set(sizes) - missing - GAPS_AMONG_NUMBERS):
+    if all(key.lstrip("-").isdigit() for key in keys - missing - GAPS_AMONG_NUMBERS):
         missing |= GAPS_AMONG_NUMBERS
     return missing - set(map(label_key, flags.label_names))
 
@@ -149,9 +166,12 @@ def text_columns(table: Table, flags: TableFlags, earlier: Sequence[str] = ()) -
 
 
 def _guess_by_content(
-    table: Table, texts: list[str], label: str | None, but: str = ""
+    table: Table, texts: list[str], label: str | None, but: str | None
 ) -> tuple[list[str], str | None]:
     """Obvious only if one column alone has a few values that repeat, and one alone is prose."""
+    if (share := GUESSING_ROWS / len(table.rows)) < 1:
+        chance = random.Random(0).random
+        table = replace(table, rows=[row for row in table.rows if chance() < share])
     others = {}
     for column in table.columns:
         if column not in (*texts, label, but) and table.columns.count(column) == 1:
@@ -165,6 +185,34 @@ def _guess_by_content(
     return texts, label or (few[0] if len(few) == 1 else None)
 
 
+def _label_cells(table: Table, column: str) -> list[str]:
+    """A list of one label is that label."""
+    cells = (
+        (cell[0] if len(cell) == 1 else str(cell or "")) if isinstance(cell, list) else cell
+        for cell in table.cells(column)
+    )
+    return [table.text(row, column, cell) for row, cell in enumerate(cells)]
+
+
+def _several(labels: Collection[str]) -> set[str]:
+    """Those that hold several labels: printed lists, and joined labels if most that look joined
+    are made of parts that others have too. So `Arts, Culture` and `very good` are one each."""
+    keys = {label: label_key(label) for label in labels}
+    found, whole = (
+        {label for label in labels if PRINTED_LIST.fullmatch(keys[label])},
+        {*keys.values()},
+    )
+    for joint in (r" ?[,;|] ?", " "):
+        parts = {key: re.split(joint, key) for key in whole}
+        uses = Counter(part for own in parts.values() for part in set(own))
+        known = whole if joint == " " else {part for part in uses if uses[part] > 1}
+        joined = [key for key in whole if len(parts[key]) > 1]
+        made = {key for key in joined if known.issuperset(parts[key])}
+        if len(made) > len(joined) / 2 and len(set(map(len, parts.values()))) > 1:
+            found |= {label for label in labels if keys[label] in made}
+    return found
+
+
 @dataclass
 class LabelledReader:
     """Reads a run's files in turn. The first decides the columns, and may name the classes."""
@@ -175,122 +223,181 @@ class LabelledReader:
     label_field: str | None = None
     class_names: tuple[str, ...] = ()
     counts: dict[str, int] = field(default_factory=dict)
+    first_number: int | None = None  # that the first of --label_names stands for
+    unused: set[str] = field(default_factory=set)  # columns that a warning has named
 
     def read(self, paths: Iterable[Path]) -> list[Labelled]:
-        rows: list[Labelled] = []
+        return list(self.stream(paths))
+
+    def stream(self, paths: Iterable[Path], apply: Callable[..., Any] = map) -> Iterator[Labelled]:
+        """`apply` is the map that tokenizes."""
         for path in paths:
-            found = self._shard(path) if suffix(path) == ".bin" else self._table(path)
-            blank = _no_label(found, self.flags)
-            unlabelled = [row.where for row in found if label_key(row.label) in blank]
+            labels, rows = self._shard(path) if suffix(path) == ".bin" else self._table(path, apply)
+            blank, kept = _no_label(labels, self.flags), 0
+            unlabelled, empty = Spool[str](), Spool[str]()
+            for row in rows:
+                if label_key(row.label) in blank:
+                    unlabelled.append(row.where)
+                elif not any(map(len, row.ids)):
+                    empty.append(row.where)
+                else:
+                    kept += 1
+                    yield row
             count(self.counts, "unlabelled", unlabelled, "row(s) with no label are left out")
-            found = [row for row in found if label_key(row.label) not in blank]
-            empty = [row.where for row in found if not any(map(len, row.ids))]
             count(self.counts, "empty", empty, "row(s) with no text are left out")
-            if len(empty) == len(found):
+            if not kept:
                 raise InputError(
-                    f"{path} has no row with both a text and a label; check --label_field. "
-                    "predict.py takes unlabelled files"
+                    f"{path} has no row with both a text and a label; check --text_field and "
+                    "--label_field. predict.py takes unlabelled files"
                 )
-            rows += [row for row in found if any(map(len, row.ids))]
-        return rows
 
     def _settle(self, path: Path, fields: Sequence[str]) -> None:
         if self.fields and len(fields) != len(self.fields):
             raise InputError(
                 f"{path} has {len(fields)} text(s) a row, and the other data {len(self.fields)}; "
-                "check --text_field and --pair_field"
+                "give all files the same columns, and name them with --text_field and --pair_field"
             )
         self.fields = self.fields or tuple(fields)
 
-    def _named(self, path: Path, labels: Iterable[str], own_names: Sequence[str]) -> list[str]:
-        """Where classes have names, numbers stand for them, and -1 for no label. A file's own
-        names come first; then the training data's, or the flag's, unless they are numbers too."""
+    def _named(self, path: Path, labels: Iterable[str], own_names: Sequence[str]) -> dict[str, str]:
+        """The class of each label. Where classes have names, numbers stand for them, and -1 for no
+        label. A file's own names come first; then the training data's, or the flag's, unless they
+        are numbers too."""
+        ignored = set(map(label_key, self.flags.ignore_labels))
 
-        def spelled(labels: Iterable[str], names: Sequence[str]) -> list[str]:
-            numbers = {str(i): name for i, name in enumerate(names)} | ({"-1": ""} if names else {})
-            return [tidy_label(numbers.get(label, label)) for label in map(tidy_label, labels)]
+        def spelled(labels: dict[str, str], names: Sequence[str], first: int) -> dict[str, str]:
+            numbers = {str(i): name for i, name in enumerate(names, first) if str(i) not in ignored}
+            numbers |= {"-1": ""} if names else {}
+            return {cell: tidy_label(numbers.get(label, label)) for cell, label in labels.items()}
 
         self.class_names = self.class_names or tuple(own_names)
-        labels = spelled(labels, own_names)
+        named = spelled({label: tidy_label(label) for label in labels}, own_names, 0)
         lists = [self.class_names, self.flags.label_names]
         names = next((n for n in lists if n and not any(x.lstrip("-").isdigit() for x in n)), ())
-        if names and set(labels) - {""} == {str(i - 1) for i in range(len(names))}:
+        if names and set(named.values()) - {""} == {str(i - 1) for i in range(len(names))}:
             raise InputError(
                 f"the labels of {path} run from -1, but names stand for 0, 1, 2 and so on; drop "
                 "--label_names, or renumber the labels"
             )
-        return spelled(labels, names)
+        by_flag = names and names is self.flags.label_names
+        return spelled(named, names, self._first_number(path, named.values()) if by_flag else 0)
 
-    def _table(self, path: Path) -> list[Labelled]:
+    def _first_number(self, path: Path, labels: Iterable[str]) -> int:
+        """Names stand for 1, 2, 3 where the labels reach the last of those, and lack 0."""
+        names, numbers = self.flags.label_names, {x for x in labels if x.isdecimal()}
+        used = numbers - set(map(label_key, self.flags.ignore_labels))
+        from_one = str(len(names)) in numbers and all(0 < int(x) <= len(names) for x in used)
+        if self.first_number is None and numbers:
+            self.first_number = int(from_one)
+            pairs = [f"{i} is {name}" for i, name in enumerate(names[:3], self.first_number)]
+            say(f"--label_names count from {self.first_number}: {', '.join(pairs)}")
+        elif "0" in used if self.first_number else from_one and str(len(names)) in used:
+            raise InputError(
+                f"the labels of {path} count from {int(from_one)}, but those of an earlier file "
+                f"were taken to count from {self.first_number}; number all from 0"
+            )
+        return self.first_number or 0
+
+    def _columns(self, table: Table) -> tuple[list[str], str]:
         flags = self.flags
-        table = read_table(path, flags, [flags.label_field or "", *KNOWN_FIELDS])
         texts = text_columns(table, flags, self.fields)
         if flags.label_field:
             label: str | None = table.require(flags.label_field, "--label_field")
         else:
             label = table.find(*filter(None, [self.label_field]), *LABEL_FIELDS)
         if not (texts and label):
-            texts, label = _guess_by_content(table, texts, label)
+            second = table.find(flags.pair_field) if flags.pair_field else None
+            texts, label = _guess_by_content(table, texts, label, second)
+            texts += [second] if second and len(texts) == 1 else []
         if not texts:
             raise table.lacks("obvious column of text", "--text_field (and --pair_field)")
         if not label or label in texts:
             raise table.lacks("obvious column of labels", "--label_field")
-        if not (self.fields or flags.text_field or len(texts) > 1):
-            for other in _guess_by_content(table, [], label, but=texts[0])[0]:
-                say(f"warning: {path} has more text in {other!r}; --pair_field would add it")
-        self._settle(path, texts)
+        self._settle(table.path, texts)
         self.label_field = self.label_field or label
-        say(
-            f"{path}: {len(table.rows):,} rows, with text in {' and '.join(map(repr, texts))} and "
-            f"labels in {label!r}"
-        )
-        labels = self._named(path, table.texts(label), table.class_names.get(label, []))
-        last = {label_key(str(cell)).rstrip(":") for cell in table.rows[-1][1]}
-        if last & {"total", "sum"} and labels[-1].isdigit() and labels.count(labels[-1]) == 1:
-            labels[-1] = ""  # a spreadsheet's sum of the labels
-        ids = [[self.tokenizer.encode(text.strip()) for text in table.texts(c)] for c in texts]
-        rows = enumerate(zip(zip(*ids, strict=True), labels, strict=True))
-        return [Labelled(pair, name, table.where(i)) for i, (pair, name) in rows]
+        found = f"text in {' and '.join(map(repr, texts))} and labels in {label!r}"
+        say(f"{table.path}: {len(table.rows):,} rows, with {found}")
+        table.name_unused([*texts, label], FIELD_FLAGS, self.unused)
+        return texts, label
 
-    def _shard(self, path: Path) -> list[Labelled]:
+    def _refuse_several(self, table: Table, column: str, cells: Collection[str]) -> None:
+        stated = (*self.flags.label_names, *self.flags.ignore_labels, *self.class_names)
+        keys = set(map(label_key, stated))
+        several = {cell for cell in _several(cells) if label_key(cell) not in keys}
+        for piece in table.pieces() if several else []:
+            for row, cell in enumerate(_label_cells(piece, column)):
+                if cell in several:
+                    raise InputError(
+                        f"{piece.where(row)}: {cell[:60]!r} holds several labels, and a row can "
+                        "have one. Give each label a column of 0 and 1, and train a classifier on "
+                        "each with --label_field. Or make each combination a class, by listing all "
+                        "classes in --label_names; or leave its rows out with --ignore_labels"
+                    )
+
+    def _table(self, path: Path, apply: Callable[..., Any]) -> LabelsAndRows:
+        table = open_table(path, self.flags, [self.flags.label_field or "", *KNOWN_FIELDS])
+        texts, label = self._columns(table)
+        sizes = Counter(cell for piece in table.pieces() for cell in _label_cells(piece, label))
+        end, total = replace(table, rows=table.rows[-1:]), None
+        if {label_key(str(cell)).rstrip(":") for cell in end.rows[0][1]} & {"total", "sum"}:
+            (last,) = _label_cells(end, label)
+            if tidy_label(last).isdigit() and sizes[last] == 1:  # a spreadsheet's sum of the labels
+                total = last
+        cells = [cell for cell in sizes if cell != total]
+        named = self._named(path, cells, table.class_names.get(label, []))
+        self._refuse_several(table, label, cells)
+
+        def rows() -> Iterator[tuple[Sequence[str], str, str]]:
+            for piece in table.pieces():
+                columns = zip(_label_cells(piece, label), *map(piece.texts, texts), strict=True)
+                for row, (cell, *pair) in enumerate(columns):
+                    yield pair, named.get(cell, ""), piece.where(row)
+
+        def encoded(row: tuple[Sequence[str], str, str]) -> Labelled:
+            return Labelled(tuple(self.tokenizer.encode(text.strip()) for text in row[0]), *row[1:])
+
+        return named.values(), apply(encoded, rows())
+
+    def _shard(self, path: Path) -> LabelsAndRows:
         shard, tokenizer = open_shard(path), self.tokenizer
         if shard.fingerprint not in (None, tokenizer.fingerprint):
             raise InputError(
                 f"{path} was made with another tokenizer ({shard.tokenizer_name}) than the base "
                 "model's; prepare it again"
             )
-        tokens = TokenStream([shard], 2**32).read(0, shard.length)
-        starts = np.flatnonzero((tokens[:-2] == tokenizer.opener) & (tokens[2:] == MARKER))
-        starts = starts[np.diff(starts, prepend=-2) > 1].tolist()  # a label may equal the opener
-        if starts[:1] != [0]:
+        tokens = shard.map()
+        starts = np.flatnonzero(tokens[2:] == MARKER)
+        starts = starts[tokens[starts] == tokenizer.opener]
+        starts = starts[np.diff(starts, prepend=-2) > 1]  # a label may equal the opener
+        if starts[:1].tolist() != [0]:
             raise InputError(
                 f"{path} does not begin with {tokenizer.special['cls']}, a label and {MARKER}; "
                 "give labelled shards that the base model's tokenizer made"
             )
-        numbers = [
-            "" if tokens[start + 1] == MARKER else str(tokens[start + 1]) for start in starts
-        ]
-        labels, rows = self._named(path, numbers, _stored_names(path)), []
-        for i, (start, stop) in enumerate(itertools.pairwise([*starts, len(tokens)])):
-            text, where = tokens[start + 3 : stop], f"{path}, example {i + 1}"
-            if text.max(initial=0) >= tokenizer.size:
-                raise InputError(
-                    f"{where}: the id {text.max():,} is beyond the base model's tokenizer; prepare "
-                    "the shard with that one"
-                )
-            ends = np.flatnonzero(text == tokenizer.separator).tolist()
-            ends += (
-                [len(text)] if tokenizer.closer is None or not ends else []
-            )  # padding may follow
-            ids = tuple(text[a + 1 : b] for a, b in itertools.pairwise([-1, *ends]))
-            if len(ids) > 2:
-                raise InputError(f"{where}: found {len(ids)} texts; an example has one or two")
-            self._settle(path, ("text", "text_pair")[: len(ids)])
-            rows.append(Labelled(ids, labels[i], where))
-        return rows
+        numbers = np.setdiff1d(tokens[starts + 1], [MARKER])
+        named = self._named(path, map(str, numbers.tolist()), _stored_names(path))
+
+        def rows() -> Iterator[Labelled]:
+            for i, (start, stop) in enumerate(itertools.pairwise(np.append(starts, len(tokens)))):
+                text, where = tokens[start + 3 : stop].astype(np.int64), f"{path}, example {i + 1}"
+                if len(beyond := text[(text < 0) | (text >= tokenizer.size)]):
+                    raise InputError(
+                        f"{where}: the id {beyond[0]:,} is beyond the base model's tokenizer; "
+                        "prepare the shard with that one"
+                    )
+                ends = np.flatnonzero(text == tokenizer.separator).tolist()
+                if tokenizer.closer is None or not ends:  # else padding may follow
+                    ends.append(len(text))
+                ids = tuple(text[a + 1 : b] for a, b in itertools.pairwise([-1, *ends]))
+                if len(ids) > 2:
+                    raise InputError(f"{where}: found {len(ids)} texts; an example has one or two")
+                self._settle(path, ("text", "text_pair")[: len(ids)])
+                yield Labelled(ids, named.get(str(tokens[start + 1]), ""), where)
+
+        return named.values(), rows()
 
 
-def class_spellings(rows: Sequence[Labelled]) -> tuple[str, ...]:
+def class_spellings(rows: Iterable[Labelled | Keyed]) -> tuple[str, ...]:
     """Each class in its commonest spelling: numbers in their order, then names in theirs."""
     spellings: dict[str, list[str]] = {}
     for label, _ in Counter(row.label for row in rows).most_common():

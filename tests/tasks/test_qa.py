@@ -1,11 +1,12 @@
 """This covers questions.py too."""
 
+import csv
 import json
 import random
 
 import numpy as np
 import pytest
-from helpers import SHARED, needs_shared, write_squad, write_tsv
+from helpers import SHARED, needs_shared, write_records, write_squad, write_tsv
 
 from lmsprint.errors import InputError
 from lmsprint.tasks.qa import Cutter, QuestionAnswering, best_answer, labelled, squad_scores
@@ -146,3 +147,41 @@ def test_a_crop_holds_the_answer_or_else_the_words_of_the_question(tokenizer):
         assert len(window.spans) == 12 and word in context[window.spans[0, 0] : window.spans[-1, 1]]
     (example,) = labelled([window], span)
     assert tokenizer.decode(example.tokens[example.place :][: example.value + 1]) == " mill"
+
+
+ANSWERS = [('old "red" mill', 4), ("it's (a) mill", 31)]
+TEXTS, STARTS = (np.array(column) for column in zip(*ANSWERS, strict=True))
+OBJECTS = [{"text": text, "answer_start": start} for text, start in ANSWERS]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"answers": TEXTS, "answer_start": STARTS},
+        {"answers.text": TEXTS.tolist(), "answers.answer_start": STARTS.tolist()},
+        {"answers": {"text": TEXTS.astype(object), "answer_start": STARTS.astype(np.int32)}},
+        {"answers": {"text": list(TEXTS), "answer_start": list(STARTS)}},
+        {"answers": np.array(OBJECTS)},
+        {"answers": json.dumps([own | {"sure": True} for own in OBJECTS])},
+    ],
+)
+def test_printed_arrays_give_each_answer_at_its_offset(tmp_path, cells):
+    context = ' \r\n old "red" mill,\r\n and so:  it\'s (a) mill'
+    with (path := tmp_path / "t.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(
+            [["question", "context", *cells], ["?", context, *cells.values()]]
+        )
+    (question,) = read_questions(path, TableFlags())
+    assert question.answers == ANSWERS
+    assert all(question.context.startswith(*answer) for answer in ANSWERS)
+
+
+@pytest.mark.parametrize("layout", ["array", "wrapped", "lines", "one"])
+def test_paragraphs_without_articles_are_read(tmp_path, layout, capsys):
+    whole = write_squad(tmp_path / "squad.json", 1 if layout == "one" else 4)
+    paragraphs = json.loads(whole.read_text())["data"][0]["paragraphs"]
+    values = {"array": [paragraphs], "wrapped": [{"data": paragraphs}], "one": paragraphs}
+    path = write_records(tmp_path / "t.json", values.get(layout, [{"header": {}}, *paragraphs]))
+    found, expected = ([q[:4] for q in read_questions(p, TableFlags())] for p in (path, whole))
+    assert found == expected and capsys.readouterr().err.count("not using 'title';") == 1
+    assert read_questions(whole, TableFlags(text_field="title"))[0].text == "t"

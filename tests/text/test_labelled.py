@@ -7,14 +7,16 @@ import json
 import random
 import shutil
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import SHARED, needs_shared, refusal, run_main, write_shard, write_tsv
+from helpers import SHARED, needs_shared, refusal, run_main, write_records, write_shard, write_tsv
 
 import prepare
 from lmsprint.errors import InputError
 from lmsprint.tasks.base import find_data
+from lmsprint.text import spool
 from lmsprint.text.labelled import (
     KNOWN_FIELDS,
     LabelledReader,
@@ -37,7 +39,8 @@ RECORDS = [{"text": text, "label": label} for text, label in ROWS]
 
 def delimited(separator=",", header=("text", "label"), rows=ROWS, **dialect):
     out = io.StringIO()
-    csv.writer(out, delimiter=separator, lineterminator="\n", **dialect).writerows([header, *rows])
+    dialect = {"lineterminator": "\n"} | dialect
+    csv.writer(out, delimiter=separator, **dialect).writerows([header, *rows])
     return out.getvalue()
 
 
@@ -275,3 +278,118 @@ def test_a_folder_of_splits_never_trains_on_its_test_file(tmp_path):
         [train],
         {"dev_2023": [dev], "dev_2024": [old]},
     )
+
+
+def test_a_spool_is_a_list(monkeypatch):
+    monkeypatch.setattr(spool, "BLOCK", 4)
+    for size in (0, 3, 4, 8, 11):
+        items = [(i, ["x"] * i) for i in range(size)]
+        made = spool.Spool(items)
+        assert (len(made), list(made), made[:], made[-5::2]) == (size, items, items, items[-5::2])
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_cells_keep_their_bytes(tmp_path, separator, end):
+    rng, bits = random.Random(1), ["a", " ", "  ", "\r\n", "\n", '"', "\u2028", separator]
+    for _ in range(40):
+        cells = ("".join(rng.choices(bits, k=4)) + rng.choice(["z", "z "]) for _ in range(12))
+        rows = [[a, b] for a, b in zip(cells, cells, strict=True)]
+        text = delimited(separator, rows=rows, lineterminator=end)
+        table = read_table(saved(tmp_path, "t.csv", text), TableFlags(quoted=True), KNOWN_FIELDS)
+        assert [cells for _, cells in table.rows] == rows
+
+
+def test_a_space_that_pads_every_separator_is_no_part_of_a_cell(tmp_path):
+    for header, last in [("id, text", "c"), ("id,text", " c")]:
+        table = read_table(
+            saved(tmp_path, "t.csv", header + '\n1, "a, b"\n2, c'), TableFlags(), ["id", "text"]
+        )
+        assert table.texts("text") == ["a, b", last]
+
+
+@pytest.mark.parametrize("name", ["t.jsonl", "t.parquet", "t.csv"])
+def test_dotted_names_reach_nested_fields_and_a_refusal_lists_them(tmp_path, tokenizer, name):
+    records = [{"post": {"says": t, "marks": [{"by": "me", "as": c}]}} for t, c in ROWS]
+    path = write_records(tmp_path / name, records)
+    if name == "t.parquet":
+        pq.write_table(pa.Table.from_pylist(records), path)
+    if name == "t.csv":
+        path.write_text(delimited(",", ("id", "post"), enumerate(r["post"] for r in records)))
+    assert read(tokenizer, path, text_field="post.says", label_field="Post.marks.0.as") == ROWS
+    with pytest.raises(InputError, match=r"'post.says', 'post.marks'"):
+        read(tokenizer, path, text_field="post.body")
+    with pytest.raises(InputError, match=r"such as post.marks.0.by or post.marks.0.as"):
+        read(tokenizer, path, text_field="post.marks", label_field="post.says")
+
+
+def test_unused_content_is_named_once_and_its_flag_uses_it(tmp_path, tokenizer, capsys):
+    records = [
+        {"userId": i, "text": t, "label": c, "blank": " ", "more": {"title": f"t{i}", "id": i}}
+        for i, (t, c) in enumerate(ROWS)
+    ]
+    paths = [write_records(tmp_path / name, records) for name in ("a.jsonl", "b.jsonl")]
+    read(tokenizer, *paths)
+    (warning,) = [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
+    assert "not using 'more.title';" in warning and "--pair_field" in warning
+    assert read(tokenizer, *paths, pair_field="more.title")[1] == (ROWS[1][0], "t1", "bad")
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_a_pair_field_joins_a_text_that_was_guessed(tmp_path, tokenizer):
+    rows = [(f"an {i}", f"the {i}", "ab"[i % 2]) for i in range(6)]
+    path = write_tsv(tmp_path / "t.tsv", rows, ("Frage", "Titel", "Urteil"))
+    assert read(tokenizer, path, pair_field="titel") == rows
+
+
+def test_columns_by_number_mean_that_there_is_no_header(tmp_path, tokenizer):
+    rows = [("it is", "x"), ("is it", "y"), ("who is", "z")]
+    path = write_tsv(tmp_path / "t.tsv", rows[1:], rows[0])
+    with pytest.raises(InputError, match="no header, give columns by their numbers"):
+        read(tokenizer, path)
+    assert read(tokenizer, path, label_field="2") == rows
+
+
+@pytest.mark.parametrize("layout", ["__label__{1} {0}\n", "{0} __label__{1}\r\n\r\n"])
+def test_fasttexts_lines_are_read(tmp_path, tokenizer, layout):
+    path = saved(tmp_path, "t.txt", "".join(layout.format(*row) for row in ROWS))
+    assert read(tokenizer, path) == ROWS
+    rows = [(f"__label__{label}", text) for text, label in (ROWS[0], ROWS[3], ROWS[5])]
+    table = read_table(write_tsv(path, rows[1:], rows[0]), TableFlags(), [])
+    assert [tuple(cells) for _, cells in table.rows] == rows  # with tabs it is a table
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [",".join, " | ".join, ";".join, " ".join, list, str, lambda x: str(np.array(x)), json.dumps],
+)
+def test_several_labels_in_a_cell_are_refused_with_advice_that_works(tmp_path, tokenizer, spell):
+    labels = [spell(tags.split()) for tags in ("red", "blue", "red blue", "wet", "wet red")]
+    path = write_records(tmp_path / "t.jsonl", [{"text": "a", "label": x} for x in labels])
+    with pytest.raises(InputError, match=r"line 3: .* holds several labels"):
+        read(tokenizer, path)
+    joined = str(labels[2]), str(labels[4])
+    assert len(read(tokenizer, path, ignore_labels=joined)) == 3
+    assert read(tokenizer, path, label_names=joined)[2] == ("a", joined[0])
+
+
+def test_names_with_commas_and_spaces_are_one_label_each(tmp_path, tokenizer):
+    names = "Arts, Culture/Arts/Food, Drink/pop/rock/pop rock/very good/good/[other]/(a, b)"
+    rows = [("a", name) for name in names.split("/")]
+    assert read(tokenizer, write_tsv(tmp_path / "t.tsv", rows)) == rows
+
+
+def test_names_follow_labels_that_count_from_one(tmp_path, tokenizer, capsys):
+    def names(*files, **flags):
+        paths = [write_tsv(tmp_path / f"{x}.tsv", [("a", n) for n in x]) for x in files]
+        rows = read(tokenizer, *paths, label_names=tuple("xyz"), **flags)
+        return "".join(label for _, label in rows)
+
+    assert names("312", "12") == "zxyxy" and "from 1: 1 is x, 2 is y" in capsys.readouterr().err
+    assert names("012", "12") == "xyzyz" and names("0123", ignore_labels=("0",)) == "xyz"
+    assert (
+        names("0123", ignore_labels=("3",)) == "xyz" and names("123", ignore_labels=("2",)) == "xz"
+    )
+    for files in [("123", "01"), ("12", "23")]:
+        with pytest.raises(InputError, match="number all from 0"):
+            names(*files)
