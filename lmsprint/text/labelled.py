@@ -17,7 +17,7 @@ from data import ShardWriter, open_shard
 from lmsprint.errors import InputError, refuse_newer, say
 from lmsprint.files import read_json, write_json
 from lmsprint.flags import Signed, require_positive
-from lmsprint.text.readers import suffix
+from lmsprint.text.paths import suffix
 from lmsprint.text.spool import Spool
 from lmsprint.text.tables import Table, TableFlags, open_table
 from lmsprint.tokenizer import Tokenizer
