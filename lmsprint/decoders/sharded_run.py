@@ -19,8 +19,8 @@ from data import BatchShape, Rows, share, to_device
 from lmsprint.decoders.memory import host_memory
 from lmsprint.decoders.sharded_adamw import ShardedAdamW
 from lmsprint.decoders.stage import local
-from lmsprint.errors import InputError, RunError, refuse_newer, say
-from lmsprint.files import read_json, write_json
+from lmsprint.errors import InputError, refuse_newer, say
+from lmsprint.files import cannot_write, read_json, write_json
 from lmsprint.hf import exports
 from lmsprint.hf.weights import Naming
 from lmsprint.tokenizer import Tokenizer
@@ -33,14 +33,6 @@ FILE_BYTES = 2**30  # about; a file is put together in memory, twice over
 MANIFEST = "manifest.json"  # written last, so a folder without one is no checkpoint
 
 
-def _crc32(path: Path) -> str:
-    crc = 0
-    with path.open("rb") as file:
-        while block := file.read(2**24):
-            crc = zlib.crc32(block, crc)
-    return f"{crc:08x}"
-
-
 class ShardedRun(Run):
     """Its `model` is on the meta device, and only describes the whole. Each rank writes its parts
     to safetensors files, and any layout reads what it needs from those."""
@@ -51,11 +43,8 @@ class ShardedRun(Run):
 
     def _checksums(self, folder: Path) -> dict[str, str]:
         files = self.world.gather(sorted(folder.glob("*.safetensors")))[0]
-        own = {
-            files[i].name: _crc32(files[i])
-            for i in share(range(len(files)), self.world)
-            if files[i].exists()
-        }
+        mine = [files[i] for i in share(range(len(files)), self.world) if files[i].exists()]
+        own = {file.name: f"{zlib.crc32(file.read_bytes()):08x}" for file in mine}
         return {name: crc for part in self.world.gather(own) for name, crc in part.items()}
 
     def _transfer(self, action: Callable[..., Any], **storage: Any) -> None:
@@ -83,26 +72,19 @@ class ShardedRun(Run):
                 if other == folder or not (other / MANIFEST).exists():  # damaged, or a killed run's
                     shutil.rmtree(other)
         self.world.gather(None)
+        writer = dcp.HuggingFaceStorageWriter(
+            str(folder), self._file_numbers(), save_distributed=True
+        )
         try:
-            self._transfer(
-                dcp.save,
-                storage_writer=dcp.HuggingFaceStorageWriter(
-                    str(folder), self._file_numbers(), save_distributed=True
-                ),
-            )
+            self._transfer(dcp.save, storage_writer=writer)
         except dcp.CheckpointException as error:
-            raise RunError(
-                f"cannot write {folder} ({next(iter(error.failures.values()))[0]}); free some "
-                "space "
-                "and run the same command"
-            ) from None
+            raise cannot_write(folder, next(iter(error.failures.values()))[0]) from None
         self.world.gather(None)
         files = self._checksums(folder)
         if self.folder:
             manifest = {"format_version": FORMAT_VERSION, "progress": progress, "crc32": files}
             write_json(folder / MANIFEST, manifest)
-            saved = self._saved()
-            for old in saved[: saved.index(folder) + 1][: -self.flags.keep_checkpoints]:
+            for old in checkpoint.outdated(self._saved(), folder, self.flags.keep_checkpoints):
                 (old / MANIFEST).unlink()
                 shutil.rmtree(old)
 
@@ -116,23 +98,15 @@ class ShardedRun(Run):
             raise InputError(
                 f"the ranks see different files in {self.path}; put it on a shared file system"
             )
-        for folder in reversed(saved):
-            files = self._checksums(folder)
-            try:
-                manifest = read_json(folder / MANIFEST)
-                refuse_newer(folder, manifest["format_version"], FORMAT_VERSION)
-                progress = manifest["progress"] if manifest["crc32"] == files else None
-            except (ValueError, KeyError, TypeError):
-                progress = None
-            if progress:
-                self._transfer(dcp.load, storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
-                return progress
-            say(f"warning: {folder} is damaged; trying the checkpoint before it")
-        if saved:
-            raise InputError(
-                f"every checkpoint in {saved[0].parent} is damaged; delete them to start again"
-            )
-        return None
+        return checkpoint.newest_whole(saved, self._read)
+
+    def _read(self, folder: Path) -> dict[str, Any] | None:
+        files, manifest = self._checksums(folder), read_json(folder / MANIFEST)
+        refuse_newer(folder, manifest["format_version"], FORMAT_VERSION)
+        if not (progress := manifest["crc32"] == files and manifest["progress"]):
+            return None
+        self._transfer(dcp.load, storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
+        return progress
 
     def _export(self, tokenizer: Tokenizer, result: Mapping[str, Any]) -> None:
         """The first rank gathers and writes one tensor at a time."""
@@ -163,10 +137,7 @@ class ShardedRun(Run):
         if not self.folder:
             return
         if 8 * self.parameters > host_memory():
-            say(
-                f"exported to {folder}, which is too large to load again here, and so is not "
-                "checked"
-            )
+            say(f"exported to {folder}, unchecked, as it is too large to load again here")
             return
         logits, through = exports.reloaded_logits(folder, self.model, tokens)
         reloaded = F.cross_entropy(logits[:-1], tokens[1:], reduction="none")

@@ -2,25 +2,31 @@
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lmsprint.errors import InputError, refuse_newer, say
 from lmsprint.files import save_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PATTERN = "step_*.safetensors"
 SHARDED_PATTERN = "step_*.sharded"  # folders
+# A safetensors header holds 100 MB at most, so version 2 keeps a long progress as a tensor.
+PROGRESS, MAX_IN_HEADER = "/progress", 2**20
+Found = TypeVar("Found")
 
 
 def checksum(tensors: Mapping[str, Tensor], progress: str = "") -> str:
     crc = zlib.crc32(progress.encode())
     for name in sorted(tensors):
-        crc = zlib.crc32(tensors[name].numpy().data, zlib.crc32(name.encode(), crc))
+        raw = tensors[name].contiguous().view(-1).view(torch.uint8).numpy().data
+        crc = zlib.crc32(raw, zlib.crc32(name.encode(), crc))
     return f"{crc:08x}"
 
 
@@ -29,37 +35,49 @@ def checkpoints(folder: Path, pattern: str = PATTERN) -> list[Path]:
     return sorted(folder.glob(pattern), key=lambda path: (len(path.name), path.name))
 
 
+def outdated(saved: list[Path], newest: Path, keep: int) -> list[Path]:
+    return saved[: saved.index(newest) + 1][:-keep]  # a damaged later one must not count as kept
+
+
+def newest_whole(saved: list[Path], read: Callable[[Path], Found | None]) -> Found | None:
+    """`read` gives None, or fails, for a checkpoint that is damaged."""
+    for path in reversed(saved):
+        with suppress(SafetensorError, KeyError, ValueError, TypeError):
+            if found := read(path):
+                return found
+        say(f"warning: {path} is damaged; trying the checkpoint before it")
+    if saved:
+        raise InputError(
+            f"every checkpoint in {path.parent} is damaged; delete them to start again"
+        )
+    return None
+
+
 def save(folder: Path, tensors: dict[str, Tensor], progress: Mapping[str, Any], keep: int) -> Path:
     folder.mkdir(exist_ok=True)
     path, text = folder / f"step_{progress['step']:06}.safetensors", json.dumps(progress)
-    metadata = {
-        "format_version": str(FORMAT_VERSION),
-        "progress": text,
-        "crc32": checksum(tensors, text),
-    }
+    tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    metadata = {"format_version": "1", "progress": text, "crc32": checksum(tensors, text)}
+    if len(text) > MAX_IN_HEADER:
+        tensors[PROGRESS] = torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8)
+        metadata |= {"format_version": "2", "progress": ""}
     for leftover in (*folder.glob(".*.partial"), *folder.glob(".tmp*")):  # of a killed run
         leftover.unlink()
     save_tensors(path, tensors, metadata)
-    saved = checkpoints(folder)
-    for old in saved[: saved.index(path) + 1][:-keep]:  # a damaged later one must not count as kept
+    for old in outdated(checkpoints(folder), path, keep):
         old.unlink()
     return path
 
 
+def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+        refuse_newer(path, int(metadata["format_version"]), FORMAT_VERSION)
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    text = metadata["progress"] or tensors.pop(PROGRESS).numpy().tobytes().decode()
+    return (tensors, json.loads(text)) if metadata["crc32"] == checksum(tensors, text) else None
+
+
 def load_newest(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
     """The tensors and progress of the newest checkpoint that is whole."""
-    paths = checkpoints(folder)
-    for path in reversed(paths):
-        try:
-            with safe_open(path, "pt") as file:
-                metadata = file.metadata() or {}
-                refuse_newer(path, int(metadata["format_version"]), FORMAT_VERSION)
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            if metadata["crc32"] == checksum(tensors, metadata["progress"]):
-                return tensors, json.loads(metadata["progress"])
-        except (SafetensorError, KeyError, ValueError):
-            pass
-        say(f"warning: {path} is damaged; trying the checkpoint before it")
-    if paths:
-        raise InputError(f"every checkpoint in {folder} is damaged; delete them to start again")
-    return None
+    return newest_whole(checkpoints(folder), _read)
