@@ -1,17 +1,16 @@
 """AdamW on the parts of a decoder that a rank holds, with Megatron-LLM's schedules."""
 
-import math
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 from lmsprint.decoders.parallel import Engine
 from lmsprint.decoders.stage import local
 from lmsprint.errors import InputError
 from lmsprint.flags import require_fraction, require_positive
+from optim import OptimFlags, adamw_step, rate_and_decay, rate_factor
 
 DecayStyle = Literal["cosine", "linear", "constant", "inverse-square-root"]
 
@@ -41,18 +40,18 @@ class AdamFlags:
     def rate(self, step: int, num_steps: int) -> float:
         """`step` counts from 0. Warm-up is a step ahead of Megatron-LLM's, which starts at 0."""
         end = self.lr_decay_iters or num_steps
-        warmup = (
-            round(self.warmup_fraction * end) if self.warmup_steps is None else self.warmup_steps
-        )
+        given = self.warmup_steps
+        warmup = round(self.warmup_fraction * end) if given is None else given
         if step < warmup or self.lr_decay_style == "constant":
             return self.learning_rate * min(1, (step + 1) / max(1, warmup))
         if step >= end:
             return self.min_lr
         if self.lr_decay_style == "inverse-square-root":
             return max(self.min_lr, self.learning_rate * (max(1, warmup) / max(1, step)) ** 0.5)
-        done = (step - warmup) / (end - warmup)
-        left = 1 - done if self.lr_decay_style == "linear" else (1 + math.cos(math.pi * done)) / 2
-        return self.min_lr + left * (self.learning_rate - self.min_lr)
+        decay = OptimFlags(
+            warmup_steps=1, cooldown_steps=end - warmup, cooldown=self.lr_decay_style
+        )
+        return self.min_lr + rate_factor(decay, step, end) * (self.learning_rate - self.min_lr)
 
 
 class ShardedAdamW:
@@ -64,16 +63,18 @@ class ShardedAdamW:
             for name, param in self.params.items()
             for slot in ("mean", "mean_square")
         }
-        self._shares = torch.tensor([1 / engine.copies_of(name) for name in self.params]).to(
-            engine.world.device
-        )
-        # muP, as in optim.py: by how much a parameter's rate is divided. Only matrices decay.
+        shares = [1 / engine.copies_of(name) for name in self.params]
+        self._shares = torch.tensor(shares, device=engine.world.device)
+        # By muP's factor on the rate, and by whether they decay: as in Megatron-LLM, all matrices.
         self._groups: dict[tuple[float, bool], list[str]] = {}
         for name, param in self.params.items():
-            owner = engine.stage.get_submodule(name.rpartition(".")[0])
-            hidden = param.ndim == 2 and getattr(owner, "role", None) == "hidden"
-            key = engine.stage.config.width_ratio if hidden else 1.0, param.ndim == 2
-            self._groups.setdefault(key, []).append(name)
+            role = getattr(engine.stage.get_submodule(name.rpartition(".")[0]), "role", "scalar")
+            factor, _ = rate_and_decay(
+                OptimFlags(learning_rate=1.0),
+                role if param.ndim == 2 else "scalar",
+                engine.stage.config,
+            )
+            self._groups.setdefault((factor, param.ndim == 2), []).append(name)
 
     def state(self) -> dict[str, Tensor]:
         """What a checkpoint holds. Under LoRA, the frozen weights are no part of it."""
@@ -85,30 +86,20 @@ class ShardedAdamW:
     @torch.no_grad()
     def step(self, step: int, total_weight: Tensor) -> None:
         """Update from gradients of summed losses. `total_weight` is the step's over all ranks."""
-        flags, engine = self.flags, self.engine
+        flags, engine, state = self.flags, self.engine, self.params | self.moments
         grads = {name: local(param.grad) for name, param in self.params.items()}  # type: ignore[arg-type]
-        divisor = torch.where(total_weight > 0, total_weight, 1.0).float() / engine.layout.data
+        divisor = torch.where(total_weight > 0, total_weight, 1.0).float() / engine.grid.data
         if flags.max_grad_norm:
             norms = torch.stack(torch._foreach_norm(list(grads.values())))
             square = engine.world.sum(norms.square() @ self._shares)
             divisor = torch.maximum(divisor, square.sqrt() / flags.max_grad_norm)
-        for (ratio, decays), names in self._groups.items():
+        for (factor, decays), names in self._groups.items():
             names = [name for name in names if grads[name].numel()]
-            adamw(
-                [local(self.params[name]) for name in names],
-                [grads[name] for name in names],
-                [local(self.moments[f"{name}/mean"]) for name in names],
-                [local(self.moments[f"{name}/mean_square"]) for name in names],
-                [],
-                list(divisor.new_full((len(names),), step)),
-                fused=True,
-                grad_scale=divisor,
-                lr=flags.rate(step, self.num_steps) / ratio,
-                beta1=flags.adam_beta1,
-                beta2=flags.adam_beta2,
-                weight_decay=flags.weight_decay * ratio * decays,
-                eps=flags.adam_epsilon,
-                amsgrad=False,
-                maximize=False,
+            weights, means, squares = (
+                [local(state[name + slot]) for name in names]
+                for slot in ("", "/mean", "/mean_square")
             )
+            scales = flags.rate(step, self.num_steps) * factor, flags.weight_decay / factor * decays
+            own = [grads[name] for name in names]
+            adamw_step(weights, own, means, squares, step, *scales, divisor, flags)
         self.zero_grad()

@@ -35,7 +35,7 @@ MANIFEST = "manifest.json"  # written last, so a folder without one is no checkp
 
 class ShardedRun(Run):
     """Its `model` is on the meta device, and only describes the whole. Each rank writes its parts
-    to safetensors files, and any layout reads what it needs from those."""
+    to safetensors files, and any grid reads what it needs from those."""
 
     optimizer: ShardedAdamW
     export_dtype = torch.float32

@@ -74,10 +74,10 @@ def in_tokens(flags: Flags, example_length: float) -> Flags:
 
 def micro_batches(flags: DecoderStepFlags, one_row: Footprint, world: World) -> tuple[int, int]:
     """Their rows, and how many a rank has in a step. It refuses what cannot fit."""
-    layout, available = one_row.layout, min(world.gather(device_memory(world.device)))
+    grid, available = one_row.layout, min(world.gather(device_memory(world.device)))
     available = flags.memory_gib * GIB if flags.memory_gib else available
-    own = math.ceil(flags.batch_size // flags.row_length / layout.data)
-    if flags.batch_size // flags.row_length < layout.data:
+    own = math.ceil(flags.batch_size // flags.row_length / grid.data)
+    if flags.batch_size // flags.row_length < grid.data:
         say("warning: a step has fewer rows than there are FSDP2 shards; raise --batch_size")
     if flags.micro_batch_size or flags.grad_accum_per_device:
         rows = min(
@@ -85,11 +85,11 @@ def micro_batches(flags: DecoderStepFlags, one_row: Footprint, world: World) -> 
         )
     else:  # a pipeline idles less the more there are
         most = MAX_MICRO_BATCH[world.device.type] // flags.row_length
-        most = min(most, own // (4 * layout.pipeline - 3))
+        most = min(most, own // (4 * grid.pipeline - 3))
         fitting = [n for n in range(1, most + 1) if replace(one_row, rows=n).total <= available]
         rows = math.ceil(own / math.ceil(own / max(fitting, default=1)))
     footprint = replace(one_row, rows=rows)
     if flags.num_steps:
         footprint.require_fit(available)
     say(f"estimated memory: {footprint}")
-    return rows, math.prod(layout.rounds(math.ceil(own / rows)))
+    return rows, math.prod(grid.rounds(math.ceil(own / rows)))

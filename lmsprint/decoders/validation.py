@@ -22,14 +22,12 @@ def evaluate(
         batch = to_device(batch, world.device)
         if (scores := engine.scores(batch)) is not None:
             (losses, hits), index, scored = scores, batch.target_index, batch.target_weight > 0
-            near = torch.isin(batch.target_value, is_mark) | torch.isin(
-                batch.tokens[index], is_mark
-            )
-            near |= torch.isin(batch.tokens[index - 1], is_mark) & (index > batch.doc_start[index])
+            marked = torch.isin(batch.tokens, is_mark)
+            near = torch.isin(batch.target_value, is_mark) | marked[index]
+            near |= marked[index - 1] & (index > batch.doc_start[index])
             plain = scored & ~near
-            sums += torch.stack([losses * scored, scored, hits * scored, plain, hits * plain]).sum(
-                dim=1
-            )
+            each = losses * scored, scored, hits * scored, plain, hits * plain
+            sums += torch.stack(each).sum(dim=1)
     engine.release()
     loss, count, correct, plain_count, plain_correct = world.sum(sums).tolist()
     return {

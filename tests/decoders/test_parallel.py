@@ -164,7 +164,7 @@ def test_the_documented_estimates_are_current():
     rows = [[cell.strip() for cell in row] for row in rows if row and "Llama 3" in row[0]]
     assert len(rows) > 5
     for name, ranks, tensor, pipeline, more, stated in rows:
-        layout = finetune_decoder.LayoutFlags(int(tensor), int(pipeline)).layout(int(ranks))
+        layout = finetune_decoder.GridFlags(int(tensor), int(pipeline)).grid(int(ranks))
         config = llama3(LLAMA_70B if "70B" in name else LLAMA_8B)
         settings = "checkpointing" in more, 16 * ("LoRA" in more), 2, 2 if ranks == "1" else 4
         assert f"{Footprint(config, layout, 4096, 1, *settings).total / GIB:.0f} GiB" == stated
