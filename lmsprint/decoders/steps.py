@@ -7,6 +7,7 @@ from typing import TypeVar
 from data import StepFlags
 from lmsprint.decoders.base import DecoderDataFlags
 from lmsprint.decoders.memory import GIB, Footprint, device_memory
+from lmsprint.decoders.parallel import Grid
 from lmsprint.devices import World
 from lmsprint.errors import InputError, say
 from lmsprint.flags import require_positive
@@ -92,4 +93,11 @@ def micro_batches(flags: DecoderStepFlags, one_row: Footprint, world: World) -> 
     if flags.num_steps:
         footprint.require_fit(available)
     say(f"estimated memory: {footprint}")
-    return rows, math.prod(grid.rounds(math.ceil(own / rows)))
+    return rows, passes(flags, grid, rows)
+
+
+def passes(flags: StepFlags, grid: Grid, rows: int) -> int:
+    """How many micro-batches of so many rows a rank has in a full step."""
+    return math.prod(
+        grid.rounds(math.ceil(flags.batch_size // flags.row_length / (grid.data * rows)))
+    )

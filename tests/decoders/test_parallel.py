@@ -8,7 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.attention.flex_attention as flex
-from helpers import ROOT, exported_weights, launch, losses, result_of, run_main
+from faulty_ranks import faulty_compile
+from helpers import ROOT, exported_weights, launch, losses, refusal, result_of, run_main
 from released import save_decoder
 from torch._dynamo.utils import counters
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -136,6 +137,36 @@ def test_two_nodes_train_together(recipes, tmp_path):
         for node in nodes:
             node.terminate()
     assert_same(tmp_path, alone / "tied")
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_one_process_falls_back_and_trains_the_same(recipes, tmp_path, monkeypatch, capsys, broken):
+    flags, alone = recipes
+    words = *flags["tied"], "--compile", "--output_dir"
+    monkeypatch.setattr(torch, "compile", faulty_compile(broken, 3 * 64))
+    run_main(finetune, *words, tmp_path / "a")
+    said = capsys.readouterr().err
+    assert "to 5 row(s)" in said and "3 micro-batch(es) of 3 x 64" in said
+    assert ("no compiler" in said) == (", uncompiled," in said) == broken
+    assert_same(tmp_path / "a", alone / "tied")
+    monkeypatch.setattr(torch, "compile", faulty_compile(broken, 63))
+    message = refusal(capsys, finetune, *words, tmp_path / "b")
+    assert "1 row(s) of 64 tokens do not fit in memory; try --gradient_checkpointing" in message
+
+
+def test_all_ranks_fall_back_when_one_fails(recipes, tmp_path):
+    flags, alone = recipes
+    runs = [("tied", [], False), ("lora", [], True), ("tied", TENSOR, True)]
+    runs += [("biases", [*PIPELINE, "--micro_batch_size", 2], False)]
+    asked = [
+        (broken, [*map(str, [*flags[name], *way, "--compile", "--save", tmp_path / str(i)])])
+        for i, (name, way, broken) in enumerate(runs)
+    ]
+    launch("tests/decoders/faulty_ranks.py", json.dumps(asked), ranks=2)
+    for i, (name, _, broken) in enumerate(runs):
+        path = (tmp_path / f"{i}/run.log").read_text().rpartition("path: ")[2]
+        assert "micro-batch(es) of 1 x 64" in path and (", uncompiled," in path) == broken
+        assert_same(tmp_path / str(i), alone / name)
 
 
 def llama3(sizes):
