@@ -14,7 +14,8 @@ from lmsprint.hub import model_file
 from lmsprint.tokenizer import Tokenizer, read_tokenizer
 
 TEMPLATE_FILE = "chat_template.jinja"
-ROLES = "bos", "eos", "pad", "unk"
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+ROLES = "bos", "eos", "pad", "unk", "sep", "cls", "mask"
 
 
 class DecoderTokenizer(Tokenizer):
@@ -102,9 +103,9 @@ class DecoderTokenizer(Tokenizer):
             (folder / TEMPLATE_FILE).write_text(self.template, encoding="utf-8")
 
 
-def _template_file(home: str) -> str | None:
+def _template_file(home: str, name: str = TEMPLATE_FILE) -> str | None:
     """Any text would pass for a template and reach the export, so a link must not lead away."""
-    if (path := model_file(home, TEMPLATE_FILE)) is None:
+    if (path := model_file(home, name)) is None:
         return None
     in_hub_cache = "snapshots" in path.parent.resolve().parts
     if path.resolve().parent != path.parent.resolve() and not (
@@ -114,6 +115,22 @@ def _template_file(home: str) -> str | None:
             f"{path} links to a file outside its folder; put the template itself there"
         )
     return path.read_text(encoding="utf-8-sig")
+
+
+def _chat_template(home: str | None, listed: Any) -> str | None:
+    """Where a model has a second template for conversations with tools, the two become one."""
+    if home and (usual := _template_file(home)):
+        second = None if "tools" in usual else _template_file(home, TOOL_TEMPLATE_FILE)
+    elif isinstance(listed, list):
+        named = {entry["name"]: entry["template"] for entry in listed}
+        usual, second = named["default"], named.get("tool_use")
+    else:
+        return listed
+    if not second:
+        return usual
+    # The empty expressions keep the tags from trimming the templates' own spaces.
+    second, usual = (t.removesuffix("\n") + "{{ '' }}" for t in (second, usual))
+    return f"{{% if tools is not none %}}\n{second}{{% else %}}\n{usual}{{% endif %}}"
 
 
 def load_decoder_tokenizer(name: str, merges: str | None = None) -> DecoderTokenizer:
@@ -136,9 +153,7 @@ def load_decoder_tokenizer(name: str, merges: str | None = None) -> DecoderToken
         settings = beside(file) or {}
         spelled = {role: settings.get(f"{role}_token") for role in ROLES}
         roles = {k: v if isinstance(v, str) else v["content"] for k, v in spelled.items() if v}
-        template = (home and _template_file(home)) or settings.get("chat_template")
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}["default"]
+        template = _chat_template(home, settings.get("chat_template"))
         file = "generation_config.json"
         stops = (beside(file) or {}).get("eos_token_id") or []
         stops = [int(stop) for stop in (stops if isinstance(stops, list) else [stops])]

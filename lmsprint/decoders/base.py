@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -37,7 +37,7 @@ class DecoderDataFlags(BorderFlags, DataFlags, TableFlags):
     tokenizer_type: TokenizerType | None = None  # SentencePieceTokenizer adds Megatron-LLM's five
     vocab_extra_ids: int = 0  # then add this many tokens <extra_id_N>
     vocab_extra_ids_list: str | None = None  # and then these, between commas
-    no_new_tokens: bool = False  # add none at all
+    no_new_tokens: bool = False  # leave out those five, and ChatML's marks unless they are listed
     merge_file: str | None = None  # the merges.txt of a --tokenizer that is a vocab.json
 
     def __post_init__(self) -> None:
@@ -62,15 +62,20 @@ def with_new_tokens(
     tokenizer: DecoderTokenizer, flags: DecoderDataFlags, largest_id: int = 0
 ) -> DecoderTokenizer:
     """`largest_id` is that of data which came tokenized."""
-    if flags.no_new_tokens and flags.new_tokens:
-        if largest_id < tokenizer.size:
-            say(f"--no_new_tokens: not adding {' '.join(flags.new_tokens[:8])}")
-            return tokenizer
-        say(
-            f"warning: the data holds the id {largest_id:,}, so tokens are added despite "
-            "--no_new_tokens"
-        )
-    return tokenizer.changed(flags.new_tokens) if flags.new_tokens else tokenizer
+    added = flags.new_tokens
+    if flags.no_new_tokens and added:
+        # Megatron-LLM's Falcon tokenizer then adds none. Its SentencePiece skips only its five.
+        falcon = flags.tokenizer_type == "falcontokenizer"
+        kept = [] if falcon else replace(flags, tokenizer_type=None).new_tokens
+        if largest_id >= tokenizer.changed(kept).size:
+            say(
+                f"warning: the data holds the id {largest_id:,}, so all tokens are added despite "
+                "--no_new_tokens"
+            )
+        elif skipped := added[: len(added) - len(kept)]:
+            say(f"--no_new_tokens: not adding {' '.join(skipped[:8])}")
+            added = kept
+    return tokenizer.changed(added) if added else tokenizer
 
 
 class Source(Protocol):

@@ -1,132 +1,167 @@
 """Conversations from files, in the layouts in which people keep them."""
 
-import json
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from lmsprint.errors import InputError, say
-from lmsprint.text.chat import Message
-from lmsprint.text.readers import without_surrogates
+from lmsprint.text.cells import has_content, structure
+from lmsprint.text.chat import Message, Turn
+from lmsprint.text.messages import ROLES as ROLES
+from lmsprint.text.messages import holds_messages, read_message, read_messages, truth
 from lmsprint.text.tables import Table, TableFlags, plain_name, read_table
 
 TURN_FIELDS = "messages", "conversations", "conversation"
 PROMPT_FIELDS = "instruction", "prompt", "question", "input"
 CONTEXT_FIELDS = "context", "input"
-REPLY_FIELDS = "output", "response", "completion", "answer"
-ROLES = {
-    **dict.fromkeys(["user", "human", "prompter", "question"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model", "answer"], "assistant"),
-    **{role: role for role in ("system", "tool")},
-}
+REPLY_FIELDS = "output", "response", "completion", "answer", "chosen"
+ROW_MARKS = "kto_tag", "desirable", "weight", "loss", "loss_weight"
+VARIABLES = {"tools": list, "documents": list, "chat_template_kwargs": dict}
 
 
-def _message(turn: Any, where: str) -> Message:
-    fields = {plain_name(k): v for k, v in turn.items()} if isinstance(turn, Mapping) else {}
-    role = fields.get("role") or fields.get("from")
-    content = next(
-        (fields[k] for k in ("content", "value", "text") if fields.get(k) is not None), None
-    )
-    if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
-        texts = [part.get("text") for part in content]
-        content = "".join(texts) if all(isinstance(text, str) for text in texts) else None
-    if not isinstance(role, str) or not isinstance(content, str | int | float):
-        raise InputError(
-            f"{where}: a message needs a `role` and a `content` of text, or `from` and `value`; "
-            f"found {str(turn)[:60]}"
-        )
-    if fields.get("weight") not in (None, 1) and ROLES.get(role.lower()) == "assistant":
-        raise InputError(
-            f"{where}: a reply's `weight` is not implemented, as all are learned; remove the "
-            "reply or the field"
-        )
-    if (name := ROLES.get(role.strip().lower())) is None:
-        raise InputError(
-            f"{where}: the role {role[:30]!r} is unknown; use system, user or assistant"
-        )
-    return Message(name, without_surrogates(str(content)))
+def _is_filled(cell: Any) -> bool:
+    """The text `[]` may well be a reply."""
+    if isinstance(cell, str):
+        return bool(cell.strip())
+    return bool(cell) if isinstance(cell, list | dict) else has_content(cell)
 
 
-def _turns(value: Any, where: str) -> list[Message]:
-    if isinstance(value, str):  # a spreadsheet's cell
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    if not isinstance(value, list):
-        raise InputError(f"{where}: expected a list of messages, not {str(value)[:40]!r}")
-    return [_message(turn, where) for turn in value]
+class _Row:
+    """Its cells that hold something, and have not been used."""
+
+    def __init__(self, table: Table, number: int, cells: Iterable[tuple[str, Any]]):
+        self.table, self.number, self.where = table, number, table.where(number)
+        self.left = {name: cell for name, cell in cells if _is_filled(cell)}
+
+    def first(self, columns: Sequence[str]) -> str | None:
+        return next((column for column in columns if column in self.left), None)
+
+    def take(self, columns: Sequence[str]) -> Any:
+        return None if (column := self.first(columns)) is None else self.left.pop(column)
+
+    def text(self, columns: Sequence[str]) -> str:
+        return self.table.text(self.number, self.first(columns) or "", self.take(columns))
 
 
-def _first_filled(table: Table, names: tuple[str, ...]) -> list[tuple[str, str]]:
-    """For each row, the first of these columns that has text, and that text."""
-    columns = {column: table.texts(column) for name in names if (column := table.find(name))}
+def _as_context(messages: Sequence[Message]) -> list[Message]:
+    return [Turn.of(m, scored=False) if m.role == "assistant" else m for m in messages]
+
+
+def _history(pairs: Any, where: str) -> list[Message]:
+    if not isinstance(pairs, list) or not all(isinstance(p, list | tuple) for p in pairs):
+        return read_messages(pairs, where)
+    if any(len(pair) != 2 for pair in pairs):
+        raise InputError(f"{where}: `history` must be a list of [prompt, reply] pairs")
     return [
-        next(
-            ((name, texts[row]) for name, texts in columns.items() if texts[row].strip()), ("", "")
-        )
-        for row in range(len(table.rows))
+        read_message({"role": role, "content": text}, where)
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
 
 
+class _Layout:
+    """Which columns may play each part. In a row, the first that holds something does."""
+
+    def __init__(self, table: Table, flags: TableFlags, reply: str | None, needs_reply: bool):
+        def find(*names: str) -> list[str]:
+            return [column for name in names if (column := table.find(name))]
+
+        def named(given: str | None, flag: str, *usual: str) -> list[str]:
+            return [table.require(given, flag)] if given else find(*usual)
+
+        usual = PROMPT_FIELDS if needs_reply else (*PROMPT_FIELDS, "text")
+        self.lists = [] if flags.text_field else find(*TURN_FIELDS)
+        self.prompts = named(flags.text_field, "--text_field", *usual)
+        self.contexts = named(flags.pair_field, "--pair_field", *CONTEXT_FIELDS)
+        self.replies = named(reply, "--label_field", *REPLY_FIELDS)
+        self.named = [*self.prompts, *self.contexts, *self.replies]  # nested fields among them
+        self.chosen = self.replies if reply else find("chosen")  # these follow any conversation
+        self.systems, self.histories = find("system", "system_prompt"), find("history")
+        self.variables = {c: (name, kind) for name, kind in VARIABLES.items() for c in find(name)}
+        self.marks = find(*ROW_MARKS)
+        for column in find("label"):  # KTO's, unless it may be a class
+            labels = (str(cell).strip() for cell in table.cells(column) if has_content(cell))
+            numbers = bool(find("completion"))
+            if all(truth(label) is not None and (numbers or label.isalpha()) for label in labels):
+                self.marks.append(column)
+        self.main = self.lists or [*self.prompts[:1], *self.contexts[:1], *self.replies[:1]]
+        if not self.lists and not any(holds_messages(next(table.cells(c))) for c in self.main):
+            if not self.prompts:
+                raise table.lacks("`messages` and no column of prompts", "--text_field")
+            if needs_reply and not self.replies:
+                raise table.lacks("column of replies", "--label_field")
+
+    def _reply(self, row: _Row, columns: Sequence[str], may_be_json: bool) -> list[Message]:
+        value = row.left.get(row.first(columns) or "")
+        value = structure(value) if may_be_json else value
+        value = [value] if isinstance(value, Mapping) else value
+        if isinstance(value, list) and holds_messages(value):
+            row.take(columns)
+            return read_messages(value, row.where)
+        return [Message("assistant", row.text(columns))]
+
+    def _exchange(self, row: _Row) -> list[Message]:
+        """Replies that only lead up to a completion, or to a chosen reply, are context."""
+        whole = row.first(self.lists) is not None
+        listed = whole or holds_messages(row.left.get(row.first(self.prompts) or ""))
+        asked = read_messages(row.take([*self.lists, *self.prompts]), row.where) if listed else []
+        answered = whole and [message.role for message in asked[-1:]] == ["assistant"]
+        column = row.first(replies := self.chosen if answered else self.replies)
+        if listed and column is None:
+            return asked
+        leads_up = listed or plain_name(column or "") == "chosen"
+        if (reply := self._reply(row, replies, leads_up)) == asked:
+            return asked
+        if reply[0].role in ("system", "user") and (not asked or asked[0] in reply):
+            last = max((i for i, m in enumerate(reply) if m.role == "user"), default=0)
+            return _as_context(reply[:last]) + reply[last:]  # it holds its own prompt
+        if answered:
+            asked.pop()
+        elif not listed:
+            texts = row.text(self.prompts), row.text(self.contexts)
+            asked = _history(structure(row.take(self.histories) or []), row.where)
+            asked.append(Message("user", "\n\n".join(filter(None, texts))))
+        return (_as_context(asked) if leads_up else asked) + reply
+
+    def messages(self, row: _Row) -> list[Message]:
+        messages = self._exchange(row)
+        if row.first(self.systems) and not any(m.role == "system" for m in messages):
+            messages.insert(0, Message("system", row.text(self.systems)))
+        marks = [column for column in self.marks if truth(row.left.get(column)) is not None]
+        if not all([truth(row.left.pop(column)) for column in marks]):
+            messages = _as_context(messages)
+        variables: dict[str, Any] = {}
+        for column, (name, kind) in self.variables.items():
+            if isinstance(value := structure(row.left.get(column)), kind) and messages:
+                del row.left[column]
+                variables |= value if isinstance(value, dict) else {name: value} if value else {}
+        return [Turn.of(messages[0], variables=variables), *messages[1:]] if variables else messages
+
+
 def read_conversations(
-    path: Path, flags: TableFlags, reply_field: str | None = None, needs_reply: bool = True
+    path: Path,
+    flags: TableFlags,
+    reply_field: str | None = None,
+    needs_reply: bool = True,
+    named: set[str] | None = None,
 ) -> Iterator[tuple[str, list[Message]]]:
-    """Each with its place. Layouts may be mixed in one file. A prompt's context follows it."""
+    """Each with its place. Layouts may be mixed in one file. A prompt's context follows it.
+    Unused columns are reported, but for those in `named`, which gains them."""
     known = *TURN_FIELDS, *PROMPT_FIELDS, *CONTEXT_FIELDS, *REPLY_FIELDS
     table = read_table(path, flags, [*known, reply_field or "system"])
     if table.find("role", "from") and not table.find(*known) and not flags.text_field:
         raise InputError(
             f"{path} holds one message a row; join each thread into one row with a list `messages`"
         )
-
-    def fields(given: str | None, flag: str, usual: tuple[str, ...]) -> tuple[str, ...]:
-        return (table.require(given, flag),) if given else usual
-
-    usual = PROMPT_FIELDS if needs_reply else (*PROMPT_FIELDS, "text")
-    prompt_fields = fields(flags.text_field, "--text_field", usual)
-    reply_fields = fields(reply_field, "--label_field", REPLY_FIELDS)
-    lists = [] if flags.text_field else [c for name in TURN_FIELDS if (c := table.find(name))]
-    if not lists and not table.find(*prompt_fields):
-        raise table.lacks("`messages` and no column of prompts", "--text_field")
-    if not lists and needs_reply and not table.find(*reply_fields):
-        raise table.lacks("column of replies", "--label_field")
-    context_fields = fields(flags.pair_field, "--pair_field", CONTEXT_FIELDS)
-    halves = [
-        table.values(c) for names in (prompt_fields, reply_fields) if (c := table.find(*names))
-    ]
-    if not lists and isinstance(halves[0][0], list):  # a prompt and a completion, each of messages
-        for row, parts in enumerate(zip(*halves, strict=True)):
-            yield table.where(row), [m for part in parts for m in _turns(part, table.where(row))]
-        return
-    used = lists or [
-        c for names in (prompt_fields, context_fields, reply_fields) if (c := table.find(*names))
-    ]
-    say(
-        f"{path}: {len(table.rows):,} conversations, in {', '.join(map(repr, dict.fromkeys(used)))}"
-    )
-
-    turns = [table.values(column) for column in lists]
-    histories = table.values(column) if (column := table.find("history")) else None
-    columns = ("system", "system_prompt"), prompt_fields, context_fields, reply_fields
-    for row, cells in enumerate(zip(*(_first_filled(table, c) for c in columns), strict=True)):
-        (_, system), prompt, context, (_, reply) = cells
-        where = table.where(row)
-        if listed := next((values[row] for values in turns if values[row]), None):
-            messages = _turns(listed, where)
-        else:
-            asked = "\n\n".join(text for _, text in dict.fromkeys([prompt, context]) if text)
-            earlier = _history(histories[row], where) if histories and histories[row] else []
-            messages = [*earlier, Message("user", asked), Message("assistant", reply)]
-        if system and not any(message.role == "system" for message in messages):
-            messages = [Message("system", system), *messages]
-        yield where, messages
-
-
-def _history(pairs: Any, where: str) -> list[Message]:
-    if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
-        raise InputError(f"{where}: `history` must be a list of [prompt, reply] pairs")
-    return [
-        _message({"role": role, "content": text}, where)
-        for pair in pairs
-        for role, text in zip(("user", "assistant"), pair, strict=True)
-    ]
+    layout = _Layout(table, flags, reply_field, needs_reply)
+    main = ", ".join(map(repr, dict.fromkeys(layout.main)))
+    say(f"{path}: {len(table.rows):,} conversations, in {main}")
+    columns, unused = list(dict.fromkeys([*table.columns, *layout.named])), set[str]()
+    for piece in table.pieces():
+        for number, cells in enumerate(zip(*map(piece.cells, columns), strict=True)):
+            row = _Row(piece, number, zip(columns, cells, strict=True))
+            yield row.where, layout.messages(row)
+            unused |= row.left.keys()
+    takers = ["--text_field", "--pair_field" * (not layout.lists), "--label_field" * needs_reply]
+    used = (column for column in columns if column not in unused)
+    table.name_unused(used, " or ".join(filter(None, takers)), set() if named is None else named)

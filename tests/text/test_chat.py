@@ -162,7 +162,7 @@ def test_mixed_layouts_spreadsheets_and_named_fields(tmp_path):
     [
         ({"messages": [{"role": "narrator", "content": "a"}]}, "line 1: the role 'narrator'"),
         ({"messages": [{"role": "user"}]}, "line 1: a message needs"),
-        ({"messages": [{"role": "assistant", "content": "a", "weight": 0}]}, "`weight`"),
+        ({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}, "`weight` 1 or 0"),
         ({"messages": "hello"}, "line 1: expected a list"),
         ({"text": "a"}, "--text_field"),
         ({"instruction": "a"}, "--label_field"),
