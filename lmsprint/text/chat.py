@@ -15,7 +15,8 @@ from lmsprint.decoder_tokenizer import DecoderTokenizer
 from lmsprint.errors import InputError, say
 from lmsprint.text.cells import structure
 from lmsprint.text.replies import PROBE, ignored_fields, joined, last_reply
-from lmsprint.text.templates import TOKEN, Record, Template, TemplateRefusal
+from lmsprint.text.templates import TOKEN, Record, Template
+from lmsprint.text.templates import TemplateRefusal as TemplateRefusal
 
 CHATML_MARKS = "<|im_start|>", "<|im_end|>"
 REASONING = "reasoning_content", "thinking", "reasoning"  # transformers' names for one field
@@ -88,11 +89,8 @@ class Chat:
         """Whether the template renders the text of such content, and not its repr."""
         asked = [] if role == "user" else [{"role": "user", "content": "a"}]
         own = [{"role": role, "content": content}]
-        try:
-            text = self.template.render(own + asked if role == "system" else asked + own, {})
-        except TemplateRefusal:
-            return False
-        return bool(re.search(f"(?<!['\"]){PROBE}", text))
+        text = self.template.attempt(own + asked if role == "system" else asked + own, {})
+        return bool(re.search(f"(?<!['\"]){PROBE}", text or ""))
 
     def _record(self, turn: Turn) -> Record:
         """As transformers hands it to a template, with its content in a form that this takes."""
@@ -117,11 +115,10 @@ class Chat:
         records = list(map(self._record, turns))
         variables = self.template.shielded({k: v for t in turns for k, v in t.variables.items()})
         names = {name for turn in turns for name in turn.fields}
-        if "tool_calls" in names:
-            try:
-                self.template.render(records, variables)
-            except TemplateRefusal:  # files follow OpenAI's form, and many templates another
-                records = [self._record(_with_parsed_calls(turn)) for turn in turns]
+        # Files follow OpenAI's form, which many templates refuse. They get the nearest that works.
+        for parse in (False, True) if "tool_calls" in names else ():
+            if self.template.attempt(records, variables) is None:
+                records = [self._record(_with_plainer_calls(turn, parse)) for turn in turns]
         names |= variables.keys() & {"tools", "documents"}
         names -= {"content", "tool_calls", *REASONING}
         ignored = list(ignored_fields(self.template, records, variables, sorted(names)))
@@ -201,11 +198,11 @@ class Chat:
         return int(ids[-1])
 
 
-def _with_parsed_calls(turn: Turn) -> Turn:
-    """With arguments as objects and not as JSON text, and with an empty content and not none."""
+def _with_plainer_calls(turn: Turn, parse: bool) -> Turn:
+    """With an empty content in place of none, and with `parse` objects in place of JSON text."""
 
     def parsed(value: Any, name: str = "") -> Any:
-        if name == "arguments":
+        if parse and name == "arguments":
             return structure(value)
         return {k: parsed(v, k) for k, v in value.items()} if isinstance(value, dict) else value
 

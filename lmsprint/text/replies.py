@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from lmsprint.text.templates import SPECIAL, TOKEN, Record, Template, TemplateRefusal, refuse
+from lmsprint.text.templates import SPECIAL, TOKEN, Record, Template, refuse
 
 PROBE = "70418265530418266012"  # a stand-in for a message's text
 LAST_SPECIAL = re.compile(rf"{SPECIAL}\Z")
@@ -91,10 +91,8 @@ def ignored_fields(
     """Those of `names`, in messages or among the variables, without which the text is the same."""
 
     def same(before: Sequence[Record], after: Sequence[Record], own: Record) -> bool:
-        try:
-            return template.render(before, variables) == template.render(after, own)
-        except TemplateRefusal:
-            return False
+        text = template.attempt(before, variables)
+        return text is not None and text == template.attempt(after, own)
 
     def without(name: str, record: Record) -> Record:
         return {key: value for key, value in record.items() if key != name}

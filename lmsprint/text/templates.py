@@ -90,3 +90,10 @@ class Template:
         except Exception as error:  # a template is a program, and can fail in any way
             refuse(f"{type(error).__name__}: {error}")
         return self.rendered.sub(self._settled, text)
+
+    def attempt(self, messages: Sequence[Record], variables: Record) -> str | None:
+        """None if the template refuses."""
+        try:
+            return self.render(messages, variables)
+        except TemplateRefusal:
+            return None

@@ -4,7 +4,7 @@ import importlib.util
 import itertools
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from lmsprint.errors import InputError, say
@@ -119,8 +119,8 @@ TRAINER_GROUPS = {"trainer": TrainerFlags, "idle": IdleTrainerFlags}
 
 def without_trainers_blanks(command: Command, words: Sequence[str]) -> dict[str, Any]:
     """Parse, leaving out the values by which Trainer means that a flag is not set."""
-    more = dict(blanks=TRAINER_BLANKS, idle=NO_EFFECT, unsupported=UNSUPPORTED)
-    given = ForeignCommand(**vars(command) | more).parse(words)
+    foreign = ForeignCommand(**vars(command), idle=NO_EFFECT, unsupported=UNSUPPORTED)
+    given = replace(foreign, blanks=TRAINER_BLANKS).parse(words)
     report_idle(IdleTrainerFlags, given)
     constant = given.get("lr_scheduler_type") == "constant"
     for name, other in itertools.permutations(["warmup_steps", "warmup_fraction"]):
