@@ -1,26 +1,35 @@
 """Extractive question answering: windows, answers, and SQuAD's exact match and F1."""
 
 import itertools
-import re
-import string
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from lmsprint.errors import InputError
-from lmsprint.tasks.base import Scores, Task, find_data, hold_out
+from lmsprint.tasks.base import Files, Scores, Task, count_leaks, with_validation
+from lmsprint.tasks.cache import Keep
+from lmsprint.tasks.cores import on_all_cores
 from lmsprint.tasks.examples import Example, infer, log_softmax
+from lmsprint.tasks.words import answer_words
 from lmsprint.text.labelled import TaskFlags, count
-from lmsprint.text.questions import Question, locate, read_questions
+from lmsprint.text.questions import Question, locate, questions_in
+from lmsprint.text.spool import Spool
 from lmsprint.tokenizer import Tokenizer
 from model import TaskHead, Transformer
 
-PUNCTUATION = str.maketrans("", "", string.punctuation)
+FLAWS = {
+    "moved_answers": "answer(s) of {} are not at their answer_start, and are taken from the "
+    "nearest place",
+    "lost_answers": "answer(s) of {} are not in their context, or fit no window",
+    "long_answers": "answer(s) of {} have more tokens than --max_answer_length, so the "
+    "model can never give them whole",
+    "truncated": "question(s) of {} are cut to a quarter of --max_length",
+}
 
 
 class Window(NamedTuple):
@@ -128,14 +137,10 @@ def best_answer(
     return Answer(*answer, none - best)
 
 
-def _words(text: str) -> list[str]:
-    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(PUNCTUATION)).split()
-
-
 def squad_scores(said: str, truths: Sequence[str]) -> tuple[float, float]:
     """Exact match and F1 against the closest true answer, or against none."""
-    words, exact, f1 = _words(said), 0.0, 0.0
-    for truth in [found for found in map(_words, truths) if found] or [[]]:
+    words, exact, f1 = answer_words(said), 0.0, 0.0
+    for truth in [found for found in map(answer_words, truths) if found] or [[]]:
         shared = (Counter(words) & Counter(truth)).total()
         exact = max(exact, float(words == truth))
         f1 = max(f1, 2 * shared / (len(words) + len(truth)) if words or truth else 1.0)
@@ -156,7 +161,7 @@ class QuestionAnswering(Task):
     metrics: ClassVar[tuple[str, ...]] = ("f1", "exact")
 
     def __init__(self, flags: TaskFlags, tokenizer: Tokenizer, trained: TaskHead | None):
-        self.flags, self.counts = flags, dict[str, int]()
+        self.flags, self.counts = flags, {}
         head = TaskHead(
             "qa",
             flags.max_length,
@@ -164,105 +169,99 @@ class QuestionAnswering(Task):
             max_answer_length=flags.max_answer_length,
         )
         self.cutter = Cutter(tokenizer, head)
-        train_files, valid_files = find_data(flags)
-        train = self._read(train_files)
-        self.questions = {name: self._read(files) for name, files in valid_files.items()}
-        if not self.questions:
-            train, self.questions["held_out"] = hold_out(train, lambda q: q.context.encode())
+        found = self._load(flags, tokenizer, self._fill)
         # Only a model that trains on questions with no answer learns to give none.
         threshold = trained.no_answer_threshold if trained and trained.kind == "qa" else None
-        self.tunes_threshold = flags.no_answer_threshold is None and not all(
-            q.answers for q in train
-        )
+        self.tunes_threshold = flags.no_answer_threshold is None and found.notes["unanswerable"]
         if flags.no_answer_threshold is not None or self.tunes_threshold:
             threshold = flags.no_answer_threshold or 0.0
         self.head = replace(head, no_answer_threshold=threshold)
 
-        self.train = self._examples(
-            train, "training", [self.cutter.windows(q) for q in train], drop=True
-        )
-        self.windows = {
-            name: [self.cutter.windows(q) for q in qs] for name, qs in self.questions.items()
-        }
-        self.valid, known = {}, {(q.text, q.context) for q in train}
-        for name, questions in self.questions.items():
-            leaked = [q.where for q in questions if (q.text, q.context) in known]
-            count(
-                self.counts,
-                "also_in_training",
-                leaked,
-                f"question(s) of {name} also stand in training",
-            )
-            self.valid[name] = self._examples(questions, name, self.windows[name], drop=False)
+        self.questions: dict[str, list[Question]] = {}
+        self.windows: dict[str, list[list[Window]]] = {}
+        for name, questions in found.notes["questions"].items():
+            self.questions[name] = [
+                Question(id_, text, context, list(map(tuple, answers)), where)
+                for id_, text, context, answers, where in questions
+            ]
+            self.windows[name] = []
+            for window in found.examples(f"windows {name}", Window):
+                if window.offset == 0:
+                    self.windows[name].append([])
+                self.windows[name][-1].append(window._replace(spans=window.spans.reshape(-1, 2)))
 
-    def _read(self, paths: Iterable[Path]) -> list[Question]:
-        questions = []
+    def _fill(self, train_files: list[Path], valid_files: Files, keep: Keep) -> dict[str, Any]:
+        unused: set[str] = set()
+        train = Spool(self._read(train_files, unused))
+        sets = {name: Spool(self._read(files, unused)) for name, files in valid_files.items()}
+        train, sets = with_validation(train, sets, lambda question: question.context.encode())
+        keep("train", self._examples(train, "training", training=True))
+        count_leaks(self.counts, train, sets, lambda question: (question.text, question.context))
+        for name, questions in sets.items():
+            keep(f"valid {name}", self._examples(questions, name, training=False))
+            windows = itertools.chain.from_iterable(on_all_cores(self.cutter.windows, questions))
+            keep(f"windows {name}", (w._replace(spans=w.spans.ravel()) for w in windows))
+        return {
+            "counts": self.counts,
+            "unanswerable": not all(question.answers for question in train),
+            "questions": {name: list(questions) for name, questions in sets.items()},
+        }
+
+    def _read(self, paths: Iterable[Path], unused: set[str]) -> Iterator[Question]:
         for path in paths:
-            found = read_questions(path, self.flags, self.flags.label_field)
-            unlabelled = [q.where for q in found if q.answers is None]
-            if len(unlabelled) == len(found):
+            unlabelled, kept = Spool[str](), 0
+            for _, question in questions_in(path, self.flags, self.flags.label_field, unused):
+                if question.answers is None:
+                    unlabelled.append(question.where)
+                else:
+                    kept += 1
+                    yield question
+            if not kept:
                 raise InputError(
                     f"{path} has no answers; name their column with --label_field. predict.py "
                     "takes unlabelled files"
                 )
-            count(
-                self.counts,
-                "unlabelled",
-                unlabelled,
-                "question(s) that list no answers are left out",
-            )
-            questions += [q for q in found if q.answers is not None]
-        return questions
+            what = "question(s) that list no answers are left out"
+            count(self.counts, "unlabelled", unlabelled, what)
+
+    def _labelled(self, training: bool, question: Question) -> tuple[list[Example], list[str]]:
+        """Its examples and its flaws. An answer that no window holds is not trained on. In
+        validation it still counts."""
+        answers, cutter = question.answers or [], self.cutter
+        places = ((locate(question.context, *one), *one) for one in answers)
+        span, text, stated = next((place for place in places if place[0]), (None, "", None))
+        made = labelled(cutter.windows(question), span)
+        if training and self.flags.crop_length:
+            crop = cutter.crop(question, span, self.flags.crop_length)
+            whole = not span or (crop.spans[0, 0] <= span[0] and span[1] <= crop.spans[-1, 1])
+            made = labelled([crop], span) if whole else made
+        flaws = {
+            "moved_answers": stated is not None and not question.context.startswith(text, stated),
+            "lost_answers": answers and not any(example.place for example in made),
+            "long_answers": any(example.value >= self.flags.max_answer_length for example in made),
+            "truncated": len(cutter.tokenizer.encode(question.text)) > cutter.question_length,
+        }
+        if flaws["lost_answers"]:
+            made = [] if training else [example._replace(weight=0.0) for example in made]
+        return made, [flaw for flaw in flaws if flaws[flaw]]
 
     def _examples(
-        self, questions: Sequence[Question], name: str, windows: Sequence[list[Window]], drop: bool
-    ) -> list[Example]:
-        """An answer that no window holds is not trained on. In validation it still counts."""
-        examples: list[Example] = []
-        moved, lost, cut = [], [], []
-        for question, own in zip(questions, windows, strict=True):
-            answers = question.answers or []
-            places = ((locate(question.context, *one), *one) for one in answers)
-            span, text, stated = next((place for place in places if place[0]), (None, "", None))
-            made = labelled(own, span)
-            if drop and self.flags.crop_length:
-                crop = self.cutter.crop(question, span, self.flags.crop_length)
-                (cropped,) = labelled([crop], span)
-                whole = not span or (crop.spans[0, 0] <= span[0] and span[1] <= crop.spans[-1, 1])
-                made = [cropped] if whole else made
-            if stated is not None and not question.context.startswith(text, stated):
-                moved.append(question.where)
-            if len(self.cutter.tokenizer.encode(question.text)) > self.cutter.question_length:
-                cut.append(question.where)
-            if answers and not any(example.place for example in made):
-                lost.append(question.where)
-                made = [] if drop else [example._replace(weight=0.0) for example in made]
-            examples += made
-        if lost and len(lost) == sum(bool(question.answers) for question in questions):
+        self, questions: Sequence[Question], name: str, training: bool
+    ) -> Iterator[Example]:
+        places, answered = {flaw: Spool[str]() for flaw in FLAWS}, 0
+        results = on_all_cores(partial(self._labelled, training), questions)
+        for question, (made, flaws) in zip(questions, results, strict=True):
+            yield from made
+            answered += bool(question.answers)
+            for flaw in flaws:
+                places[flaw].append(question.where)
+        if (lost := places["lost_answers"]) and len(lost) == answered:
             raise InputError(
-                f"no answer of {name} stands in its context (see {lost[0]}); check --pair_field "
-                "and --label_field"
+                f"no answer of {name} stands in its context and fits a window (see {lost[0]}); "
+                "check --pair_field and --label_field, or raise --max_length"
             )
-        count(
-            self.counts,
-            "moved_answers",
-            moved,
-            f"answer(s) of {name} are not at their answer_start, and are taken from the nearest "
-            "place",
-        )
-        count(
-            self.counts,
-            "lost_answers",
-            lost,
-            f"answer(s) of {name} are not in their context, or fit no window",
-        )
-        count(
-            self.counts,
-            "truncated",
-            cut,
-            f"question(s) of {name} are cut to a quarter of --max_length",
-        )
-        return examples
+        for flaw, what in FLAWS.items():
+            count(self.counts, flaw, places[flaw], what.format(name))
 
     def score(self, logits: Mapping[str, list[np.ndarray]]) -> dict[str, Scores]:
         scores: dict[str, Scores] = {}

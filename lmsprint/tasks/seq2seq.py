@@ -1,6 +1,5 @@
 """Sources and targets for an encoder-decoder: examples, ROUGE-L and exact match."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -10,13 +9,17 @@ import torch
 
 from data import to_device
 from lmsprint.errors import InputError, say
-from lmsprint.tasks.base import Scores, Task, find_data, hold_out
+from lmsprint.tasks.base import Files, Scores, Task, count_leaks, with_validation
+from lmsprint.tasks.cache import Keep
+from lmsprint.tasks.cores import on_all_cores
 from lmsprint.tasks.denoisers import Control
 from lmsprint.tasks.examples import Example, ExampleReader
 from lmsprint.tasks.generation import Sampling, as_text, generate
 from lmsprint.tasks.pairs import Pairs, PairShape
-from lmsprint.text.labelled import TaskFlags, count
-from lmsprint.text.tables import read_table
+from lmsprint.tasks.words import rouge_words
+from lmsprint.text.labelled import FIELD_FLAGS, TaskFlags, count
+from lmsprint.text.spool import Spool
+from lmsprint.text.tables import Table, open_table
 from lmsprint.tokenizer import Tokenizer
 from model import TaskHead, Transformer
 
@@ -30,7 +33,10 @@ SOURCE_FIELDS = [
     "dialogue",
     "text",
     "question",
+    "instruction",
 ]
+PROMPT_FIELDS = "instruction", "prompt", "question"  # with one of the next, a source is both
+CONTEXT_FIELDS = "context", "input"
 TARGET_FIELDS = [
     "target",
     "tgt",
@@ -65,8 +71,15 @@ def as_pairs(rows: Sequence[Sequence[Example]]) -> Pairs:
 class PairReader(ExampleReader):
     """A row holds whole examples, whose two sides together fit its length."""
 
-    def __init__(self, examples: Sequence[Example], row_length: int, seed: int, start: int):
-        super().__init__(examples, row_length, seed)
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        row_length: int,
+        seed: int,
+        start: int,
+        lengths: np.ndarray | None = None,
+    ):
+        super().__init__(examples, row_length, seed, lengths)
         self.start = start
 
     def read(self, rows: range) -> Any:
@@ -83,13 +96,18 @@ class PairReader(ExampleReader):
 
 def rouge_l(said: str, truth: str) -> float:
     """The F-measure of their longest common subsequence of words, in lower case and unstemmed."""
-    ours, theirs = (re.findall(r"[^\W_]+", text.lower()) for text in (said, truth))
+    ours, theirs = rouge_words(said), rouge_words(truth)
     longest = [0] * (len(theirs) + 1)
     for word in ours:
         above, longest = longest, [0]
         for i, other in enumerate(theirs):
             longest.append(above[i] + 1 if word == other else max(above[i + 1], longest[i]))
     return 2 * longest[-1] / (len(ours) + len(theirs)) if ours and theirs else 0.0
+
+
+def joined_source(texts: Iterable[str]) -> str:
+    """An instruction and its input, as `--task instruction` joins them."""
+    return "\n\n".join(text for text in texts if text.strip())
 
 
 def framed_source(text: str, control: Control, max_length: int) -> tuple[np.ndarray, bool]:
@@ -104,76 +122,95 @@ class Seq2Seq(Task):
 
     def __init__(self, flags: TaskFlags, tokenizer: Tokenizer, trained: TaskHead | None):
         self.flags, self.control, self.counts = flags, Control(tokenizer), {}
-        self.fields: list[str] = []
-        train_files, valid_files = find_data(flags)
-        train = self._read(train_files)
-        self.rows = {name: self._read(files) for name, files in valid_files.items()}
-        if not self.rows:
-            train, self.rows["held_out"] = hold_out(train, lambda row: row.source.encode())
+        self.fields: list[str] = []  # of the source, and last of the target
+        notes = self._load(flags, tokenizer, self._fill).notes
+        self.fields = notes["fields"]
+        self.rows = {name: [Row(*row) for row in rows] for name, rows in notes["rows"].items()}
         self.head = TaskHead(
             "seq2seq",
             flags.max_length,
-            fields=(self.fields[0],),
+            fields=tuple(self.fields[:-1]),
             max_answer_length=flags.max_answer_length,
         )
-        self.train, self.valid = self._examples(train, "training"), {}
-        known = {row.source for row in train}
-        for name, rows in self.rows.items():
-            leaked = [row.where for row in rows if row.source in known]
-            count(
-                self.counts, "also_in_training", leaked, f"row(s) of {name} also stand in training"
-            )
-            self.valid[name] = self._examples(rows, name)
 
-    def _read(self, paths: Iterable[Path]) -> list[Row]:
-        flags, rows = self.flags, []
-        for path in paths:
-            table = read_table(
-                path, flags, [flags.label_field or "", *SOURCE_FIELDS, *TARGET_FIELDS]
-            )
-            columns = []
-            for flag, usual in [("text_field", SOURCE_FIELDS), ("label_field", TARGET_FIELDS)]:
-                given = getattr(flags, flag)
-                column = table.require(given, f"--{flag}") if given else table.find(*usual)
-                if column is None or column in columns:
-                    raise table.lacks(f"obvious {usual[0]}", f"--{flag}")
-                columns.append(column)
-            self.fields = self.fields or columns
-            say(f"{path}: {len(table.rows):,} rows, from {columns[0]!r} to {columns[1]!r}")
-            texts = enumerate(zip(*map(table.texts, columns), strict=True))
-            found = [
-                Row(source.strip(), target.strip(), table.where(i)) for i, (source, target) in texts
+    def _fill(self, train_files: list[Path], valid_files: Files, keep: Keep) -> dict[str, Any]:
+        unused: set[str] = set()
+        train = Spool(self._read(train_files, unused))
+        sets = {name: Spool(self._read(files, unused)) for name, files in valid_files.items()}
+        train, sets = with_validation(train, sets, lambda row: row.source.encode())
+        keep("train", self._examples(train, "training"))
+        count_leaks(self.counts, train, sets, lambda row: row.source)
+        for name, rows in sets.items():
+            keep(f"valid {name}", self._examples(rows, name))
+        listed = {name: list(rows) for name, rows in sets.items()}
+        return {"counts": self.counts, "fields": self.fields, "rows": listed}
+
+    def _columns(self, table: Table) -> list[str]:
+        """Those of the source, and then the target's."""
+        flags = self.flags
+        target, first, second = (
+            given and table.require(given, flag)
+            for given, flag in [
+                (flags.label_field, "--label_field"),
+                (flags.text_field, "--text_field"),
+                (flags.pair_field, "--pair_field"),
             ]
-            blank = [row.where for row in found if not (row.source and row.target)]
-            if len(blank) == len(found):
+        )
+
+        def free(names: Sequence[str]) -> str | None:
+            found = (table.find(name) for name in names)
+            return next((c for c in found if c and c not in (target, first, second)), None)
+
+        if not first and (first := free(PROMPT_FIELDS) if second or free(CONTEXT_FIELDS) else None):
+            second = second or free(CONTEXT_FIELDS)
+        if not (first := first or free(SOURCE_FIELDS)):
+            raise table.lacks("obvious source", "--text_field (and --label_field for the target)")
+        if not (target := target or free(TARGET_FIELDS)) or target == first:
+            raise table.lacks("obvious target", "--label_field")
+        return [first, second, target] if second else [first, target]
+
+    def _read(self, paths: Iterable[Path], unused: set[str]) -> Iterator[Row]:
+        for path in paths:
+            expected = [self.flags.label_field or "", *SOURCE_FIELDS, *TARGET_FIELDS]
+            table, blank = open_table(path, self.flags, expected), Spool[str]()
+            columns = self._columns(table)
+            self.fields, sources = self.fields or columns, " and ".join(map(repr, columns[:-1]))
+            say(f"{path}: {len(table.rows):,} rows, from {sources} to {columns[-1]!r}")
+            table.name_unused(columns, FIELD_FLAGS, unused)
+            for piece in table.pieces():
+                for i, texts in enumerate(zip(*map(piece.texts, columns), strict=True)):
+                    *parts, target = map(str.strip, texts)
+                    if any(parts) and target:
+                        yield Row(joined_source(parts), target, piece.where(i))
+                    else:
+                        blank.append(piece.where(i))
+            if len(blank) == len(table.rows):
                 raise InputError(
-                    f"{path} has no row with both a source and a target; check --label_field"
+                    f"{path} has no row with both a source and a target; check --text_field and "
+                    "--label_field"
                 )
             count(
                 self.counts, "unlabelled", blank, "row(s) with no source or no target are left out"
             )
-            rows += [row for row in found if row.source and row.target]
-        return rows
 
-    def _examples(self, rows: Sequence[Row], name: str) -> list[Example]:
-        """A target that is cut has no end token, so that the model learns no early stop."""
-        examples, cut = [], []
-        for row in rows:
-            source, was_cut = framed_source(row.source, self.control, self.head.max_length)
-            target = np.append(self.control.tokenizer.encode(row.target), self.control.end)
-            tokens = np.append(source, target[: self.head.max_answer_length])
-            examples.append(Example(tokens.astype(np.int32), place=len(source)))
-            cut += [row.where] if was_cut or len(target) > self.head.max_answer_length else []
-        count(
-            self.counts,
-            "truncated",
-            cut,
-            f"row(s) of {name} are cut to --max_length or --max_target_length",
-        )
-        return examples
+    def _example(self, row: Row) -> tuple[Example, bool]:
+        """With whether it was cut. A cut target has no end token, so as to teach no early stop."""
+        source, cut = framed_source(row.source, self.control, self.flags.max_length)
+        target = np.append(self.control.tokenizer.encode(row.target), self.control.end)
+        tokens = np.append(source, target[: self.flags.max_answer_length]).astype(np.int32)
+        return Example(tokens, place=len(source)), cut or len(target) > self.flags.max_answer_length
+
+    def _examples(self, rows: Sequence[Row], name: str) -> Iterator[Example]:
+        cut: Spool[str] = Spool()
+        for row, (example, was_cut) in zip(rows, on_all_cores(self._example, rows), strict=True):
+            yield example
+            if was_cut:
+                cut.append(row.where)
+        what = f"row(s) of {name} are cut to --max_length or --max_target_length"
+        count(self.counts, "truncated", cut, what)
 
     def reader(self, row_length: int, seed: int) -> ExampleReader:
-        return PairReader(self.train, row_length, seed, self.control.start)
+        return PairReader(self.train, row_length, seed, self.control.start, self._lengths())
 
     @torch.no_grad()
     def outputs(self, model: Transformer, examples: Sequence[Example]) -> Iterator[Any]:

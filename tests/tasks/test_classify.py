@@ -1,10 +1,17 @@
+import json
+import os
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tokenizers
 from helpers import reviews, write_tsv
 
 from lmsprint.errors import InputError
+from lmsprint.tasks import base, cores
+from lmsprint.tasks.cache import Stored
 from lmsprint.tasks.classify import Classify, class_weights, classification_metrics, framed
+from lmsprint.text import spool
 from lmsprint.text.labelled import TaskFlags
 
 
@@ -100,3 +107,42 @@ def test_held_out_rows_share_no_text_with_training(tmp_path, tokenizer):
 def test_labels_that_make_no_sense_are_refused(tmp_path, tokenizer, labels, flags, expected):
     with pytest.raises(InputError, match=expected):
         task(tmp_path, tokenizer, [(f"text {i}", label) for i, label in enumerate(labels)], **flags)
+
+
+def test_a_large_set_on_disk_and_on_all_cores_equals_a_small_one(tmp_path, tokenizer, monkeypatch):
+    flags = {"max_length": 12, "class_weights": ("balanced",)}
+    small = task(tmp_path, tokenizer, reviews(300), **flags)
+    for module, name in [(base, "MAX_LISTED"), (cores, "JOB"), (spool, "BLOCK")]:
+        monkeypatch.setattr(module, name, 7)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
+    large = task(tmp_path, tokenizer, reviews(300), **flags)
+    assert (type(small.train), type(large.train)) == (list, Stored)
+    assert large.counts == small.counts and small.counts["truncated"] > 7
+    assert base.digest(large.valid["held_out"]) == base.digest(small.valid["held_out"])
+    np.testing.assert_equal(*(made.reader(64, 0).read(range(90)) for made in (large, small)))
+
+
+def test_a_second_start_tokenizes_nothing_and_warns_alike(tmp_path, tokenizer, monkeypatch, capsys):
+    first = task(tmp_path, tokenizer, [*reviews(40), ("a", "")], max_length=12)
+    said = capsys.readouterr().err.splitlines()
+    with monkeypatch.context() as patch:
+        patch.setattr(tokenizer, "encode", None)
+        second = Classify(first.flags, tokenizer, None)
+    assert capsys.readouterr().err.splitlines()[:-1] == said[:-1] and "no label" in "".join(said)
+    assert (second.head, second.counts) == (first.head, first.counts)
+    assert base.digest(second.train) == base.digest(first.train)
+    other = Classify(first.flags, tokenizer, replace(first.head, labels=first.head.labels[::-1]))
+    assert [e.value for e in other.train] == [2 - e.value for e in first.train]
+    assert not Classify(replace(first.flags, max_length=99), tokenizer, None).counts["truncated"]
+
+
+def test_the_report_on_thousands_of_classes_is_small(tmp_path, tokenizer):
+    rows = [(f"{i}", f"c{i % 1500:04}") for i in range(3000)]
+    made = task(tmp_path, tokenizer, rows, rows[:4] + rows[3:4])
+    scores = made.score({"dev": list(np.eye(1500)[[0, 1, 0, 9, 9]])})["dev"]
+    assert scores["mistakes"] == [
+        {"true": "c0003", "said": "c0009", "count": 2},
+        {"true": "c0002", "said": "c0000", "count": 1},
+    ]
+    assert (scores["accuracy"], scores["f1"]) == pytest.approx((2 / 5, (2 / 3 + 1) / 5))
+    assert len(json.dumps(scores)) < 500 and "mistakes" in made.describe(scores)

@@ -185,3 +185,12 @@ def test_paragraphs_without_articles_are_read(tmp_path, layout, capsys):
     found, expected = ([q[:4] for q in read_questions(p, TableFlags())] for p in (path, whole))
     assert found == expected and capsys.readouterr().err.count("not using 'title';") == 1
     assert read_questions(whole, TableFlags(text_field="title"))[0].text == "t"
+
+
+def test_answers_that_are_too_long_to_give_are_counted(tmp_path, tokenizer, capsys):
+    rows = [("Who?", "The" + " fox" * 9, " ".join(["fox"] * size)) for size in (3, 4, 5, 9)]
+    path = str(write_tsv(tmp_path / "t.tsv", rows, ("question", "context", "answer")))
+    flags = TaskFlags(valid_data=(path,), max_answer_length=4)
+    assert QuestionAnswering(flags, tokenizer, None).counts["long_answers"] == 2
+    (warning,) = [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
+    assert "--max_answer_length" in warning and "line 4" in warning
