@@ -165,7 +165,7 @@ def text_columns(table: Table, flags: TableFlags, earlier: Sequence[str] = ()) -
     return []
 
 
-def _guess_by_content(
+def guess_by_content(
     table: Table, texts: list[str], label: str | None, but: str | None
 ) -> tuple[list[str], str | None]:
     """Obvious only if one column alone has a few values that repeat, and one alone is prose."""
@@ -307,7 +307,7 @@ class LabelledReader:
             label = table.find(*filter(None, [self.label_field]), *LABEL_FIELDS)
         if not (texts and label):
             second = table.find(flags.pair_field) if flags.pair_field else None
-            texts, label = _guess_by_content(table, texts, label, second)
+            texts, label = guess_by_content(table, texts, label, second)
             texts += [second] if second and len(texts) == 1 else []
         if not texts:
             raise table.lacks("obvious column of text", "--text_field (and --pair_field)")

@@ -1,0 +1,85 @@
+"""The texts of a file to predict on, read as the model's training file was."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from lmsprint.errors import InputError, say
+from lmsprint.text.labelled import KNOWN_FIELDS, guess_by_content, label_key, text_columns
+from lmsprint.text.paths import TEXT_SUFFIXES, suffix
+from lmsprint.text.readers import ReadFlags, read_documents
+from lmsprint.text.tables import (
+    FASTTEXT_LABEL,
+    HEAD_ROWS,
+    MAX_TITLE_ROWS,
+    Faults,
+    TableFlags,
+    note_fault,
+    open_table,
+    plain_name,
+)
+from model import TaskHead
+
+
+def _lines(path: Path, flags: TableFlags) -> Iterator[str]:
+    return map("".join, read_documents(path, ReadFlags(None, "line", flags.encoding)))
+
+
+def _is_table(path: Path, flags: TableFlags, task: TaskHead) -> bool:
+    """Prose has commas too, so a .txt file needs a sign of the training file: its header, its
+    labels, or the tabs of a file with no header."""
+    head = list(itertools.islice(filter(str.strip, _lines(path, flags)), HEAD_ROWS))
+    rows = [[cell.strip('" ') for cell in re.split(r"[\t,;|]", line)] for line in head]
+    first = plain_name(task.fields[0] if task.fields else "text")
+    if not first.isdigit() and any(
+        row[1:] and first in map(plain_name, row) for row in rows[:MAX_TITLE_ROWS]
+    ):
+        return True
+    labels = {*map(label_key, task.labels), *map(str, range(len(task.labels) + 1))}
+    signs = [
+        bool(FASTTEXT_LABEL.search(line))
+        or ("\t" in line and first.isdigit())
+        or (len(row) > 1 and not labels.isdisjoint(map(label_key, row)))
+        for line, row in zip(head, rows, strict=True)
+    ]
+    return sum(signs) > len(signs) / 2
+
+
+def input_texts(
+    path: Path,
+    flags: TableFlags,
+    fields: Sequence[str],
+    task: TaskHead | None,
+    faults: Faults | None,
+) -> Iterator[tuple[int, Sequence[str]]]:
+    """Each row's line or number, and its text or pair. The model was trained on `fields`."""
+    optional = task is not None and task.kind == "seq2seq"  # an instruction may have no input
+    is_text = suffix(path) in TEXT_SUFFIXES and not (flags.text_field or flags.separator)
+    if is_text and (len(fields) < 2 or optional) and not (task and _is_table(path, flags, task)):
+        if task:
+            say(f"{path}: reading one text a line; with --text_field it is read as a table")
+        yield from enumerate(([line] for line in _lines(path, flags)), 1)
+        return
+    # A column's number says that there is no header, unless known names show one.
+    headless = not flags.text_field and (is_text or any(map(str.isdigit, fields)))
+    reading = replace(flags, text_field="1") if headless else flags
+    table = open_table(path, reading, [*fields, *KNOWN_FIELDS], faults)
+    if optional and len(fields) > 1 and not table.find(fields[1]):
+        fields = fields[:1]
+    columns = text_columns(table, flags, fields)
+    if not columns and task and len(fields) < 2 and not flags.pair_field:
+        columns = guess_by_content(table, [], None, None)[0]
+    if not columns:
+        raise table.lacks("obvious column of text", "--text_field (and --pair_field)")
+    say(f"{path}: {len(table.rows):,} rows, with text in {' and '.join(map(repr, columns))}")
+    for piece in table.pieces():
+        for row, cells in enumerate(zip(*map(piece.cells, columns), strict=True)):
+            line = piece.rows[row][0]
+            try:
+                texts = [piece.text(row, *named) for named in zip(columns, cells, strict=True)]
+            except InputError as error:
+                note_fault(faults, line, str(error))
+            else:
+                yield line, texts
