@@ -1,7 +1,9 @@
 """The parts of `bench.py speed` that measure the way from files to batches."""
 
+import csv
 import itertools
 import multiprocessing
+import random
 import resource
 import tempfile
 import time
@@ -14,14 +16,18 @@ from typing import Any
 import train_mlm
 from data import SHARD_PATTERN, RowReader, TokenStream, open_shard
 from lmsprint.bench.contestants import interleaved, median_and_range, seconds
-from lmsprint.devices import World
+from lmsprint.devices import World, tune_cpu
 from lmsprint.errors import InputError
+from lmsprint.tasks.base import digest
+from lmsprint.tasks.classify import Classify
 from lmsprint.text.corpus import Corpus, DataFlags
+from lmsprint.text.labelled import TaskFlags
 from lmsprint.text.readers import ReadFlags, find_files, read_documents, suffix
 from lmsprint.text.to_shards import write_shards
 from lmsprint.tokenizer import load_tokenizer
 
 PREPARE_BYTES = 2**25  # of input files, as they lie on disk
+LABELLED_ROWS = 100_000, 1_000_000
 
 
 def raw_files(flags: DataFlags) -> list[Path]:
@@ -125,3 +131,34 @@ def tenfold_corpus(flags: DataFlags, corpus: Corpus, world: World) -> Iterator[d
                 "MiB added": tenfold,
                 "MiB added at one": once,
             }
+
+
+def _start_classifying(folder: Path, table: Path) -> None:
+    """All that finetune.py does with its data before the first step, and a few steps' reading."""
+    tune_cpu()  # which changes how memory is freed
+    flags = TaskFlags(train_data=(str(table),), cache_dir=str(folder))
+    task = Classify(flags, load_tokenizer(str(folder)), None)
+    digest(task.train)
+    task.reader(512, seed=0).read(range(256))
+
+
+def labelled_rows(flags: DataFlags, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
+    """A rank's start-up on a CSV file of 30 tokens a row from the corpus: when it fills the cache,
+    and when it finds it filled, as other ranks and a resume do."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    tokenizer, rng = corpus.tokenizer, random.Random(0)
+    tokens = corpus.train.read(0, 2**17)
+    tokens = tokens[tokenizer.is_ordinary[tokens]]
+    halves = [tokenizer.decode(tokens[at : at + 15]) for at in range(0, len(tokens), 15)]
+    for rows in LABELLED_ROWS:
+        with tempfile.TemporaryDirectory() as name:
+            tokenizer.save(folder := Path(name))
+            with (table := folder / "rows.csv").open("w", newline="", encoding="utf-8") as file:
+                made = (["".join(rng.choices(halves, k=2)), i % 10] for i in range(rows))
+                csv.writer(file).writerows(itertools.chain([["text", "label"]], made))
+            action = partial(_start_classifying, folder, table)
+            for start in ("first", "from the cache"):
+                with ProcessPoolExecutor(1, context) as process:
+                    took, added = process.submit(_cost, action).result()
+                yield {"labelled rows": rows, "start": start, "seconds": took, "MiB added": added}
