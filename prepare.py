@@ -20,10 +20,12 @@ from lmsprint.errors import InputError, clean_exit
 from lmsprint.files import locked
 from lmsprint.flags import Command, build, refuse_together, require_positive
 from lmsprint.tasks.classify import choose_labels
+from lmsprint.text.corpus import DataFlags
 from lmsprint.text.labelled import LABELS_FILE, LabelledReader, TaskFlags, write_labelled_shards
-from lmsprint.text.readers import ReadFlags, find_files
-from lmsprint.text.tables import TableFlags, find_tables
-from lmsprint.text.to_shards import sample_texts, write_shards
+from lmsprint.text.paths import RAW_SUFFIXES, each_file_once, find_split, suffix
+from lmsprint.text.readers import ReadFlags
+from lmsprint.text.tables import TABLE_SUFFIXES, TableFlags
+from lmsprint.text.to_shards import report_short_vocabulary, sample_texts, write_shards
 from lmsprint.tokenizer import Tokenizer, load_tokenizer, train_bpe
 
 
@@ -42,13 +44,26 @@ class Prepare(ReadFlags, TableFlags):
     workers: int | None = None  # threads; by default one a core
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        ReadFlags.__post_init__(self)
+        TableFlags.__post_init__(self)
         require_positive(self, "shard_tokens", "workers")
         if self.shard_tokens >= 2**31:
             raise InputError("--shard_tokens must be less than 2^31, for the header to hold it")
 
 
 COMMAND = Command(__doc__, {"prepare": Prepare}, {"train_data": "files"}, positional="files")
+
+
+def find_input(flags: Prepare, output: Path) -> list[Path]:
+    """The training split. Shards are input only as labelled rows, from another folder."""
+    labelled = flags.task == "classify"
+
+    def is_output(path: Path) -> bool:
+        return suffix(path) == ".bin" and (not labelled or path.parent.resolve() == output)
+
+    kinds = TABLE_SUFFIXES if labelled else RAW_SUFFIXES
+    files = [path for name in flags.files for path in find_split(name, kinds, "train", is_output)]
+    return files if labelled else each_file_once(files)
 
 
 def write_labelled(
@@ -93,14 +108,11 @@ def main(words: Sequence[str]) -> None:
     if not flags.files or not flags.output_dir:
         raise InputError("usage: python prepare.py FILE... --output_dir DIR; see --help")
     folder = Path(flags.output_dir).expanduser()
-    if flags.task == "classify":
-        if "tokenizer" not in given:
-            raise InputError("--task classify needs the base model as --tokenizer")
-        files = [path for pattern in flags.files for path in find_tables(pattern)]
-    elif stray := set(given) & (set(vars(TaskFlags())) - set(vars(ReadFlags()))):
+    labelled = flags.task == "classify"
+    if labelled and "tokenizer" not in given:
+        raise InputError("--task classify needs the base model as --tokenizer")
+    if not labelled and (stray := set(given) & (set(vars(TaskFlags())) - set(vars(DataFlags())))):
         raise InputError(f"--{min(stray)} is for --task classify")
-    else:
-        files = find_files(flags.files)
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--output_dir {folder} is a file; name a folder")
     own = SHARD_PATTERN, "tokenizer.json", LABELS_FILE
@@ -109,13 +121,15 @@ def main(words: Sequence[str]) -> None:
         raise InputError(
             f"{folder} already holds {old[0].name}; add --overwrite_output_dir to replace it"
         )
+    files = find_input(flags, folder.resolve())
     if flags.train_bpe is None:
         tokenizer = load_tokenizer(flags.tokenizer)
     else:
         tokenizer = train_bpe(sample_texts(files, flags), flags.train_bpe)
+        report_short_vocabulary(tokenizer, flags.train_bpe)
 
     with replacing(folder, own) as partial:
-        if flags.task == "classify":
+        if labelled:
             counts = write_labelled(files, partial, tokenizer, flags)
         else:
             counts = write_shards(

@@ -1,10 +1,13 @@
 import hashlib
 import json
+import random
+import re
+import shlex
 
 import numpy as np
 import pytest
 import tokenizers
-from helpers import documents, refusal, reviews, run_main, write_jsonl
+from helpers import documents, refusal, reviews, run_main, write_jsonl, write_records, write_tsv
 
 import prepare
 from lmsprint.text import to_shards
@@ -110,3 +113,53 @@ def test_a_spreadsheets_texts_give_the_tokens_of_the_same_json(tmp_path, shard_f
         run_main(prepare, path, "--tokenizer", shard_folder, "--output_dir", f"{path}.shards")
     table, records = capsys.readouterr().out.splitlines()
     assert table == records and json.loads(table)["documents"] == 30
+
+
+def test_the_sample_follows_the_bytes_of_many_files_and_reaches_their_ends(tmp_path, monkeypatch):
+    monkeypatch.setattr(to_shards, "BPE_SAMPLE_CHARACTERS", 50_000)
+    files = [tmp_path / f"{i}.txt" for i in range(1000)]
+    for path in files:
+        path.write_text("s" * 100)
+    assert "".join(to_shards.sample_texts(files[:500], ReadFlags())) == "s" * 50_000
+    files.append(write_jsonl(tmp_path / "large.jsonl", ["a" * 500] * 300 + ["z" * 500] * 500))
+    sample = "".join(to_shards.sample_texts(files, ReadFlags()))
+    assert [sample.count(letter) for letter in "saz"] == pytest.approx([1e4, 15e3, 25e3], abs=500)
+
+
+def test_a_short_vocabulary_is_reported(tmp_path, capsys):
+    rng = random.Random(0)
+    for i in range(1000):
+        (tmp_path / f"{i}.txt").write_text("".join(rng.choices("abcdefgh", k=6)))
+    flags = tmp_path, "--output_dir", tmp_path / "out", "--overwrite_output_dir", "--train_bpe"
+    run_main(prepare, *flags, 16384)
+    reached = int(re.search(r"give --train_bpe (\d+)", capsys.readouterr().err)[1])
+    assert reached == load_tokenizer(str(tmp_path / "out")).size > 1500
+    run_main(prepare, *flags, reached)  # beside the shards of the first
+    out, err = capsys.readouterr()
+    assert json.loads(out)["documents"] == 1000 and "yields only" not in err
+
+
+def test_spelled_marks_and_unused_fields_are_named_once_with_advice_that_works(
+    tmp_path, shard_folder, tokenizer, capsys
+):
+    def prepared(*words):
+        out = tmp_path / "out"
+        flags = "--tokenizer", shard_folder, "--output_dir", out, "--overwrite_output_dir"
+        run_main(prepare, *flags, "--files", *words)
+        return tokenizer.decode(stored_tokens(out)), capsys.readouterr().err
+
+    for i in range(2):
+        (tmp_path / f"{i}.txt").write_text("One fox.\n<|endoftext|>\nTwo.\n<|endoftext|>\n")
+        write_records(tmp_path / f"{i}.jsonl", [{"text": "One fox.", "more": "An owl."}] * 2)
+        write_tsv(tmp_path / f"{i}.tsv", [("One fox.", "An owl.")] * 2, ("text", "more"))
+    for kind, expected in [
+        ("txt", "[CLS]One fox.[SEP][CLS]Two.[SEP]" * 2),
+        *((kind, "[CLS]One fox.\nAn owl.[SEP]" * 4) for kind in ("jsonl", "tsv")),
+    ]:
+        (advice,) = re.findall(
+            r"--(?:split_on|text_field) \S+", prepared(tmp_path / f"*.{kind}")[1]
+        )
+        text, said = prepared(tmp_path / f"*.{kind}", *shlex.split(advice))
+        assert text == expected and advice.split()[0] not in said
+    (tmp_path / "a.csv").write_text("text~n\nOne, fox~1\nTwo~2\n")
+    assert prepared(tmp_path / "a.csv", "--separator", "~")[0] == "[CLS]One, fox[SEP][CLS]Two[SEP]"

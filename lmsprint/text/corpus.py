@@ -20,18 +20,30 @@ from filelock import FileLock
 from data import SHARD_PATTERN, Shard, TokenStream, open_shard
 from lmsprint import hub
 from lmsprint.errors import InputError, say
+from lmsprint.files import read_json, write_json
 from lmsprint.text.offline_prose import write_docstrings
-from lmsprint.text.readers import ReadFlags, find_files, suffix, without_validation
-from lmsprint.text.saved_datasets import (
-    arrow_files,
-    is_saved_split,
-    saved_splits,
-    write_dataset_shards,
+from lmsprint.text.paths import (
+    RAW_SUFFIXES,
+    Split,
+    each_file_once,
+    find_files,
+    find_split,
+    suffix,
+    validation_beside,
+    without_validation,
 )
-from lmsprint.text.to_shards import sample_texts, write_shards
+from lmsprint.text.readers import ReadFlags
+from lmsprint.text.saved_datasets import holds_ids, write_dataset_shards
+from lmsprint.text.to_shards import (
+    documents_in,
+    report_short_vocabulary,
+    sample_texts,
+    write_shards,
+)
 from lmsprint.tokenizer import Tokenizer, load_tokenizer, train_bpe
 
 CACHE_VERSION = 1  # raise it when the same files would give other tokens
+NOTES = "notes.json"
 HELD_OUT_SHARE = 0.02
 DEFAULT_BPE_SIZE = 8192
 
@@ -75,11 +87,23 @@ class DataFlags(ReadFlags):
     token_dtype: Literal["uint16", "uint32"] | None = None  # of .bin files that have no header
     valid_tokens: int = 10_485_760  # validate on at most the first this many tokens
     cache_dir: str | None = None  # of tokenized files; else $LMSPRINT_CACHE or ~/.cache/lmsprint
+    separator: str | None = None  # between cells: one character, or `tab`; by default recognised
+    quoted: bool | None = None  # a TSV has CSV's quotes, as GLUE's do not; by default recognised
 
     @property
     def cache(self) -> Path:
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lmsprint")
         return Path(self.cache_dir or os.environ.get("LMSPRINT_CACHE") or home).expanduser()
+
+    @property
+    def resumes_0_1(self) -> bool:
+        """A recipe's flags are these and a run's, so they name its folder."""
+        if not (name := getattr(self, "output_dir", None)) or not Path(name).expanduser().is_dir():
+            return False
+        from lmsprint.text import release_0_1
+
+        overwrite = getattr(self, "overwrite_output_dir", False)
+        return release_0_1.goes_on_in(Path(name).expanduser(), overwrite)
 
 
 @dataclass(frozen=True)
@@ -99,9 +123,11 @@ def load_corpus(
         chosen = load_tokenizer(flags.tokenizer)
         tokenizer = tokenizer or chosen
         tokenizer.require_same(chosen)
-    valid_files = find_corpus_files(flags.valid_data)
+    valid_files = find_corpus_files(flags.valid_data, "valid", flags)
     if flags.train_data:
-        train_files = without_validation(find_corpus_files(flags.train_data), valid_files)
+        valid_files = valid_files or find_validation(flags.train_data, flags)
+        train_files = find_corpus_files(flags.train_data, "train", flags)
+        train_files = without_validation(train_files, valid_files)
         origin = " ".join(flags.train_data)
     elif flags.default_data == "docstrings":
         key = f"{sys.version} {version('torch')}"
@@ -128,7 +154,7 @@ def load_corpus(
     train = token_stream(train_files, tokenizer, flags)
     if valid_files:
         valid = token_stream(valid_files, tokenizer, flags)
-        held_out = " ".join(flags.valid_data) or valid_files[0].name
+        held_out = " ".join(flags.valid_data) or ", ".join(p.name for p in valid_files[:3])
     else:
         train, valid, held_out = hold_out_documents(train, tokenizer.opener, flags.valid_tokens)
     digests = {
@@ -145,17 +171,26 @@ def load_corpus(
     return Corpus(tokenizer, train, valid, description, digests)
 
 
-def find_corpus_files(patterns: Sequence[str]) -> list[Path]:
-    """Files; of a `save_to_disk` folder, those that its index lists."""
-    files: list[Path] = []
-    for pattern in patterns:
-        path = Path(pattern).expanduser()
-        if splits := saved_splits(path):
-            raise InputError(
-                f"{path} holds several splits; name the folder of one, such as {splits[0]}"
-            )
-        files += arrow_files(path) if is_saved_split(path) else find_files([pattern])
-    return list({file.resolve(): file for file in files}.values())
+def find_corpus_files(
+    patterns: Sequence[str], wanted: Split | None = None, flags: DataFlags | None = None
+) -> list[Path]:
+    """Of one split where a path has several, or else of all. `flags` are the run's."""
+    if wanted is None:
+        return find_files(patterns)
+    if not (patterns and flags and flags.resumes_0_1):
+        found = [find_split(pattern, RAW_SUFFIXES, wanted) for pattern in patterns]
+    else:
+        from lmsprint.text import release_0_1
+
+        say(f"release 0.1 began this run, so {' '.join(patterns)} is read as then, with no splits")
+        found = [release_0_1.find_files(pattern) for pattern in patterns]
+    return each_file_once([path for paths in found for path in paths])
+
+
+def find_validation(patterns: Sequence[str], flags: DataFlags) -> list[Path]:
+    """The validation splits that lie beside training data."""
+    found = [] if flags.resumes_0_1 else [validation_beside(p, RAW_SUFFIXES) for p in patterns]
+    return each_file_once([path for paths in found for path in paths])
 
 
 def _download(
@@ -175,11 +210,14 @@ def _download(
 
 def default_tokenizer(files: list[Path], flags: DataFlags) -> Tokenizer:
     """For shards, the one saved beside them. Small presets train a BPE on raw text."""
-    if arrows := [path for path in files if suffix(path) == ".arrow"]:
+    if arrows := [path for path in files if holds_ids(path)]:
         raise InputError(f"{arrows[0].parent} holds ids; name the --tokenizer that made them")
     shards = [path for path in files if suffix(path) == ".bin"]
     if shards and flags.train_bpe is not None:
-        raise InputError(f"--train_bpe needs raw text, but {shards[0]} is already tokenized")
+        raise InputError(
+            f"--train_bpe needs raw text, but {shards[0]} is already tokenized; drop the flag, or "
+            "name the raw files"
+        )
     if shards and (beside := shards[0].with_name("tokenizer.json")).exists():
         return load_tokenizer(str(beside))
     if flags.train_bpe is None and (shards or flags.default_data != "docstrings"):
@@ -189,27 +227,38 @@ def default_tokenizer(files: list[Path], flags: DataFlags) -> Tokenizer:
             HUB_CORPORA["kbert"].tokenizer if flags.default_data == "kbert" else "gpt2"
         )
     size = DEFAULT_BPE_SIZE if flags.train_bpe is None else flags.train_bpe
-    key = f"{size} {_files_key(files, flags)}"
-    folder = _cached(
-        flags.cache, "bpe", key, lambda to: train_bpe(sample_texts(files, flags), size).save(to)
-    )
+    key, texts = f"{size} {_files_key(files, flags)} by size", sample_texts(files, flags)
+    if flags.resumes_0_1:
+        from lmsprint.text import release_0_1
+
+        key = key.removesuffix(" by size")
+        texts = release_0_1.sample_texts(files, lambda path: documents_in(path, flags))
+    folder = _cached(flags.cache, "bpe", key, lambda to: train_bpe(texts, size).save(to))
     tokenizer = load_tokenizer(str(folder))
+    report_short_vocabulary(tokenizer, size)
     tokenizer.name = f"a BPE of {tokenizer.size:,} entries, trained on this text"
     return tokenizer
 
 
 def token_stream(files: list[Path], tokenizer: Tokenizer, flags: DataFlags) -> TokenStream:
     paths = [path for path in files if suffix(path) == ".bin"]
-    arrows = [path for path in files if suffix(path) == ".arrow"]
-    raw = [path for path in files if suffix(path) not in (".bin", ".arrow")]
-    writers = [
-        (raw, lambda to: write_shards(raw, to, tokenizer, flags)),
-        (arrows, lambda to: write_dataset_shards(arrows, to, tokenizer)),
-    ]
+    arrows = [path for path in files if holds_ids(path)]
+    raw = [path for path in files if suffix(path) != ".bin" and path not in arrows]
+    notes: dict[str, str] = {}
+
+    def write_raw(folder: Path) -> None:
+        write_shards(raw, folder, tokenizer, flags, notes=notes)
+        write_json(folder / NOTES, notes)
+
+    writers = [(raw, write_raw), (arrows, lambda to: write_dataset_shards(arrows, to, tokenizer))]
     for sources, write in writers:
         if sources:
             key = f"{_files_key(sources, flags)} {tokenizer.inner.to_str()}"
-            paths += sorted(_cached(flags.cache, "shards", key, write).glob(SHARD_PATTERN))
+            folder = _cached(flags.cache, "shards", key, write)
+            paths += sorted(folder.glob(SHARD_PATTERN))
+            if not notes and (folder / NOTES).exists():  # an earlier run or another rank read them
+                for message in read_json(folder / NOTES).values():
+                    say(message)
     shards = [open_shard(path, flags.token_dtype) for path in paths]
     for shard in shards:
         _check_tokenizer(shard, tokenizer)
@@ -230,11 +279,12 @@ def _check_tokenizer(shard: Shard, tokenizer: Tokenizer) -> None:
         )
 
 
-def _files_key(files: Sequence[Path], flags: ReadFlags) -> str:
+def _files_key(files: Sequence[Path], flags: DataFlags) -> str:
     """Any write moves a file's change time, even one that restores its modification time."""
     stats = [(str(path.resolve()), path.stat()) for path in files]
     versions = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
-    return repr([versions, flags.text_field, flags.split_on, flags.encoding])
+    of_tables = [value for value in (flags.separator, flags.quoted) if value is not None]
+    return repr([versions, flags.text_field, flags.split_on, flags.encoding, *of_tables])
 
 
 def _cached(cache: Path, kind: str, key: str, fill: Callable[[Path], object]) -> Path:

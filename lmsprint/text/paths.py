@@ -50,6 +50,7 @@ class Entry(NamedTuple):
 
 
 Splits = dict[Split | None, list[Entry]]
+Skipped = Callable[[Path], bool] | None
 
 
 def unpacked_name(path: str | Path) -> str:
@@ -62,10 +63,10 @@ def suffix(path: str | Path) -> str:
 
 
 def find_split(
-    pattern: str, kinds: Sequence[str], wanted: Split = "train", skipped: Collection[Path] = ()
+    pattern: str, kinds: Sequence[str], wanted: Split = "train", skipped: Skipped = None
 ) -> list[Path]:
     """The files of one split, or all of them where there are no splits. Says what it leaves.
-    `kinds` are the suffixes that the caller reads, and `skipped` files are its own output."""
+    `kinds` are the suffixes that the caller reads, and `skipped` tells its own output."""
     splits = _splits(pattern, kinds, say, skipped)
     if "train" not in splits:
         return _fetched(pattern, splits[None])
@@ -125,12 +126,10 @@ def _splits(
     pattern: str,
     kinds: Sequence[str],
     tell: Callable[[str], None] = lambda _: None,
-    skipped: Collection[Path] = (),
+    skipped: Skipped = None,
 ) -> Splits:
     """Names count as splits only where training data lies beside other splits."""
-    folder = Path(pattern).expanduser()
-    saved = [folder] if is_saved_split(folder) else saved_splits(folder)
-    data = [Entry(path, 0, path) for path in saved] or _data(pattern, kinds, tell, skipped)
+    data = _data(pattern, kinds, tell, skipped)
     # Folders decide first, so that train/test-drive.txt is training data.
     top = len(Path(os.path.commonpath([entry.path.parent for entry in data])).parts)
     names = [_split_among(entry.path.parent.parts[top:]) for entry in data]
@@ -163,7 +162,7 @@ def _splits(
 
 
 def _data(
-    pattern: str, kinds: Sequence[str], tell: Callable[[str], None], skipped: Collection[Path] = ()
+    pattern: str, kinds: Sequence[str], tell: Callable[[str], None], skipped: Skipped = None
 ) -> list[Entry]:
     """The data among all that a pattern leads to. A file that is named outright always is."""
     root = Path(pattern).expanduser()
@@ -174,6 +173,8 @@ def _data(
             return entries
     elif os.path.exists(root) and not root.is_dir():
         return [Entry(root, 0, root)]
+    elif saved := [root] if is_saved_split(root) else saved_splits(root):
+        return [Entry(folder, 0, folder) for folder in saved]
     else:
         entries = _without_output(pattern, tell, skipped)
 
@@ -232,9 +233,7 @@ def _mostly_passed_over(
     )
 
 
-def _without_output(
-    pattern: str, tell: Callable[[str], None], skipped: Collection[Path]
-) -> list[Entry]:
+def _without_output(pattern: str, tell: Callable[[str], None], skipped: Skipped) -> list[Entry]:
     """The local files, less those that runs, exports and the cache have left among them.
     Whatever part of the path exists is taken as it is spelled, brackets and all."""
     path = Path(pattern).expanduser()
@@ -245,11 +244,11 @@ def _without_output(
     def is_output(path: Path) -> bool:
         return path != root and (is_output(path.parent) or _is_output(path))
 
-    entries, output, ours = [], [], {file.resolve() for file in skipped}
+    entries, output = list[Entry](), list[Entry]()
     for match in (root / name for name in sorted(names)):
         for file in sorted(_files_under(match, tell)):
             entry = Entry(file, file.stat().st_size, match)
-            is_ours = is_output(file) or (ours and file.resolve() in ours)
+            is_ours = is_output(file) or (skipped and skipped(file))
             (output if is_ours else entries).append(entry)
     if output:
         tell(f"{pattern}: passing over lmsprint's own output: {_some(output)}")

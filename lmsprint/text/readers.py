@@ -6,22 +6,26 @@ import itertools
 import json
 import re
 import zlib
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
+from operator import itemgetter
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from lmsprint.errors import InputError, say
 from lmsprint.text.arrow import import_pyarrow as import_pyarrow
 from lmsprint.text.arrow import open_arrow
-from lmsprint.text.paths import COMPRESSIONS, JSON_SUFFIXES, RAW_SUFFIXES, suffix
-from lmsprint.text.paths import TEXT_SUFFIXES as TEXT_SUFFIXES
+from lmsprint.text.fields import INSPECTED_RECORDS, TEXT_FIELDS, Note, texts_of
+from lmsprint.text.fields import without_surrogates as without_surrogates
+from lmsprint.text.paths import COMPRESSIONS, DATA_SUFFIXES, JSON_SUFFIXES, TEXT_SUFFIXES, suffix
+from lmsprint.text.paths import RAW_SUFFIXES as RAW_SUFFIXES
 from lmsprint.text.paths import find_files as find_files
 from lmsprint.text.paths import without_validation as without_validation
 
-TEXT_FIELDS = ("text", "content", "body", "document")
+SPLIT_CHOICES = "file", "blank", "line"
 BLOCK = 2**20
 MAX_RECORD = 2**27  # characters in one line or JSON record
 
@@ -30,11 +34,18 @@ Document = Iterable[str]  # its text, in one block or several
 
 @dataclass(frozen=True)
 class ReadFlags:
-    text_field: str | None = None  # the field or column of the text; by default `text` or the like
-    split_on: Literal["file", "blank", "line"] = "file"  # what ends a document in a .txt file
+    text_field: str | None = None  # of the text, as `text`, `meta.text` or `title,text`; or a guess
+    split_on: str = "file"  # what ends a document: file, blank, line, or a mark like <|endoftext|>
     encoding: str | None = None  # of text and JSON files; by default it is recognised
 
     def __post_init__(self) -> None:
+        if self.split_on.lower() in SPLIT_CHOICES:
+            object.__setattr__(self, "split_on", self.split_on.lower())
+        elif re.fullmatch(r"[A-Z]?[a-z]*|.*\\n.*", self.split_on):
+            raise InputError(
+                f"--split_on takes one of {', '.join(SPLIT_CHOICES)}, or a mark such as "
+                f"'<|endoftext|>'; not {self.split_on!r}"
+            )
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except LookupError:
@@ -42,28 +53,65 @@ class ReadFlags:
                 f"--encoding {self.encoding} is unknown; try utf-8 or cp1252"
             ) from None
 
+    @property
+    def outer_fields(self) -> list[str]:
+        """A record's own fields that may lead to its text, in lower case."""
+        given = (self.text_field or ",".join(TEXT_FIELDS)).lower()
+        names = [name.strip().split(".") for name in (given, *given.split(","))]
+        return [".".join(parts[: i + 1]) for parts in names for i in range(len(parts))]
 
-def read_documents(path: Path, flags: ReadFlags) -> Iterator[Document]:
+
+def read_documents(
+    path: Path, flags: ReadFlags, note: Note = lambda topic, message: None
+) -> Iterator[Document]:
     """A record with no text gives a blank document, for the caller to count as skipped."""
     kind = suffix(path)
-    if kind not in RAW_SUFFIXES:
+    if kind in TEXT_SUFFIXES:
+        return split_at_marks(_text_documents(path, flags), flags)
+    if kind not in (*JSON_SUFFIXES, ".parquet", ".arrow"):
         raise InputError(
-            f"{path}: cannot read this kind of file; use {', '.join(RAW_SUFFIXES)}, .csv or .tsv"
+            f"{path}: cannot read this kind of file; use {', '.join(DATA_SUFFIXES)}. If it is "
+            "plain text, end its name in .txt"
         )
-    if kind == ".parquet":
-        yield from _parquet_documents(path, flags)
-    elif kind in JSON_SUFFIXES:
-        with open_text(path, flags) as stream:
-            yield from _json_documents(stream, path, flags)
-    elif flags.split_on == "file":
+    texts = (_json_texts if kind in JSON_SUFFIXES else _arrow_texts)(path, flags, note)
+    return split_at_marks(([text] for text in texts), flags)
+
+
+def _text_documents(path: Path, flags: ReadFlags) -> Iterator[Document]:
+    if flags.split_on not in ("line", "blank"):
         yield _text_blocks(path, flags)
-    else:
-        with open_text(path, flags) as stream:
-            if flags.split_on == "line":
-                yield from ([line.removesuffix("\n")] for line in lines(stream, path))
-            else:
-                runs = itertools.groupby(lines(stream, path), str.isspace)
-                yield from (_paragraph(run) for blank, run in runs if not blank)
+        return
+    with open_text(path, flags) as stream:
+        if flags.split_on == "line":
+            yield from ([line.removesuffix("\n")] for line in lines(stream, path))
+        else:
+            runs = itertools.groupby(lines(stream, path), str.isspace)
+            yield from (_paragraph(run) for blank, run in runs if not blank)
+
+
+def split_at_marks(documents: Iterator[Document], flags: ReadFlags) -> Iterator[Document]:
+    """Where --split_on is a mark. It is dropped, with the white space around it."""
+    if flags.split_on in SPLIT_CHOICES:
+        yield from documents
+        return
+    for document in documents:
+        for _, run in itertools.groupby(_numbered(document, flags.split_on), itemgetter(0)):
+            blocks = map(itemgetter(1), run)
+            yield itertools.chain([next(blocks).lstrip()], blocks)
+
+
+def _numbered(document: Document, mark: str) -> Iterator[tuple[int, str]]:
+    """Its text in blocks, each with the count of the marks before it."""
+    marks, held, tail = 0, "", BLOCK + len(mark)
+    for block in document:
+        *ended, held = (held + block).split(mark)
+        yield from enumerate(map(str.rstrip, ended), marks)
+        marks += len(ended)
+        if len(held) > 2 * tail:  # its end may be the start of a mark
+            yield marks, held[:-tail]
+            held = held[-tail:]
+    if held.strip() or not marks:
+        yield marks, held.rstrip()
 
 
 def _too_long(path: Path, line: int) -> InputError:
@@ -198,24 +246,16 @@ def json_values(stream: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
             at = end
 
 
-def _json_documents(stream: TextIO, path: Path, flags: ReadFlags) -> Iterator[Document]:
-    field: str | None = None
-    values = json_values(stream, path)
-    head = list(itertools.islice(values, 2))
-    wanted = [flags.text_field.lower()] if flags.text_field else TEXT_FIELDS
-    for line, value in itertools.chain(head, values):
-        where = f"{path}, line {line}"
-        for record in records_of(value, wanted) if len(head) == 1 else [value]:
-            if isinstance(record, dict) and record:
-                if field not in record:
-                    field = _choose_field(list(record), field or flags.text_field, where)
-                record = record[field]
-            if record not in (None, {}) and not isinstance(record, str):
-                raise InputError(
-                    f"{where}: expected text, not {json.dumps(record)[:40]}; name the field that "
-                    "holds the text with --text_field"
-                )
-            yield [without_surrogates(record or "")]
+def _json_texts(path: Path, flags: ReadFlags, note: Note) -> Iterator[str]:
+    with open_text(path, flags) as stream:
+        values = json_values(stream, path)
+        if len(head := list(itertools.islice(values, 2))) == 1:
+            (line, whole), outer = head[0], (flags.text_field or "").rpartition(".")[0]
+            items = records_of(whole, flags.outer_fields)
+            through = isinstance(whole, dict) and whole.get(outer) is items  # as `data.text` leads
+            head = [(line, {outer: item} if through else item) for item in items]
+        records = ((f"{path}, line {n}", value) for n, value in itertools.chain(head, values))
+        yield from texts_of(records, flags.text_field, note)
 
 
 def records_of(value: Any, fields: Collection[str]) -> list[Any]:
@@ -241,40 +281,17 @@ def records_of(value: Any, fields: Collection[str]) -> list[Any]:
     return lists[0] if named and len(lists) == 1 else [value]
 
 
-def without_surrogates(text: str) -> str:
-    """JSON can spell half of a surrogate pair, which is no character and no tokenizer accepts."""
-    return (
-        text
-        if text.isascii()
-        else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    )
-
-
-def _choose_field(names: list[str], wanted: str | None, where: str) -> str:
-    if wanted in names:
-        return str(wanted)
-    spelled = {name.strip().lower(): name for name in names}
-    for candidate in [wanted.strip().lower()] if wanted else TEXT_FIELDS:
-        if candidate in spelled:
-            if not wanted and candidate != "text":
-                say(
-                    f"{where}: taking the text from {spelled[candidate]!r} (--text_field names "
-                    "another)"
-                )
-            return spelled[candidate]
-    raise InputError(
-        f"{where}: no field {wanted or 'text'!r} among {', '.join(map(repr, names[:20]))}; "
-        "name the one that holds the text with --text_field"
-    )
-
-
-def _parquet_documents(path: Path, flags: ReadFlags) -> Iterator[Document]:
+def _arrow_texts(path: Path, flags: ReadFlags, note: Note) -> Iterator[str]:
+    """Only the first rows are read whole, to see what else they hold."""
     with open_arrow(path) as (schema, batches):
-        column = _choose_field(schema.names, flags.text_field, str(path))
-        for batch in batches(columns=[column]):
-            for text in batch.column(0).to_pylist():
-                if not isinstance(text, str | None):
-                    raise InputError(
-                        f"{path}: {column!r} is not text; name another with --text_field"
-                    )
-                yield [text or ""]
+
+        def records(columns: list[str]) -> Iterator[tuple[str, Any]]:
+            rows = (row for batch in batches(columns=columns) for row in batch.to_pylist())
+            return ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+
+        used = [name for name in schema.names if name.strip().lower() in flags.outer_fields]
+        # Images would be large, and nanoseconds do not convert to Python's times.
+        plain = [f.name for f in schema if not re.search(r"binary|\[ns", str(f.type))]
+        head = itertools.islice(records(list(dict.fromkeys(used + plain))), INSPECTED_RECORDS)
+        deque(texts_of(head, flags.text_field, note), maxlen=0)
+        yield from texts_of(records(used), flags.text_field, note)

@@ -57,18 +57,23 @@ def arrow_files(split: Path) -> list[Path]:
     return _listed(split / "state.json", "_data_files")
 
 
+def holds_ids(path: Path) -> bool:
+    if path.suffix.lower() != ".arrow":
+        return False
+    with open_arrow(path) as (schema, _):
+        return "input_ids" in schema.names
+
+
 def _documents(path: Path) -> Iterator[np.ndarray]:
     with open_arrow(path) as (schema, batches):
-        if "input_ids" not in schema.names:
-            raise InputError(f"{path} has no input_ids among {', '.join(schema.names)}")
-        columns = [name for name in ("input_ids", "attention_mask") if name in schema.names]
+        columns = ["input_ids", *{"attention_mask"}.intersection(schema.names)]
         try:
             for batch in batches(columns=columns):
                 for row, *masks in zip(*batch.columns, strict=True):
                     ids = np.asarray(row.values if row.is_valid else [], np.int64)
                     yield ids[np.asarray(masks[0].values, bool)] if masks else ids
-        except (AttributeError, IndexError):
-            raise InputError(f"{path}: its rows are not lists of ids; tokenize it again") from None
+        except (AttributeError, LookupError):
+            raise InputError(f"{path}: its input_ids are not lists; tokenize it again") from None
 
 
 def write_dataset_shards(files: Sequence[Path], folder: Path, tokenizer: Tokenizer) -> None:

@@ -2,13 +2,17 @@ import json
 import os
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import pytest
-from helpers import documents, launch, write_jsonl, write_shard
+from helpers import documents, launch, result_of, run_main, write_jsonl, write_shard
 
+import train_mlm
 from lmsprint.errors import InputError
 from lmsprint.text import corpus
 from lmsprint.text.corpus import DataFlags, load_corpus
 from lmsprint.tokenizer import train_bpe
+from lmsprint.training.pretraining import PretrainFlags
 
 
 def load(*train, valid=(), **flags):
@@ -123,3 +127,66 @@ def test_hub_addresses_name_data_files(tmp_path, hub_server, shard_folder):
         flags = "--output_dir", tmp_path / str(i), "--tokenizer", shard_folder
         done = launch("prepare.py", f"hf://datasets/owner/set{address}", *flags, env=hub_server.env)
         assert json.loads(done.stdout)["documents"] == expected
+
+
+def write_splits(folder, layout):
+    for split in ("train", "validation", "test"):
+        table = pyarrow.table({"text": [f"{split} text"] * 40})
+        (home := folder / ("data" if layout == "hub" else split)).mkdir(parents=True, exist_ok=True)
+        if layout == "hub":
+            pyarrow.parquet.write_table(table, home / f"{split}-00000-of-00001.parquet")
+            continue
+        with pyarrow.ipc.new_stream(str(home / "data.arrow"), table.schema) as stream:
+            stream.write_table(table)
+        (home / "state.json").write_text('{"_data_files": [{"filename": "data.arrow"}]}')
+        (folder / "dataset_dict.json").write_text('{"splits": ["train", "validation", "test"]}')
+    return folder
+
+
+@pytest.mark.parametrize("layout", ["hub", "save_to_disk"])
+def test_a_folder_of_splits_trains_on_one_and_validates_on_another(tmp_path, shard_folder, layout):
+    folder = write_splits(tmp_path, layout)
+    for valid in ([], [folder]):
+        loaded = load(folder, valid=valid, tokenizer=str(shard_folder))
+        assert text_of(loaded.train, loaded.tokenizer) == "[CLS]train text[SEP]" * 40
+        assert text_of(loaded.valid, loaded.tokenizer) == "[CLS]validation text[SEP]" * 40
+
+
+def test_a_run_that_release_0_1_began_finds_what_it_found_then(tmp_path):
+    """The digests are those that 0.1 gives for this folder."""
+    folder = write_splits(tmp_path / "data", "hub")
+    for i, text in enumerate(["Version two.", *documents(300)]):
+        (folder / ("data/CHANGELOG.md" if i == 0 else f"{i}.txt")).write_text(text[:30])
+    (folder / "a.jsonl.zst").write_bytes(bytes(10**5))
+    run = {"source": {"corpus.py": ""}, "finished": False, "overwrite": False}
+    (tmp_path / "run.json").write_text(json.dumps(run))
+    flags = {"train_data": (str(folder),), "output_dir": str(tmp_path), "train_bpe": 300}
+    digests = load_corpus(PretrainFlags(**flags), None).digests
+    assert [digest[:12] for digest in digests.values()] == [
+        "0afea6bd9c95",
+        "85e33d70a92e",
+        "607638e648b7",
+    ]
+    assert not PretrainFlags(**flags, overwrite_output_dir=True).resumes_0_1
+
+
+def test_a_run_inside_its_data_folder_resumes(tmp_path, shard_folder):
+    write_jsonl(tmp_path / "a.jsonl", documents(60))
+    flags = (
+        "--preset", "smoke", "--train_data", tmp_path, "--tokenizer", shard_folder,
+        "--num_steps", 2, "--output_dir", tmp_path / "run", "--cache_dir", tmp_path / "cache",
+        "--export", "false",
+    )  # fmt: skip
+    run_main(train_mlm, *flags, "--exit_steps", 1)
+    run_main(train_mlm, *flags)
+    assert result_of(tmp_path / "run")["resumed_from"] == 1
+
+
+def test_warnings_outlive_the_process_that_filled_the_cache(
+    tmp_path, shard_folder, capsys, monkeypatch
+):
+    path = write_jsonl(tmp_path / "a.jsonl", ["red fox<|endoftext|>"] * 20)
+    for rank, times in [("1", 0), ("0", 1)]:
+        monkeypatch.setenv("RANK", rank)
+        load(path, tokenizer=str(shard_folder))
+        assert capsys.readouterr().err.count("--split_on '<|endoftext|>'") == times

@@ -1,5 +1,8 @@
 import gzip
 import json
+import random
+import re
+import shlex
 
 import pyarrow
 import pyarrow.parquet
@@ -132,3 +135,75 @@ def test_a_fault_deep_in_one_long_record_is_named_by_its_own_line(tmp_path):
     (tmp_path / "a.json").write_text('\n{"data": [\n{"text": "a"},\n{"text": "b",}\n]}')
     with pytest.raises(InputError, match=r"line 2: the record .* in line 4\)"):
         list(read_documents(tmp_path / "a.json", ReadFlags()))
+
+
+def write_rows(path, rows):
+    if path.suffix == ".jsonl":
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    elif path.suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    else:
+        table = pyarrow.Table.from_pylist(rows)
+        with pyarrow.ipc.new_stream(str(path), table.schema) as stream:
+            stream.write_table(table)
+    return path
+
+
+def advised_field(message):
+    return shlex.split(re.search(r"--text_field ('.*?'|\S+)", message)[1])[0]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.arrow"])
+@pytest.mark.parametrize("count", [1, 3])
+def test_dotted_names_reach_nested_fields(tmp_path, name, count):
+    row = {"pair": {"en": "a box", "de": "eine Kiste"}, "a.b": "flat", "n": 1}
+    path = write_rows(tmp_path / name, [row | {"turns": [{"say": "x"}, {"say": "y"}]}] * count)
+    for field, expected in [
+        ("pair.en", "a box"),
+        ("Pair.DE,pair.en", "eine Kiste\na box"),
+        ("a.b", "flat"),
+    ]:
+        assert read(path, text_field=field) == [expected] * count
+    is_wrapper = (name, count) == ("a.jsonl", 1)
+    assert read(path, text_field="turns.say") == (["x", "y"] if is_wrapper else ["x\ny"] * count)
+    for field in ("pair", "pair.fr"):
+        with pytest.raises(InputError, match=r"'pair\.en'") as error:
+            read(path, text_field=field)
+        assert read(path, text_field=advised_field(str(error.value))) == ["eine Kiste"] * count
+
+
+def test_the_advice_for_a_record_of_another_shape_reads_both_shapes(tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [{"text": "a"}, {"id": "7", "the story": "b c"}])
+    with pytest.raises(InputError, match="line 2") as error:
+        read(path)
+    assert read(path, text_field=advised_field(str(error.value))) == ["a", "b c"]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_unused_text_is_noted_with_the_flag_that_adds_it(tmp_path, name):
+    row = {"id": "a1", "url": "https://a.org/b", "date": "2020-01-01 10:00", "text": "body"}
+    rows = [row | {"title": title, "meta": {"zh": "明天下午开会"}} for title in (None, "A title")]
+    path, notes = write_rows(tmp_path / name, rows), {}
+    assert len(list(read_documents(path, ReadFlags(), notes.setdefault))) == 2
+    assert [read(path, text_field=advised_field(note))[1] for note in notes.values()] == [
+        "body\n明天下午开会",
+        "body\nA title",
+    ]
+    notes.clear()
+    list(read_documents(path, ReadFlags("text,title,meta.zh,tilte"), notes.setdefault))
+    assert ["has 'tilte'" in note for note in notes.values()] == [True]
+
+
+@pytest.mark.parametrize("block", [1, 3, 10, 999])
+def test_a_mark_ends_documents_wherever_a_read_ends(tmp_path, monkeypatch, block):
+    monkeypatch.setattr(readers, "BLOCK", block)
+    rng = random.Random(block)
+    texts = [
+        "".join(rng.choices(["a", "<|", "b\nc", "|>"], k=rng.randint(1, 60))) for _ in range(40)
+    ]
+    joined = "".join(text + rng.choice(["<|end|>", "\n<|end|>\n"]) for text in texts)
+    assert read(tmp_path / "a.txt", joined, split_on="<|end|>", encoding="utf-8") == texts
+    content = json.dumps({"text": joined + "last"})
+    assert read(tmp_path / "a.json", content, split_on="<|end|>") == [*texts, "last"]
+    with pytest.raises(InputError, match="takes one of file, blank, line"):
+        ReadFlags(split_on="lines")

@@ -1,0 +1,79 @@
+"""How release 0.1 chose its text. A run that it began must find the same, to resume."""
+
+import glob
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from fnmatch import fnmatch
+from pathlib import Path
+
+from lmsprint import hub
+from lmsprint.errors import InputError
+from lmsprint.files import read_json
+from lmsprint.text.paths import RAW_SUFFIXES
+from lmsprint.text.saved_datasets import is_saved_split
+
+NOT_DATA = re.compile(
+    r"\..*|(readme|licen[sc]e)\.\w+|merges\.txt|(tokenizer.*|vocab|config|dataset_infos?|labels)\.json",
+    re.IGNORECASE,
+)
+
+
+def goes_on_in(folder: Path, overwrite: bool) -> bool:
+    """Whether the run or the sweep in this folder is 0.1's, which had corpus.py at its root."""
+    sweeps = [home for home in (folder, folder.parent) if (home / "sweep.json").exists()]
+    for path in [folder / "run.json", *(run for home in sweeps for run in home.glob("*/run.json"))]:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            run = read_json(path)
+            replaced = overwrite and (run["finished"] or not run["overwrite"])
+            if "corpus.py" in run["source"] and not replaced:
+                return True
+    return False
+
+
+def find_files(pattern: str) -> list[Path]:
+    """Of all splits. Only gzip was unpacked, and on the Hub a `*` crossed folders."""
+    if pattern.startswith(hub.DATASET_PREFIX):
+        repo, revision, wanted = hub.parse_address(pattern)
+        names = [wanted]
+        if set(wanted) & set("*?[") or not Path(wanted).suffix:
+            names = sorted(hub.list_dataset(repo, revision, ""))
+            names = [n for n in names if fnmatch(n, wanted or "*") or n.startswith(f"{wanted}/")]
+        files = [hub.download_from_dataset(pattern, name) for name in _data_only(names)]
+    elif is_saved_split(path := Path(pattern).expanduser()):
+        files = [path]
+    else:
+        root = next(part for part in (path, *path.parents) if os.path.exists(part))
+        names = sorted(glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True))
+        matches = [root / name for name in names if not NOT_DATA.fullmatch(Path(name).name)]
+        files = [file for match in matches for file in _under(match)]
+    if not files:
+        raise InputError(f"no data files at {pattern}; check the path")
+    return files
+
+
+def _under(path: Path) -> list[Path]:
+    inside = sorted(file.relative_to(path) for file in path.rglob("*") if file.is_file())
+    visible = [str(file) for file in inside if not any(part[0] == "." for part in file.parts)]
+    return [path / name for name in _data_only(visible)] if path.is_dir() else [path]
+
+
+def _data_only(names: Sequence[str]) -> list[str]:
+    usable = [name for name in names if not NOT_DATA.fullmatch(Path(name).name)]
+    shards = [name for name in usable if name.lower().endswith(".bin")]
+    return shards or [n for n in usable if n.lower().removesuffix(".gz").endswith(RAW_SUFFIXES)]
+
+
+def sample_texts(
+    files: Sequence[Path], documents_in: Callable[[Path], Iterable[Iterable[str]]]
+) -> Iterator[str]:
+    """For a BPE: equal shares from the starts of at most 256 files."""
+    chosen = files[:: -(-len(files) // 256)]
+    for path in chosen:
+        left = 2**25 // len(chosen)
+        for block in itertools.chain.from_iterable(documents_in(path)):
+            yield from (block[i : i + 4096] for i in range(0, min(left, len(block)), 4096))
+            if (left := left - len(block)) <= 0:
+                break
