@@ -67,13 +67,9 @@ class ShardedAdamW:
         self._shares = torch.tensor(shares, device=engine.world.device)
         # By muP's factor on the rate, and by whether they decay: as in Megatron-LLM, all matrices.
         self._groups: dict[tuple[float, bool], list[str]] = {}
+        roles, at_one = engine.stage.roles(), OptimFlags(learning_rate=1.0)
         for name, param in self.params.items():
-            role = getattr(engine.stage.get_submodule(name.rpartition(".")[0]), "role", "scalar")
-            factor, _ = rate_and_decay(
-                OptimFlags(learning_rate=1.0),
-                role if param.ndim == 2 else "scalar",
-                engine.stage.config,
-            )
+            factor, _ = rate_and_decay(at_one, roles[name], engine.stage.config)
             self._groups.setdefault((factor, param.ndim == 2), []).append(name)
 
     def state(self) -> dict[str, Tensor]:

@@ -41,7 +41,7 @@ def partly_built(config: ModelConfig, names: Collection[str], seed: int = 0) -> 
         paths = {module: path for path, module in Transformer(config).named_modules()}
     stays = (f"{paths.get(module)}.{name}".lstrip(".") in names for module, name in made)
 
-    def keep_or_move(module: nn.Module, name: str, param: Any) -> nn.Parameter:
+    def keep_or_move(module: nn.Module, name: str, param: Any) -> Any:
         return param if next(stays) else nn.Parameter(param.to("meta"))
 
     with on_parameter(keep_or_move), torch.random.fork_rng(devices=[]):

@@ -97,6 +97,8 @@ def test_an_edited_decoder_exports_with_its_source(script, code, edit, shard_fol
     theirs, (ours, _) = in_transformers(tmp_path / "model"), loading.load_model(str(tmp_path))
     assert type(theirs).__name__ == "LmsprintForCausalLM"
     assert_close(theirs(IDS[None]).logits[0], exports.document_logits(ours, IDS))
+    out = theirs(IDS[None], labels=IDS[None])
+    assert_close(out.loss, torch.nn.functional.cross_entropy(out.logits[0, :-1], IDS[1:]))
     if code is GATE:
         assert 0 < (ours.blocks[0].gate - 0.25).abs().max() < 0.05
 
