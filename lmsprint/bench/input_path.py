@@ -135,7 +135,6 @@ def tenfold_corpus(flags: DataFlags, corpus: Corpus, world: World) -> Iterator[d
 
 def _start_classifying(folder: Path, table: Path) -> None:
     """All that finetune.py does with its data before the first step, and a few steps' reading."""
-    tune_cpu()  # which changes how memory is freed
     flags = TaskFlags(train_data=(str(table),), cache_dir=str(folder))
     task = Classify(flags, load_tokenizer(str(folder)), None)
     digest(task.train)
@@ -159,6 +158,6 @@ def labelled_rows(flags: DataFlags, corpus: Corpus, world: World) -> Iterator[di
                 csv.writer(file).writerows(itertools.chain([["text", "label"]], made))
             action = partial(_start_classifying, folder, table)
             for start in ("first", "from the cache"):
-                with ProcessPoolExecutor(1, context) as process:
+                with ProcessPoolExecutor(1, context, tune_cpu) as process:  # it changes malloc
                     took, added = process.submit(_cost, action).result()
                 yield {"labelled rows": rows, "start": start, "seconds": took, "MiB added": added}
