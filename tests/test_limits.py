@@ -26,9 +26,9 @@ from lmsprint.text.tables import MAX_COLUMNS, TableFlags, read_table
 READ_ALL = """
 import sys
 from pathlib import Path
-from errors import InputError
-from readers import ReadFlags, read_documents
-from tables import TableFlags, read_table
+from lmsprint.errors import InputError
+from lmsprint.text.readers import ReadFlags, read_documents
+from lmsprint.text.tables import TableFlags, read_table
 for path in map(Path, sys.argv[1:]):
     try:
         if ".csv" in path.name:

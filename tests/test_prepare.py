@@ -161,5 +161,7 @@ def test_spelled_marks_and_unused_fields_are_named_once_with_advice_that_works(
         )
         text, said = prepared(tmp_path / f"*.{kind}", *shlex.split(advice))
         assert text == expected and advice.split()[0] not in said
+    (tmp_path / "failed.jsonl").touch()
+    assert re.search("no text, such as .*failed", prepared(tmp_path / "*.jsonl")[1])
     (tmp_path / "a.csv").write_text("text~n\nOne, fox~1\nTwo~2\n")
     assert prepared(tmp_path / "a.csv", "--separator", "~")[0] == "[CLS]One, fox[SEP][CLS]Two[SEP]"

@@ -48,16 +48,18 @@ def texts_of(records: Iterable[tuple[str, Any]], given: str | None, note: Note) 
 def note_unused(
     cells: Iterable[tuple[str, Any]], fields: Sequence[str], where: str, note: Note
 ) -> None:
-    """Words with a space between them, or in a script that has none; so not ids, dates or URLs."""
     used = [name.strip().lower() for name in fields]
     for name, value in cells:
-        if name.strip().lower() in used or not isinstance(value, str):
-            continue
-        start = value[:1000].strip()
-        if re.search(r"[^\W\d_]{2}\S*\s|\s[^\W\d_]{2}|[^\W\0-\x7f]{4}", start):
+        if name.strip().lower() not in used and _is_prose(value):
             flag = f"--text_field {shlex.quote(','.join([*fields, name]))}"
             message = f"warning: {where}: the text in {name!r} goes unused; {flag} would add it"
             note(f"unused {name}", message)
+
+
+def _is_prose(value: Any) -> bool:
+    """Words with a space between them, or in a script that has none; so not ids, dates or URLs."""
+    start = value[:200].strip() if isinstance(value, str) else ""
+    return bool(re.search(r"[^\W\d_]{2}\S*\s|\s[^\W\d_]{2}|[^\W\0-\x7f]{4}", start))
 
 
 def _choose_fields(record: dict[str, Any], given: str | None, where: str, note: Note) -> list[str]:
@@ -114,8 +116,8 @@ def _lacks(
 ) -> InputError:
     leaves = _leaves(record)
     names = list(dict.fromkeys(name for name, _ in leaves)) or list(record)
-    cure = "none holds text, so mend or remove it"
-    if lengths := {name: len(value) for name, value in leaves if isinstance(value, str)}:
+    cure = "mend or remove the record" if keeping else "name the one with the text by --text_field"
+    if lengths := {name: len(value) for name, value in leaves if _is_prose(value)}:
         advised = ",".join([*keeping, max(lengths, key=lengths.__getitem__)])
         cure = f"name those that hold the text, as in --text_field {shlex.quote(advised)}"
     among = ", ".join(map(repr, names[:20]))

@@ -112,7 +112,9 @@ def _parts(
             )
         return text
 
+    empty = []
     for path in files:
+        before = counts["documents"]
         for document in documents_in(path, flags, note):
             parts = tokenizer.parts(map(checked, document))
             text, opens = next(parts), True
@@ -123,6 +125,9 @@ def _parts(
             counts["skipped" if blank else "documents"] += 1
             if not blank:
                 yield Part(text, opens, True)
+        empty += [path] * (counts["documents"] == before)
+    if 0 < len(empty) < len(files):
+        note("empty", f"warning: {len(empty):,} file(s) hold no text, such as {empty[0]}")
 
 
 def _encode(job: list[Part], tokenizer: Tokenizer) -> tuple[np.ndarray, int]:

@@ -173,10 +173,12 @@ def test_dotted_names_reach_nested_fields(tmp_path, name, count):
 
 
 def test_the_advice_for_a_record_of_another_shape_reads_both_shapes(tmp_path):
-    path = write_rows(tmp_path / "a.jsonl", [{"text": "a"}, {"id": "7", "the story": "b c"}])
+    path = write_rows(tmp_path / "a.jsonl", [{"text": "a"}, {"id": "7", "the story": "be calm"}])
     with pytest.raises(InputError, match="line 2") as error:
         read(path)
-    assert read(path, text_field=advised_field(str(error.value))) == ["a", "b c"]
+    assert read(path, text_field=advised_field(str(error.value))) == ["a", "be calm"]
+    with pytest.raises(InputError, match=r"line 2: .* mend or remove"):
+        read(write_rows(path, [{"text": "a"}, {"id": "x7"}]))
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
