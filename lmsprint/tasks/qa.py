@@ -209,10 +209,12 @@ class QuestionAnswering(Task):
 
     def _read(self, paths: Iterable[Path], unused: set[str]) -> Iterator[Question]:
         for path in paths:
-            unlabelled, kept = Spool[str](), 0
+            unlabelled, empty, kept = Spool[str](), Spool[str](), 0
             for _, question in questions_in(path, self.flags, self.flags.label_field, unused):
                 if question.answers is None:
                     unlabelled.append(question.where)
+                elif not (question.answers or question.context.strip()):  # such as a row of totals
+                    empty.append(question.where)
                 else:
                     kept += 1
                     yield question
@@ -223,6 +225,7 @@ class QuestionAnswering(Task):
                 )
             what = "question(s) that list no answers are left out"
             count(self.counts, "unlabelled", unlabelled, what)
+            count(self.counts, "empty", empty, "row(s) with no context are left out")
 
     def _labelled(self, training: bool, question: Question) -> tuple[list[Example], list[str]]:
         """Its examples and its flaws. An answer that no window holds is not trained on. In

@@ -194,3 +194,10 @@ def test_answers_that_are_too_long_to_give_are_counted(tmp_path, tokenizer, caps
     assert QuestionAnswering(flags, tokenizer, None).counts["long_answers"] == 2
     (warning,) = [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
     assert "--max_answer_length" in warning and "line 4" in warning
+
+
+def test_a_row_of_totals_is_no_unanswerable_question(tmp_path, tokenizer):
+    rows = [(1, "Who?", "The fox", "fox"), ("Total", "", "", "")]
+    path = (str(write_tsv(tmp_path / "t.tsv", rows, ("id", "question", "context", "answer"))),)
+    task = QuestionAnswering(TaskFlags(train_data=path, valid_data=path), tokenizer, None)
+    assert (len(task.train), task.counts["empty"], task.head.no_answer_threshold) == (1, 2, None)
