@@ -14,7 +14,7 @@ from model import ModelConfig
 SMOKE_SIZES = dict(num_layers=2, model_dim=32, num_attention_heads=4)
 ONLY_FOR = {
     "gpt": [*vars(BorderFlags()), "split_on", "token_dtype"],
-    "instruction": ["scalar_loss_mask", "label_field", "pair_field", "separator", "quoted"],
+    "instruction": ["scalar_loss_mask", "label_field", "pair_field"],
 }
 
 

@@ -40,7 +40,8 @@ def first_tokenizer(
     paths = [path for _, some in weighted_sources(flags.train_data) for path in some]
     if not raw_text or any(map(prefix_of, paths)):
         raise InputError("a new model needs a --tokenizer (or --vocab_file) for this data")
-    return DecoderTokenizer.for_new_model(default_tokenizer(find_corpus_files(paths), flags))
+    files = find_corpus_files(paths, "train", flags)
+    return DecoderTokenizer.for_new_model(default_tokenizer(files, flags))
 
 
 def skeleton(config: ModelConfig) -> Transformer:
