@@ -120,7 +120,8 @@ def _template_file(home: str, name: str = TEMPLATE_FILE) -> str | None:
 def _chat_template(home: str | None, listed: Any) -> str | None:
     """Where a model has a second template for conversations with tools, the two become one."""
     if home and (usual := _template_file(home)):
-        second = None if "tools" in usual else _template_file(home, TOOL_TEMPLATE_FILE)
+        is_local = Path(home).expanduser().exists()  # offline, the Hub could not deny having it
+        second = _template_file(home, TOOL_TEMPLATE_FILE) if is_local else None
     elif isinstance(listed, list):
         named = {entry["name"]: entry["template"] for entry in listed}
         usual, second = named["default"], named.get("tool_use")

@@ -9,7 +9,7 @@ from lmsprint.text.cells import has_content, structure
 from lmsprint.text.chat import Message, Turn
 from lmsprint.text.messages import ROLES as ROLES
 from lmsprint.text.messages import holds_messages, read_message, read_messages, truth
-from lmsprint.text.tables import Table, TableFlags, plain_name, read_table
+from lmsprint.text.tables import Faults, Table, TableFlags, note_fault, open_table, plain_name
 
 TURN_FIELDS = "messages", "conversations", "conversation"
 PROMPT_FIELDS = "instruction", "prompt", "question", "input"
@@ -144,11 +144,15 @@ def read_conversations(
     reply_field: str | None = None,
     needs_reply: bool = True,
     named: set[str] | None = None,
+    faults: Faults | None = None,
 ) -> Iterator[tuple[str, list[Message]]]:
     """Each with its place. Layouts may be mixed in one file. A prompt's context follows it.
-    Unused columns are reported, but for those in `named`, which gains them."""
+    Unused columns are reported, but for those in `named`, which gains them. With `faults`, a
+    bad row is noted there by its line, and passed over."""
     known = *TURN_FIELDS, *PROMPT_FIELDS, *CONTEXT_FIELDS, *REPLY_FIELDS
-    table = read_table(path, flags, [*known, reply_field or "system"])
+    table = open_table(path, flags, [*known, reply_field or "system"], faults)
+    if not table.rows:
+        return
     if table.find("role", "from") and not table.find(*known) and not flags.text_field:
         raise InputError(
             f"{path} holds one message a row; join each thread into one row with a list `messages`"
@@ -160,8 +164,13 @@ def read_conversations(
     for piece in table.pieces():
         for number, cells in enumerate(zip(*map(piece.cells, columns), strict=True)):
             row = _Row(piece, number, zip(columns, cells, strict=True))
-            yield row.where, layout.messages(row)
+            try:
+                messages = layout.messages(row)
+            except InputError as error:
+                note_fault(faults, piece.rows[number][0], str(error))
+                continue
             unused |= row.left.keys()
+            yield row.where, messages
     takers = ["--text_field", "--pair_field" * (not layout.lists), "--label_field" * needs_reply]
     used = (column for column in columns if column not in unused)
     table.name_unused(used, " or ".join(filter(None, takers)), set() if named is None else named)

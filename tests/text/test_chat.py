@@ -174,6 +174,12 @@ def test_bad_conversations_are_refused_with_their_line(record, message, tmp_path
         read(write_records(tmp_path / "a.jsonl", [record] * 2))
 
 
+def test_with_faults_a_bad_row_is_noted_and_the_rest_are_read(tmp_path):
+    path, faults = write_records(tmp_path / "a.jsonl", [{"messages": "hello"}, LAYOUTS[0]]), {}
+    found = list(read_conversations(path, TableFlags(), faults=faults))
+    assert found == [(f"{path}, line 2", ASKED)] and "expected a list" in faults.pop(1)
+
+
 def test_wrapped_rows_with_a_sender_are_no_conversation(tmp_path):
     rows = [{"from": "Ada", "input": "a", "output": "b"}] * 2
     assert len(read(write_records(tmp_path / "a.json", [{"data": rows}]))) == 2
