@@ -81,7 +81,8 @@ def _calls(fields: dict[str, Any], where: str) -> list[Any]:
 
 def read_message(turn: Any, where: str) -> Message:
     given = turn.items() if isinstance(turn, Mapping) else ()
-    fields = {str(name): value for name, value in given if value not in (None, "", [], {})}
+    # pandas writes NaN for what is missing.
+    fields = {str(k): v for k, v in given if v not in (None, "", [], {}) and v == v}
     role, content = _take(fields, "role", "from"), _take(fields, "content", "value", "text")
     blank = any(plain_name(str(k)) in ("content", "value", "text") and v == "" for k, v in given)
     name = ROLES.get(spelled := str(role).strip().lower())

@@ -215,6 +215,7 @@ RECORDS = [
     ({"messages": [*LEAD, bot("no")], "kto_tag": False}, []),
     ({"instruction": "a", "output": "no", "weight": 0}, []),
     ({"instruction": "a", "output": "negative", "label": 0}, ["negative"]),
+    ({"messages": json.dumps([user("a"), bot("x", weight=float("nan"))])}, ["x"]),
     ({"instruction": "a", "output": "[]"}, ["[]"]),
     ({"instruction": "a", "output": json.dumps(bot("x"))}, [json.dumps(bot("x"))]),
 ]
