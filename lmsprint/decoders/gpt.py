@@ -1,6 +1,7 @@
 """`--task gpt`: plain text, from Megatron's files, shards or raw files."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -20,11 +21,13 @@ from lmsprint.errors import InputError, say
 from lmsprint.tasks.next_token import BorderFlags, TextReader, first_rows
 from lmsprint.text.corpus import (
     find_corpus_files,
+    find_validation,
     hold_out_documents,
     token_stream,
     without_validation,
 )
 from lmsprint.text.megatron import open_indexed, prefix_of, split_ranges, weighted_sources
+from lmsprint.text.paths import Split
 
 SEARCHED_AT_ONCE = 2**22  # tokens
 
@@ -73,14 +76,11 @@ class Gpt(DecoderTask):
             tokenizer, [*flags.train_data, *flags.valid_data, *flags.test_data]
         )
 
-        self.sets: dict[str, list[tuple[float, TokenStream]]] = {
-            name: [(weight, self._stream(paths)) for weight, paths in weighted_sources(words)]
-            for name, words in [
-                ("train", ()),
-                ("valid", flags.valid_data),
-                ("test", flags.test_data),
-            ]
-        }
+        self._held_files: list[Path] = []
+        held_data: dict[Split, Sequence[str]] = {"valid": flags.valid_data, "test": flags.test_data}
+        self.sets: dict[str, list[tuple[float, TokenStream]]] = {"train": []}
+        for split, words in held_data.items():
+            self.sets[split] = [(w, self._stream(p, split)) for w, p in weighted_sources(words)]
         for weight, paths in weighted_sources(flags.train_data):
             parts = self._parts(paths)
             sizes = " and ".join(f"{len(part):,}" for part in parts[1:])
@@ -112,14 +112,15 @@ class Gpt(DecoderTask):
         if 0 < len(self.train.sources) < len(readers):
             raise InputError("a source of the blend has no training text left; change --split")
 
-    def _stream(self, paths: Sequence[str], avoided: Sequence[str] = ()) -> TokenStream:
+    def _stream(self, paths: Sequence[str], split: Split) -> TokenStream:
         prefixes = [prefix for path in paths if (prefix := prefix_of(path))]
         shards = [open_indexed(prefix).shard for prefix in dict.fromkeys(prefixes)]
-        if files := find_corpus_files([path for path in paths if not prefix_of(path)]):
-            others = find_corpus_files([path for path in avoided if not prefix_of(path)])
-            shards += token_stream(
-                without_validation(files, others), self.tokenizer, self.flags
-            ).shards
+        if files := find_corpus_files([p for p in paths if not prefix_of(p)], split, self.flags):
+            if split == "train":
+                files = without_validation(files, self._held_files)
+            else:
+                self._held_files += files
+            shards += token_stream(files, self.tokenizer, self.flags).shards
         return TokenStream(shards, self.tokenizer.size)
 
     def _parts(self, paths: Sequence[str]) -> Sequence[TokenStream]:
@@ -129,8 +130,7 @@ class Gpt(DecoderTask):
             indexed = open_indexed(prefix)
             ranges = split_ranges(flags.split or MEGATRON_SPLIT, len(indexed))
             return [indexed.stream(part, self.tokenizer.size) for part in ranges]
-        sources = weighted_sources(flags.valid_data) + weighted_sources(flags.test_data)
-        stream = self._stream(paths, [path for _, some in sources for path in some])
+        stream = self._stream(paths, "train")
         if flags.valid_data:
             return [stream]
         if prefix and len(paths) > 1:
@@ -139,6 +139,8 @@ class Gpt(DecoderTask):
             )
         if flags.split:
             return split_documents(stream, self.tokenizer.opener, flags.split)
+        if beside := find_validation([path for path in paths if not prefix_of(path)], flags):
+            return [stream, token_stream(beside, self.tokenizer, flags)]
         return hold_out_documents(stream, self.tokenizer.opener, flags.valid_tokens)[:2]
 
     def held_out(self, name: Literal["valid", "test"], most_tokens: int) -> tuple[Rows, int] | None:
