@@ -266,10 +266,11 @@ def test_weights_and_biases_gets_every_step(tune, tmp_path, monkeypatch):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
     run_main(
         finetune, *tune, "--wandb_logger", "--wandb_id", "mine", "--num_steps", 3,
-        "--save", tmp_path / "run",
+        "--save", tmp_path / "run", "--wandb_name", "shown-name",
     )  # fmt: skip
     (file,) = tmp_path.glob("run/wandb/offline-run-*/run-mine.wandb")
     assert file.read_bytes().count(b"train_loss") >= 3 and b"count_loss_mask" in file.read_bytes()
+    assert file.read_bytes().count(b"shown-name") > file.read_bytes().count(b'"shown-name"')
 
 
 def test_a_blend_of_split_sources_keeps_its_shares_and_its_sets_apart(llama, tmp_path):
