@@ -5,8 +5,10 @@ from helpers import predicted, random_model, refusal, write_records
 from released import save_decoder
 
 import predict
+from lmsprint.decoder_tokenizer import DecoderTokenizer
 from lmsprint.errors import InputError
 from lmsprint.tasks.denoisers import with_control_tokens
+from lmsprint.text.chat import chatml
 from model import TaskHead
 
 TEXTS = ["A fox, at last", "The mill", "Well, no"]
@@ -86,3 +88,16 @@ def test_an_instruction_is_joined_to_its_input_as_in_training(run, monkeypatch):
     assert [p["text"] for p in found] == ["Name it\n\nfox", "Greet"]
     for name, content in [("a.csv", "instruction\nGreet\n"), ("a.txt", "Greet\n")]:
         assert [p["text"] for p in run(name, content, head)] == ["Greet"]
+
+
+def test_a_bad_conversation_spares_the_others(tmp_path, tokenizer):
+    own = DecoderTokenizer.for_new_model(tokenizer).changed(template=chatml(end="eos_token"))
+    roles = "user", "referee", "assistant", "user"
+    records = [{"messages": [{"role": role, "content": "The fox"}]} for role in roles]
+    flags = predict.Predict(
+        input=str(write_records(tmp_path / "a.jsonl", records)), max_new_tokens=2
+    )
+    model = random_model(vocab_size=own.padded_size, causal=True)
+    first, unknown, no_prompt, last = predict.predictions(model, own, flags)
+    assert (first["text"], first["line"], last["line"]) == (last["text"], 1, 4)
+    assert "line 2: " in unknown["error"] and "line 3: there is no prompt" in no_prompt["error"]
