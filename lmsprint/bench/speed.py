@@ -40,8 +40,9 @@ from lmsprint.text.corpus import Corpus, DataFlags, load_corpus
 from lmsprint.text.labelled import TaskFlags
 
 Part = Literal[
-    "step", "scaling", "loader", "prepare", "corpus", "classify", "ul2", "gpt", "instruction"
-]
+    "step", "scaling", "loader", "prepare", "corpus", "classify", "ul2", "gpt", "instruction",
+    "labelled",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -241,6 +242,7 @@ def speed(flags: Speed, world: World) -> Iterator[dict[str, Any]]:
         "ul2": ul2,
         "gpt": gpt,
         "instruction": instruction,
+        "labelled": bench_input.labelled_rows,
     }
     for part in flags.parts:
         yield from parts[part](flags, corpus, world)

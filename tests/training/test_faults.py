@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import time
 
@@ -134,7 +135,7 @@ def test_the_slurm_script_saves_and_requeues_and_the_same_job_resumes(tmp_path, 
     """Against stand-ins for Slurm's three commands, on one node."""
     stand_ins = {
         "srun": f'echo $$ > {tmp_path}/step; exec "$@"',
-        "scancel": f"kill -TERM $(cat {tmp_path}/step)",
+        "scancel": f'kill -s "${{1#--signal=}}" $(cat {tmp_path}/step)',
         "scontrol": f'echo "$@" > {tmp_path}/asked',
     }
     for name, body in stand_ins.items():
@@ -149,7 +150,7 @@ def test_the_slurm_script_saves_and_requeues_and_the_same_job_resumes(tmp_path, 
         [ROOT / "slurm.sh", ROOT / "train_mlm.py", *flags], env=env, cwd=tmp_path
     ) as job:
         wait_for_a_step(job, tmp_path / "runs/7")
-        job.terminate()
+        job.send_signal(signal.SIGUSR1)
     assert (tmp_path / "asked").read_text() == "requeue 7\n"
     saved = losses(tmp_path / "runs/7")[-1][0]
     run_main(train_mlm, *flags, "--output_dir", tmp_path / "runs/7", "--exit_steps", saved + 1)
