@@ -32,6 +32,11 @@ def test_an_outage_is_not_an_absent_template_and_a_full_cache_needs_no_hub(
     assert "taken to have no" not in capsys.readouterr().err
 
 
+def test_a_mirrors_bare_404_means_absent(hub_here, chat_model):
+    hub_here.status = 404
+    assert model_file(chat_model, "chat_template.jinja") is None
+
+
 def test_offline_by_choice_a_file_never_asked_for_is_named(chat_model, capsys):
     download(chat_model, "tokenizer.json", "")
     constants.HF_HUB_OFFLINE = True
