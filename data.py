@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from lmsprint.devices import World
-from lmsprint.errors import InputError
+from lmsprint.errors import InputError, RunError
 from lmsprint.flags import require_positive
 from lmsprint.tokenizer import Tokenizer
 from model import Batch, Shortlist
@@ -142,6 +142,17 @@ class ShardWriter:
         self._count += 1
 
 
+class ShardChanged(RunError):
+    """What is read from now on would not be the data that the run began with."""
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        return (status := path.stat()).st_size, status.st_mtime_ns
+    except FileNotFoundError:
+        return None
+
+
 class TokenStream:
     """The tokens `start` to `stop` of shards laid end to end. Every id read is checked."""
 
@@ -153,6 +164,7 @@ class TokenStream:
         self.start, self.stop = start, int(self.bounds[-1]) if stop is None else stop
         self._maps: dict[int, np.ndarray] = {}
         self._mapped_bytes = 0
+        self._stamps = [_stamp(shard.path) for shard in shards]
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -205,6 +217,8 @@ class TokenStream:
         return digest.hexdigest()
 
     def _map(self, index: int, touched_bytes: int) -> np.ndarray:
+        if _stamp(path := self.shards[index].path) != self._stamps[index]:
+            raise ShardChanged(f"{path} was changed or removed while it was being read")
         self._mapped_bytes += touched_bytes
         too_much = self._mapped_bytes > MAPPED_BYTES and 2 * self.bounds[-1] > MAPPED_BYTES
         if too_much or len(self._maps) >= MAX_OPEN_SHARDS:
@@ -260,6 +274,7 @@ class StepFlags:
     grad_accum_per_device: int | None = None  # micro-batches a rank; by default as few as fit
     batch_ramp_tokens: int | None = field(default=None, kw_only=True)  # end that growth after these
     batch_size_increment: int | None = field(default=None, kw_only=True)  # then grow by this much
+    first_row: int | None = field(default=None, kw_only=True)  # else where --base_model stopped
 
     def __post_init__(self) -> None:
         require_positive(
@@ -290,7 +305,7 @@ class StepFlags:
             )
 
 
-def plan_steps(flags: StepFlags, rows_per_epoch: int) -> list[range]:
+def plan_steps(flags: StepFlags, rows_per_epoch: int, first_row: int = 0) -> list[range]:
     """The rows of each step, numbered through the run. An epoch limit may shorten the last."""
     unit = (flags.batch_size_start or flags.batch_size) // flags.row_length
     whole = flags.batch_size // flags.row_length
@@ -315,12 +330,12 @@ def plan_steps(flags: StepFlags, rows_per_epoch: int) -> list[range]:
         while (bounds := ends(enough))[-1] < limit:
             enough += 1
         bounds = np.unique(bounds.clip(max=limit))
-    return [range(start, stop) for start, stop in itertools.pairwise(bounds.tolist())]
+    return [range(start, stop) for start, stop in itertools.pairwise((first_row + bounds).tolist())]
 
 
 def epochs_of(steps: Sequence[range], rows_per_epoch: int) -> float:
     """The passes over the data that a run's first `steps` make."""
-    return steps[-1].stop / rows_per_epoch if steps else 0.0
+    return (steps[-1].stop - steps[0].start) / rows_per_epoch if steps else 0.0
 
 
 def shuffled(indices: np.ndarray, count: int, seed: int, epoch: int) -> np.ndarray:
@@ -508,7 +523,8 @@ class BatchShape:
         value[: len(targets)] = rows.labels.ravel()[targets]
         weight[: len(targets)] = rows.weights.ravel()[targets]
         arrays = tokens, positions, doc_start, doc_stop, index, value, weight
-        return Batch._make([*map(torch.from_numpy, arrays), None])
+        borders = torch.from_numpy(offsets), self.row_length
+        return Batch._make([*map(torch.from_numpy, arrays), None, borders])
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:

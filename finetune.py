@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
 from data import Shape, epochs_of, load, plan_steps, seed_dropout, share
 from lmsprint.devices import World, start_world
@@ -26,14 +27,15 @@ from lmsprint.tasks.examples import ExampleReader
 from lmsprint.tasks.qa import QuestionAnswering
 from lmsprint.tasks.seq2seq import Seq2Seq
 from lmsprint.text.labelled import TaskFlags
-from lmsprint.tokenizer import load_tokenizer
+from lmsprint.tokenizer import Tokenizer, load_tokenizer
 from lmsprint.training.checkpoint import checksum
 from lmsprint.training.finetune_start import default_rates, fit_head, inherited, lengths
 from lmsprint.training.folder import refuse_foreign
+from lmsprint.training.going_on import first_row
 from lmsprint.training.optimizer_flags import FOR_TUNING, check_optimizer_flags
 from lmsprint.training.run import Run, TrainingFlags, default_preset
 from lmsprint.training.warmup import warm_up
-from model import Batch, Dropout, ModelConfig, StepOptions
+from model import Batch, Dropout, ModelConfig, StepOptions, Transformer
 from optim import Optimizer
 
 TaskName = Literal["classify", "qa", "seq2seq", "gpt", "instruction"]
@@ -97,7 +99,7 @@ ONLY_FOR = {
     **dict.fromkeys(["label_names", "ignore_labels", "num_labels", "class_weights"], ("classify",)),
     **dict.fromkeys(["pooling", "label_smoothing"], ("classify",)),
     **dict.fromkeys(["doc_stride", "crop_length", "no_answer_threshold"], ("qa",)),
-    **dict.fromkeys(["pair_field", "head_dropout"], ("classify", "qa")),
+    "head_dropout": ("classify", "qa"),
     "max_answer_length": ("qa", "seq2seq"),
     "dropout": ("seq2seq",),
 }
@@ -199,23 +201,43 @@ def validate(run: Run, task: Task, metric: str) -> None:
     )
 
 
+def training_loss(model: Transformer, batch: Batch, options: StepOptions) -> Tensor:
+    """A weighted sum, which the optimizer divides. Validation scores the logits instead, so a term
+    that is added here leaves the score alone."""
+    geometry = model.geometry(batch, options.windows)  # attention's masks and rotations
+    return model.loss(batch, geometry, options)  # cross-entropy of the labels, answers or targets
+
+
+def compile_part(function: Any) -> Any:
+    """Warm-up compiles the embedding, each kind of block, and the head with this."""
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def train_step(flags: Finetune, optimizer: Optimizer, step: int, batches: list[Batch]) -> Tensor:
+    """Returns the sums of the loss and of the targets' weights, over all ranks."""
+    seed_dropout(flags.seed, step, optimizer.world)
+    options, sums = flags.options, torch.zeros(2, device=optimizer.world.device)
+    for batch in optimizer.summing_gradients(batches):
+        loss = training_loss(optimizer.model, batch, options)
+        loss.backward()
+        sums += torch.stack([loss.detach(), batch.target_weight.sum()])
+    optimizer.world.sum(sums)
+    optimizer.step(step, sums[1])  # which divides the gradients
+    return sums
+
+
 def train(
     run: Run, flags: Finetune, task: Task, reader: ExampleReader, plan: list[range], shape: Shape
 ) -> None:
-    model, optimizer, world = run.model, run.optimizer, run.world
+    optimizer, world = run.optimizer, run.world
     metric = flags.metric or task.metrics[0]
     if run.num_steps == 0:
         validate(run, task, metric)
     with run.training():
         for step, batches in training_steps(reader, plan, run.progress.step, shape, world):
-            seed_dropout(flags.seed, step, world)
-            sums = torch.zeros(2, device=world.device)
-            for batch in batches:
-                loss = model(batch, flags.options)  # a weighted sum, which the optimizer divides
-                loss.backward()
-                sums += torch.stack([loss.detach(), batch.target_weight.sum()])
-            total_weight = run.sum_step(sums, reader.tokens(plan[step]))
-            optimizer.step(step, total_weight)
+            sums = train_step(flags, optimizer, step, batches)
+            run.log_step(sums, tokens=reader.tokens(plan[step]))
+            run.agree_on_stopping()
             if run.validation_due:
                 with run.paused():
                     validate(run, task, metric)
@@ -224,8 +246,8 @@ def train(
                 break
 
 
-def finetune(flags: Finetune, world: World) -> int:
-    """Returns the exit status."""
+def load_start(flags: Finetune) -> tuple[Transformer, Tokenizer, Task, dict[str, str]]:
+    """The base model with the task's head, the task's examples, and the digests of both."""
     assert flags.base_model is not None
     refuse_foreign(flags.output_path, flags.overwrite_output_dir, flags.base_model)
     model, tokenizer = loading.load_model(flags.base_model, needs_head=False)
@@ -240,8 +262,15 @@ def finetune(flags: Finetune, world: World) -> int:
     }
     if fit_head(model, task.head, bool(flags.label_names), flags.seed) and flags.num_steps == 0:
         say("warning: with no steps, the head that is scored and exported is a random one")
+    return model, tokenizer, task, digests
+
+
+def finetune(flags: Finetune, world: World) -> int:
+    """Returns the exit status."""
+    model, tokenizer, task, digests = load_start(flags)
     reader = task.reader(flags.row_length, flags.seed)
-    plan = plan_steps(flags, reader.rows_per_epoch)
+    start = first_row(flags, digests, reader.rows_per_epoch)
+    plan = plan_steps(flags, reader.rows_per_epoch, start)
     if flags.valid_loss_every is None:
         flags = dataclasses.replace(
             flags, valid_loss_every=steps_between_validations(flags, task, len(plan))
@@ -259,7 +288,8 @@ def finetune(flags: Finetune, world: World) -> int:
             say("warning: a step has fewer rows than there are ranks; raise --batch_size")
         if 0 < len(plan) < FEW_STEPS and flags.preset != "smoke":
             say("warning: so few steps learn little; raise --epochs, or lower --batch_size")
-        shape = warm_up(optimizer, flags, reader.shape, flags.options)
+        shape = warm_up(optimizer, flags, reader.shape, flags.options, training_loss, compile_part)
+        run.rehearse_saving()
         run.resume()
         train(run, flags, task, reader, plan, shape)
         if run.stopping:
@@ -270,7 +300,9 @@ def finetune(flags: Finetune, world: World) -> int:
         for name, scores in best["sets"].items():
             say(f"{name}, at step {best['best_step']}:\n{task.describe(scores)}")
         flops = reader.flops_per_token(model, flags.options) if plan else 0.0
-        run.conclude(tokenizer, flops, epochs=epochs, **best, row_counts=task.counts)
+        run.conclude(
+            tokenizer, flops, epochs=epochs, first_row=start or None, **best, row_counts=task.counts
+        )
     return 0
 
 

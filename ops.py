@@ -1,6 +1,14 @@
 """Attention with its masks, and the Triton kernels, each beside its plain PyTorch twin.
 
-Exports carry this file, so it imports nothing but torch and, where installed, Triton.
+    1. Attention: `attend`, and the `Layout` that says who sees whom
+    2. QK norm and RoPE, fused into their product
+    3. ReLU², fused into the MLP's products
+    4. The loss, a chunk of logits at a time
+    5. Muon's symmetric products
+    6. The experts' products
+
+On a GPU, warm-up checks and times each kernel against its twin, and takes the twin if it differs
+or loses. Exports carry this file, so it imports nothing but torch and, where installed, Triton.
 Shapes: T tokens, H heads, D channels a head, N targets, V vocabulary entries.
 """
 
@@ -12,6 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.varlen import varlen_attn
 
 try:
     import triton
@@ -24,7 +33,7 @@ except ImportError:
 # An export's copy of this file may be loaded beside the original: each needs its own operators.
 NAMESPACE = "lmsprint_" + re.sub(r"\W", "_", __name__)
 
-# ---------------------------------------------------------------------------- attention
+# ------------------------------ 1. Attention
 
 FLEX_BLOCK = 128
 BAND_BLOCK = 16
@@ -40,6 +49,8 @@ class Layout(NamedTuple):
     stop: Tensor  # (T,)
     block_mask: BlockMask | None = None  # for flex attention
     band_mask: Tensor | None = None  # for banded SDPA: (blocks, 1, queries, keys)
+    flash: tuple[Tensor, int, tuple[int, int]] | None = None  # see `flash_layout`
+    shift: int = 0  # the block mask counts this many filling queries at each end
 
 
 def make_layout(
@@ -63,9 +74,15 @@ def make_layout(
     first, stop = doc_start, index + 1 if causal else doc_stop
     if window is not None:
         first, stop = torch.maximum(first, index - window + 1), torch.minimum(stop, index + window)
-    if flex:
-        return Layout(first, stop, block_mask=_block_mask(first, stop, len(first)))
     widest = max_window or window
+    if flex:
+        # A block of queries that sees half a block each way meets three blocks of keys, but only
+        # two if it starts half a block early.
+        shift = FLEX_BLOCK // 2 if widest and widest <= FLEX_BLOCK // 2 + 1 and not causal else 0
+        low, high = (
+            torch.cat([x[:1].expand(shift), x, x[-1:].expand(shift)]) for x in (first, stop)
+        )
+        return Layout(first, stop, _block_mask(low, high, len(first)), shift=shift)
     if slots is None and widest is not None and widest <= MAX_BANDED_WINDOW:
         return Layout(first, stop, band_mask=_band_mask(first, stop, reach=widest - 1))
     return Layout(first, stop)
@@ -76,17 +93,24 @@ def cross_layout(first: Tensor, stop: Tensor, keys: int, flex: bool) -> Layout:
     return Layout(first, stop, block_mask=_block_mask(first, stop, keys) if flex else None)
 
 
+def flash_layout(
+    doc_start: Tensor, offsets: Tensor, longest: int, reach: tuple[int, int]
+) -> Layout:
+    """For torch's flash attention, on CUDA. Documents lie between `offsets`, and a token sees as
+    many places before and after it as `reach` says."""
+    torch._dynamo.mark_dynamic(offsets, 0)  # their number changes from batch to batch
+    return Layout(doc_start, doc_start, flash=(offsets, longest, reach))
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, dropout: float = 0.0) -> Tensor:
     """Softmax attention over packed documents. Takes and returns (T, H, D). Keys and values may
     have fewer heads, each of which serves a run of the queries' heads."""
-    if len(q) != len(layout.first):
+    if len(q) - len(layout.first) not in (0, 2 * layout.shift):
         raise ValueError(f"the layout was made for {len(layout.first)} tokens, not {len(q)}")
     group = q.shape[1] // k.shape[1]
-    if layout.block_mask is not None:
-        assert not dropout, "flex attention has no dropout"
-        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-        out: Any = flex_attention(q, k, v, block_mask=layout.block_mask, enable_gqa=group > 1)
-        return out[0].transpose(0, 1)
+    if layout.block_mask is not None or layout.flash is not None:
+        assert not dropout, "only blocked SDPA has dropout"
+        return (_attend_flex if layout.flash is None else _attend_flash)(q, k, v, layout)
     # Blocked SDPA is written out in products and a softmax: on a CPU in bf16, torch's fused
     # kernel is several times slower than that.
     q = q * q.shape[-1] ** -0.5
@@ -97,6 +121,26 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, dropout: float = 0.0
     q, k, v = (x.transpose(0, 1) for x in (q, k, v))
     seed = torch.randint(2**31, (1,)) if dropout else layout.first[:0]
     return _attend_chunks(q, k, v, layout.first, layout.stop, seed, dropout).transpose(0, 1)
+
+
+def _attend_flex(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
+    # With heads of 64, an H100's default of 128 keys at a time spills registers.
+    tiles: Any = {"fwd_BLOCK_N": 64} if q.shape[2] == 64 and q.itemsize == 2 else None
+    grouped = q.shape[1] > k.shape[1]
+    if layout.shift and len(q) == len(layout.first):
+        q = F.pad(q, (0, 0, 0, 0, layout.shift, layout.shift))
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    out: Any = flex_attention(
+        q, k, v, block_mask=layout.block_mask, enable_gqa=grouped, kernel_options=tiles
+    )
+    return out.squeeze(0).transpose(0, 1).narrow(0, layout.shift, len(layout.first))
+
+
+def _attend_flash(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Any:
+    assert layout.flash is not None
+    offsets, longest, reach = layout.flash
+    grouped: Any = {"enable_gqa": True} if q.shape[1] > k.shape[1] else {}
+    return varlen_attn(q, k, v, offsets, offsets, longest, longest, window_size=reach, **grouped)
 
 
 def _in_blocks(bound: Tensor, block: int) -> Tensor:
@@ -229,52 +273,214 @@ _attend_chunks.register_fake(lambda q, *_: q.new_empty(q.shape))
 _attend_chunks_backward.register_fake(lambda _, xs, rate: [x.new_empty(x.shape) for x in xs[:3]])
 _attend_chunks.register_autograd(_chunk_gradients, setup_context=_keep_chunk_inputs)
 
-# ---------------------------------------------------------------------------- experts
+# ------------------------------ 2. QK norm and RoPE
+
+RMS_EPS = 1e-6
+# Tiles of 128 x 64 in three stages fit the 99 KiB of shared memory of sm_86 and sm_89.
+PRODUCT_LAUNCH = {"TILE": 128, "DEPTH": 64, "num_warps": 8, "num_stages": 3}
+FUSED_HEAD_SIZES = 32, 64, 128  # a tile holds whole heads
 
 
-def grouped_product(x: Tensor, matrices: Tensor, ends: Tensor, kernels: bool = False) -> Tensor:
-    """Rows of x from ends[i - 1] to ends[i], times matrices[i].T. Shapes never depend on `ends`."""
-    if (
-        kernels
-        and x.dtype == torch.bfloat16
-        and matrices.shape[1] % 8 == matrices.shape[2] % 8 == 0
-    ):
-        return F.grouped_mm(x, matrices.mT, offs=ends)
-    return _grouped_plain(x, matrices, ends)
+def widened(x: Tensor) -> Tensor:
+    """In fp32 at least."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _groups(x: Tensor, ends: Tensor) -> tuple[Tensor, ...]:
-    return x.tensor_split(ends[:-1].tolist())
+def rms_norm(x: Tensor) -> Tensor:
+    return F.rms_norm(widened(x), x.shape[-1:], eps=RMS_EPS).to(x.dtype)
 
 
-@torch.library.custom_op(f"{NAMESPACE}::grouped_plain", mutates_args=())
-def _grouped_plain(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    return torch.cat(
-        [rows @ matrix.T for rows, matrix in zip(_groups(x, ends), matrices, strict=True)]
+def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn each channel of a head's first half with its partner in the second. x is (T, H, D)."""
+    halves = x.unflatten(-1, (2, -1))  # flipping these compiles to fewer passes than cat does
+    signs = torch.arange(1, -2, -2, device=x.device)[:, None]
+    turned = halves * cos[..., None, :] + halves.flip(-2) * (sin[..., None, :] * signs)
+    return turned.flatten(-2).to(x.dtype)
+
+
+class FusedHeads(torch.autograd.Function):
+    """x @ qkv.T as queries, keys and values (T, H, D), with `apply_rope(rms_norm(·))` of the first
+    two done before they leave the product's registers. The queries come filled out for a layout's
+    `shift`, which saves a copy."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, qkv: Tensor, cos: Tensor, sin: Tensor, heads: int, shift: int
+    ) -> Any:
+        size = 2 * cos.shape[-1]
+        shared = (len(qkv) - heads * size) // 2
+        to_q, to_k, to_v = qkv.split([heads * size, shared, shared])
+        q, q_scale = _rotated_heads(x, to_q, cos, sin, shift)
+        k, k_scale = _rotated_heads(x, to_k, cos, sin, 0)
+        ctx.save_for_backward(x, qkv, cos, sin, q, q_scale, k, k_scale)
+        return q, k, (x @ to_v.T).unflatten(1, (-1, size))
+
+    @staticmethod
+    def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor) -> Any:  # type: ignore[override]
+        x, qkv, cos, sin, q, q_scale, k, k_scale = ctx.saved_tensors
+
+        def undone(grad: Tensor, out: Tensor, scale: Tensor) -> Tensor:
+            # A rotation keeps dot products, so the norm's input need not be kept.
+            real = (len(out) - len(x)) // 2, len(x)
+            grad, out = widened(grad.narrow(0, *real)), widened(out.narrow(0, *real))
+            across = grad - out * (grad * out).mean(dim=-1, keepdim=True)
+            return apply_rope(across * scale, cos, -sin).to(x.dtype)
+
+        grad = torch.cat([undone(dq, q, q_scale), undone(dk, k, k_scale), dv], dim=1).flatten(1)
+        return grad @ qkv, grad.T @ x, None, None, None, None
+
+
+def _new_heads(
+    x: Tensor, matrix: Tensor, cos: Tensor, sin: Tensor, shift: int
+) -> tuple[Tensor, Tensor]:
+    size = 2 * cos.shape[-1]
+    heads = len(matrix) // size
+    return x.new_empty(len(x) + 2 * shift, heads, size), cos.new_empty(len(x), heads, 1)
+
+
+@torch.library.custom_op(f"{NAMESPACE}::rotated_heads", mutates_args=())
+def _rotated_heads(
+    x: Tensor, matrix: Tensor, cos: Tensor, sin: Tensor, shift: int
+) -> tuple[Tensor, Tensor]:
+    """Also returns each head's factor in the norm."""
+    out, scales = _new_heads(x, matrix, cos, sin, shift)
+    if shift:
+        out[:shift].zero_()
+        out[-shift:].zero_()
+    inputs = (each.contiguous() for each in (x, matrix, cos, sin))
+    rotated_heads_kernel[_tiles(x, matrix)](
+        *inputs, out[shift:], scales, len(x), *matrix.shape, out.shape[2], RMS_EPS, **PRODUCT_LAUNCH
     )
+    return out, scales
 
 
-@torch.library.custom_op(f"{NAMESPACE}::grouped_outer", mutates_args=())
-def _grouped_outer(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
-    return torch.stack(
-        [g.T @ rows for g, rows in zip(_groups(grad, ends), _groups(x, ends), strict=True)]
+_rotated_heads.register_fake(_new_heads)
+
+
+def _tiles(x: Tensor, matrix: Tensor) -> tuple[int, int]:
+    """Columns first, so that programs that run together find their rows of x in the cache."""
+    return -(-len(matrix) // PRODUCT_LAUNCH["TILE"]), -(-len(x) // PRODUCT_LAUNCH["TILE"])
+
+
+if HAS_TRITON:
+
+    @triton.jit
+    def product_tile(
+        left: tl.tensor,
+        right: tl.tensor,
+        left_rows: tl.tensor,
+        right_rows: tl.tensor,
+        WIDTH: tl.constexpr,
+        TILE: tl.constexpr,
+        DEPTH: tl.constexpr,
+    ) -> tl.tensor:
+        """left[:TILE] @ right[:TILE].T in fp32, where fewer rows than that may remain of either."""
+        i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
+        total = tl.zeros((TILE, TILE), tl.float32)
+        for start in range(0, WIDTH, DEPTH):
+            k = start + tl.arange(0, DEPTH)
+            a = tl.load(left + i * WIDTH + k[None, :], (i < left_rows) & (k[None, :] < WIDTH), 0.0)
+            b = tl.load(
+                right + j * WIDTH + k[:, None], (j < right_rows) & (k[:, None] < WIDTH), 0.0
+            )
+            total = tl.dot(a, b, total)
+        return total
+
+    @triton.jit
+    def rotated_heads_kernel(
+        x: tl.tensor,
+        matrix: tl.tensor,
+        cos: tl.tensor,
+        sin: tl.tensor,
+        out: tl.tensor,
+        scales: tl.tensor,
+        rows: tl.tensor,
+        COLUMNS: tl.constexpr,
+        WIDTH: tl.constexpr,
+        SIZE: tl.constexpr,
+        EPS: tl.constexpr,
+        TILE: tl.constexpr,
+        DEPTH: tl.constexpr,
+    ) -> None:
+        left, top = tl.program_id(0) * TILE, tl.program_id(1).to(tl.int64) * TILE
+        x, matrix = x + top * WIDTH, matrix + left * WIDTH
+        tile = product_tile(x, matrix, rows - top, COLUMNS - left, WIDTH, TILE, DEPTH)
+        # Each half is (rows, heads, SIZE / 2).
+        a, b = tl.split(tile.reshape(TILE, TILE // SIZE, 2, SIZE // 2).permute(0, 1, 3, 2))
+        scale = tl.rsqrt(tl.sum(a * a + b * b, 2, keep_dims=True) / SIZE + EPS)
+        row = top + tl.arange(0, TILE)[:, None, None]
+        head = left // SIZE + tl.arange(0, TILE // SIZE)[None, :, None]
+        pair = tl.arange(0, SIZE // 2)[None, None, :]
+        c = tl.load(cos + row * (SIZE // 2) + pair, row < rows, 0.0)
+        s = tl.load(sin + row * (SIZE // 2) + pair, row < rows, 0.0)
+        inside, place = (row < rows) & (head < COLUMNS // SIZE), row * (COLUMNS // SIZE) + head
+        tl.store(scales + place, scale, inside)
+        tl.store(out + place * SIZE + pair, (a * c + b * s) * scale, inside)
+        tl.store(out + place * SIZE + SIZE // 2 + pair, (b * c - a * s) * scale, inside)
+
+
+# ------------------------------ 3. ReLU²
+
+
+def relu2(x: Tensor) -> Tensor:
+    return F.relu(x).square()
+
+
+class FusedMlp(torch.autograd.Function):
+    """relu2(x @ up.T) @ down.T, with no pass over the wide activations outside the products."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        inner = _relu2_product(x, up, None)
+        ctx.save_for_backward(x, up, down, inner)
+        return inner @ down.T
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        x, up, down, inner = ctx.saved_tensors
+        d_inner = _relu2_product(grad, down.T.contiguous(), inner)
+        return d_inner @ up, d_inner.T @ x, grad.T @ inner
+
+
+@torch.library.custom_op(f"{NAMESPACE}::relu2_product", mutates_args=())
+def _relu2_product(x: Tensor, matrix: Tensor, inner: Tensor | None) -> Tensor:
+    """relu2(x @ matrix.T). In backward, x @ matrix.T times the slope where relu2 gave `inner`."""
+    out = x.new_empty(len(x), len(matrix))
+    relu2_kernel[_tiles(x, matrix)](
+        x.contiguous(), matrix.contiguous(), inner, out, len(x), *matrix.shape, **PRODUCT_LAUNCH
     )
+    return out
 
 
-def _grouped_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-    x, matrices, ends = ctx.saved_tensors
-    return _grouped_plain(grad, matrices.mT, ends), _grouped_outer(grad, x, ends), None
+_relu2_product.register_fake(lambda x, matrix, _: x.new_empty(len(x), len(matrix)))
+
+if HAS_TRITON:
+
+    @triton.jit
+    def relu2_kernel(
+        x: tl.tensor,
+        matrix: tl.tensor,
+        inner: tl.tensor,
+        out: tl.tensor,
+        rows: tl.tensor,
+        COLUMNS: tl.constexpr,
+        WIDTH: tl.constexpr,
+        TILE: tl.constexpr,
+        DEPTH: tl.constexpr,
+    ) -> None:
+        left, top = tl.program_id(0) * TILE, tl.program_id(1).to(tl.int64) * TILE
+        x, matrix = x + top * WIDTH, matrix + left * WIDTH
+        tile = product_tile(x, matrix, rows - top, COLUMNS - left, WIDTH, TILE, DEPTH)
+        i, j = tl.arange(0, TILE)[:, None], left + tl.arange(0, TILE)[None, :]
+        place, inside = i * COLUMNS + j, (i < rows - top) & (j < COLUMNS)
+        if inner is None:
+            tile = tl.where(tile < 0, 0.0, tile * tile)  # unlike a maximum, this keeps a NaN
+        else:
+            tile *= 2 * tl.sqrt(tl.load(inner + top * COLUMNS + place, inside, 0.0).to(tl.float32))
+        tl.store(out + top * COLUMNS + place, tile, inside)
 
 
-_grouped_plain.register_fake(lambda x, matrices, _: x.new_empty(len(x), matrices.shape[1]))
-_grouped_outer.register_fake(
-    lambda grad, x, ends: x.new_empty(len(ends), grad.shape[1], x.shape[1])
-)
-_grouped_plain.register_autograd(
-    _grouped_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
-)
-
-# ---------------------------------------------------------------------------- the loss
+# ------------------------------ 4. The loss
 
 LOGITS_AT_ONCE = 2**28  # 512 MiB in bf16
 LOGITS_AT_ONCE_CPU = 2**23
@@ -420,20 +626,33 @@ def linear_cross_entropy(
     hidden (N, width) sets the precision of the products, and bias (V,) that of the softmax.
     """
     if bias is None:
-        bias = head.new_zeros(len(head))
+        bias = widened(head.new_zeros(len(head)))
     inputs = [hidden, head, bias, labels, weights]
     wanted = [torch.is_grad_enabled() and x.requires_grad for x in inputs[:3]]
     arguments = [x.detach() for x in inputs], float(cap), wanted
     loss, *grads = (
         _loss_and_grads_triton(*arguments) if kernels else _loss_and_grads(softmax_loss, *arguments)
     )
-    # Adds zero, with exactly those gradients. A custom autograd function would do the same, but
-    # it keeps torch.compile from caching the traced graph.
-    for x, grad, want in zip(inputs, grads, wanted, strict=False):
-        if want:
-            tangent = (x * grad).sum()
-            loss = loss + (tangent - tangent.detach())
-    return loss
+    return _WithGradients.apply(loss, hidden, head, bias, *grads)
+
+
+class _WithGradients(torch.autograd.Function):
+    """A loss, its three inputs, and their gradients, which are known already."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *inputs_and_grads: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs_and_grads[3:])
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, factor: Tensor) -> Any:  # type: ignore[override]
+        grads = [grad * factor if grad.numel() else None for grad in ctx.saved_tensors]
+        return None, *grads, None, None, None
+
+
+def look_up(ids: Tensor, table: Tensor) -> Tensor:
+    """A common id's gradient is a long sum, which bf16 could not hold."""
+    return F.embedding(ids, widened(table) if torch.is_grad_enabled() else table)
 
 
 def sampled_cross_entropy(
@@ -451,9 +670,9 @@ def sampled_cross_entropy(
     A token that had the chance p of being in `ids` stands for 1/p tokens in the softmax's sum.
     """
     sizes, wanted = [len(ids), len(labels)], torch.cat([ids, labels])
-    sample_rows, label_rows = F.embedding(wanted, head).to(hidden.dtype).split(sizes)
-    others = (hidden @ sample_rows.T).to(head.dtype)
-    own = (hidden * label_rows).sum(1, dtype=head.dtype)
+    sample_rows, label_rows = look_up(wanted, head).to(hidden.dtype).split(sizes)
+    others = widened(hidden @ sample_rows.T)
+    own = (hidden * label_rows).sum(1, dtype=others.dtype)
     if bias is not None:
         sample_bias, label_bias = F.embedding(wanted, bias[:, None])[:, 0].split(sizes)
         others, own = others + sample_bias, own + label_bias
@@ -462,10 +681,9 @@ def sampled_cross_entropy(
     return (F.softplus(log_sum - own) * weights).sum()
 
 
-# ---------------------------------------------------------------------------- Muon's products
+# ------------------------------ 5. Muon's products
 
-# Tiles of 128 x 64 in three stages fit the 99 KiB of shared memory of sm_86 and sm_89.
-GRAM_LAUNCH = {"TILE": 128, "DEPTH": 64, "num_warps": 8, "num_stages": 3}
+GRAM_LAUNCH = PRODUCT_LAUNCH
 
 
 def gram_plain(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
@@ -504,17 +722,60 @@ if HAS_TRITON:
         out += matrix * ROWS * ROWS
         i = tile_i * TILE + tl.arange(0, TILE)[:, None]
         j = tile_j * TILE + tl.arange(0, TILE)[None, :]
-        total = tl.zeros((TILE, TILE), tl.float32)
-        for start in range(0, COLUMNS, DEPTH):
-            k = start + tl.arange(0, DEPTH)
-            left = tl.load(x + i * COLUMNS + k[None, :], (i < ROWS) & (k[None, :] < COLUMNS), 0.0)
-            right = tl.load(x + j * COLUMNS + k[:, None], (j < ROWS) & (k[:, None] < COLUMNS), 0.0)
-            total = tl.dot(left, right, total)
+        top, left = tile_i * TILE, tile_j * TILE
+        total = alpha * product_tile(
+            x + top * COLUMNS, x + left * COLUMNS, ROWS - top, ROWS - left, COLUMNS, TILE, DEPTH
+        )
         inside = (i < ROWS) & (j < ROWS)
-        total *= alpha
         if ADD:
             total += beta * tl.load(x + i * COLUMNS + j, inside, 0.0).to(tl.float32)
         result = total.to(out.dtype.element_ty)
         tl.store(out + i * ROWS + j, result, inside)
         if tile_j < tile_i:
             tl.store(out + j * ROWS + i, result, inside)
+
+
+# ------------------------------ 6. The experts' products
+
+
+def grouped_product(x: Tensor, matrices: Tensor, ends: Tensor, kernels: bool = False) -> Tensor:
+    """Rows of x from ends[i - 1] to ends[i], times matrices[i].T. Shapes never depend on `ends`."""
+    if (
+        kernels
+        and x.dtype == torch.bfloat16
+        and matrices.shape[1] % 8 == matrices.shape[2] % 8 == 0
+    ):
+        return F.grouped_mm(x, matrices.mT, offs=ends)
+    return _grouped_plain(x, matrices, ends)
+
+
+def _groups(x: Tensor, ends: Tensor) -> tuple[Tensor, ...]:
+    return x.tensor_split(ends[:-1].tolist())
+
+
+@torch.library.custom_op(f"{NAMESPACE}::grouped_plain", mutates_args=())
+def _grouped_plain(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    return torch.cat(
+        [rows @ matrix.T for rows, matrix in zip(_groups(x, ends), matrices, strict=True)]
+    )
+
+
+@torch.library.custom_op(f"{NAMESPACE}::grouped_outer", mutates_args=())
+def _grouped_outer(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+    return torch.stack(
+        [g.T @ rows for g, rows in zip(_groups(grad, ends), _groups(x, ends), strict=True)]
+    )
+
+
+def _grouped_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    x, matrices, ends = ctx.saved_tensors
+    return _grouped_plain(grad, matrices.mT, ends), _grouped_outer(grad, x, ends), None
+
+
+_grouped_plain.register_fake(lambda x, matrices, _: x.new_empty(len(x), matrices.shape[1]))
+_grouped_outer.register_fake(
+    lambda grad, x, ends: x.new_empty(len(ends), grad.shape[1], x.shape[1])
+)
+_grouped_plain.register_autograd(
+    _grouped_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+)

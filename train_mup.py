@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from data import BatchShape, Rows, epochs_of, load, plan_steps, seed_dropout, share
 from lmsprint.decoder_tokenizer import DecoderTokenizer
@@ -29,6 +30,7 @@ from lmsprint.mup.commands import TOOLS, split_flags, tool_command
 from lmsprint.tasks.next_token import TextReader, documents_apart, perplexity, validation_rows
 from lmsprint.tasks.validation import evaluate, validation_batches
 from lmsprint.text.corpus import Corpus, load_corpus
+from lmsprint.training.going_on import first_row
 from lmsprint.training.mu_scaling_flags import MuScalingFlags, from_mu_scaling
 from lmsprint.training.optimizer_flags import for_trained_weights
 from lmsprint.training.pretraining import (
@@ -178,7 +180,8 @@ class Objective:
         if rows := flags.max_lm_train_samples:
             stream, _ = stream.split(min(len(stream), rows * flags.row_length + 1))
         self.reader = TextReader(stream, self.tokenizer, flags.row_length, flags.seed)
-        self.plan = plan_steps(flags, self.reader.rows_per_epoch)
+        self.first_row = first_row(flags, corpus.digests, self.reader.rows_per_epoch)
+        self.plan = plan_steps(flags, self.reader.rows_per_epoch, self.first_row)
         self.target_counts = self.reader.token_counts
         counts, end = self.target_counts[: self.tokenizer.size], self.tokenizer.separator
         self.shortlists = shortlists(flags, self.tokenizer, counts, end)
@@ -208,20 +211,44 @@ class Objective:
         return model.flops_per_token(1.0, length, self.options(0))
 
 
+def training_loss(model: Transformer, batch: Batch, options: StepOptions) -> Tensor:
+    """A weighted sum, which the optimizer divides. Validation scores the logits instead, so a term
+    that is added here leaves the score alone."""
+    geometry = model.geometry(batch, options.windows)  # attention's masks and rotations
+    return model.loss(batch, geometry, options)  # cross-entropy of each next token
+
+
+def compile_part(function: Any) -> Any:
+    """Warm-up compiles the embedding, each kind of block, and the head with this."""
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def train_step(
+    objective: Objective, optimizer: Optimizer, step: int, batches: list[Batch]
+) -> Tensor:
+    """Returns the sums of the loss and of the targets' weights, over all ranks."""
+    seed_dropout(objective.flags.seed, step, optimizer.world)
+    options, sums = objective.options(step), torch.zeros(2, device=optimizer.world.device)
+    for batch in optimizer.summing_gradients(batches):
+        loss = training_loss(optimizer.model, batch, options)
+        loss.backward()
+        sums += torch.stack([loss.detach(), batch.target_weight.sum()])
+    optimizer.world.sum(sums)
+    optimizer.step(step, sums[1])  # which divides the gradients
+    return sums
+
+
 def train(run: Run, objective: Objective, shape: BatchShape, valid: list[Batch]) -> None:
     flags, model, optimizer, world = objective.flags, run.model, run.optimizer, run.world
     if run.progress.step == 0 and run.validation_due:
         run.log_validation(evaluate(model, valid, world))
     with run.training():
-        for step, batches in objective.steps(run.progress.step, shape, world):
-            seed_dropout(flags.seed, step, world)
-            options, sums = objective.options(step), torch.zeros(2, device=world.device)
-            for batch in batches:
-                loss = model(batch, options)  # a weighted sum, which the optimizer divides
-                loss.backward()
-                sums += torch.stack([loss.detach(), batch.target_weight.sum()])
-            total_weight = run.sum_step(sums, len(objective.plan[step]) * flags.row_length)
-            optimizer.step(step, total_weight)
+        for step, batches in run.while_data_stands(
+            objective.steps(run.progress.step, shape, world)
+        ):
+            sums = train_step(objective, optimizer, step, batches)
+            run.log_step(sums, tokens=len(objective.plan[step]) * flags.row_length)
+            run.agree_on_stopping()
             if run.validation_due or step + 1 == flags.exit_steps:
                 with run.paused():
                     run.log_validation(evaluate(model, valid, world))
@@ -247,15 +274,24 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
         run.announce(
             f"{epochs_of(plan, epoch):.1%} of the corpus, {mup if config.use_mup else 'no muP'}"
         )
-        shape = warm_up(optimizer, flags, objective.shape, objective.options(0))
+        shape = warm_up(
+            optimizer, flags, objective.shape, objective.options(0), training_loss, compile_part
+        )
         valid = validation_batches(valid_rows, shape.rows * shape.row_length, world)
         evaluate(model, valid[:1], world)  # compiles it
+        run.rehearse_saving()
         run.resume()
         train(run, objective, shape, valid)
         if not run.interrupted:
             epochs = epochs_of(plan[: run.progress.step], epoch)
             flops, loss = objective.flops_per_token(model), run.progress.val_loss or 0.0
-            run.conclude(tokenizer, flops, epochs=epochs, perplexity=perplexity(loss))
+            run.conclude(
+                tokenizer,
+                flops,
+                epochs=epochs,
+                first_row=objective.first_row or None,
+                perplexity=perplexity(loss),
+            )
         return run.report_stop() if run.stopping else 0
 
 

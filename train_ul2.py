@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from data import RowReader, epochs_of, load, plan_steps, seed_dropout, share
 from lmsprint.devices import World, start_world
@@ -23,6 +24,7 @@ from lmsprint.tasks.pairs import Pairs, PairShape
 from lmsprint.tasks.validation_ul2 import Validation
 from lmsprint.text.corpus import Corpus
 from lmsprint.text.saved_datasets import named_split
+from lmsprint.training.going_on import first_row
 from lmsprint.training.optimizer_flags import for_trained_weights, widened_under_mup
 from lmsprint.training.pretraining import (
     PretrainFlags,
@@ -173,7 +175,8 @@ class Objective:
             say("the tokenizer has mode prefixes, so they are used")
         self.mixture = Mixture(parse_denoisers(flags.denoisers), self.control, flags.row_length)
         self.reader = RowReader(corpus.train, self.tokenizer, flags.row_length, flags.seed)
-        self.plan = plan_steps(flags, self.reader.rows_per_epoch)
+        self.first_row = first_row(flags, corpus.digests, self.reader.rows_per_epoch)
+        self.plan = plan_steps(flags, self.reader.rows_per_epoch, self.first_row)
         self.sample = self.pairs(range(max(4, SAMPLED_TOKENS // flags.row_length)))
         self.target_counts = np.bincount(self.sample.target, None, self.tokenizer.padded_size) + 0.5
         self.shortlists = shortlists(flags, self.tokenizer, self.target_counts, self.control.start)
@@ -215,20 +218,46 @@ def validate(run: Run, flags: Train, validation: Validation) -> None:
         run.keep_if_best(-scores["val_loss"], scores)
 
 
+def training_loss(model: Transformer, batch: Batch, options: StepOptions) -> Tensor:
+    """A weighted sum, which the optimizer divides. Validation scores the logits instead, so a term
+    that is added here leaves the score alone."""
+    geometry = model.geometry(batch, options.windows)  # attention's masks and rotations
+    return model.loss(
+        batch, geometry, options
+    )  # cross-entropy of the targets, and the routers' losses
+
+
+def compile_part(function: Any) -> Any:
+    """Warm-up compiles the embedding, each kind of block, and the head with this."""
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def train_step(
+    objective: Objective, optimizer: Optimizer, step: int, batches: list[Batch]
+) -> Tensor:
+    """Returns the sums of the loss and of the targets' weights, over all ranks."""
+    seed_dropout(objective.flags.seed, step, optimizer.world)
+    options, sums = objective.options(step), torch.zeros(2, device=optimizer.world.device)
+    for batch in optimizer.summing_gradients(batches):
+        loss = training_loss(optimizer.model, batch, options)
+        loss.backward()
+        sums += torch.stack([loss.detach(), batch.target_weight.sum()])
+    optimizer.world.sum(sums)
+    optimizer.step(step, sums[1])  # which divides the gradients
+    return sums
+
+
 def train(run: Run, objective: Objective, shape: PairShape, validation: Validation) -> None:
-    flags, model, optimizer, world = objective.flags, run.model, run.optimizer, run.world
+    flags, optimizer, world = objective.flags, run.optimizer, run.world
     if run.progress.step == 0 and run.validation_due:
         validate(run, flags, validation)
     with run.training():
-        for step, batches in objective.steps(run.progress.step, shape, world):
-            seed_dropout(flags.seed, step, world)
-            options, sums = objective.options(step), torch.zeros(2, device=world.device)
-            for batch in batches:
-                loss = model(batch, options)  # a weighted sum, which the optimizer divides
-                loss.backward()
-                sums += torch.stack([loss.detach(), batch.target_weight.sum()])
-            total_weight = run.sum_step(sums, len(objective.plan[step]) * flags.row_length)
-            optimizer.step(step, total_weight)
+        for step, batches in run.while_data_stands(
+            objective.steps(run.progress.step, shape, world)
+        ):
+            sums = train_step(objective, optimizer, step, batches)
+            run.log_step(sums, tokens=len(objective.plan[step]) * flags.row_length)
+            run.agree_on_stopping()
             if run.validation_due:
                 with run.paused():
                     validate(run, flags, validation)
@@ -251,17 +280,26 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
         epochs = epochs_of(objective.plan, objective.reader.rows_per_epoch)
         say(corpus.description)
         run.announce(f"{epochs:.1%} of the corpus")
-        shape = warm_up(optimizer, flags, objective.shape, objective.options(0))
+        shape = warm_up(
+            optimizer, flags, objective.shape, objective.options(0), training_loss, compile_part
+        )
         rows = min(flags.eval_sample, -(-flags.valid_tokens // flags.row_length))
         validation = Validation(corpus, objective.mixture, flags.row_length, rows, shape, world)
         say(f"validation scores {validation.pairs[0].rows[-1] + 1:,} rows, drawn from all its text")
         validation.warm_up(model)
+        run.rehearse_saving()
         run.resume()
         train(run, objective, shape, validation)
         if run.stopping:
             return run.report_stop()
         scores = run.restore_best() if flags.load_best_model_at_end else run.progress.metrics
-        run.conclude(objective.tokenizer, objective.flops_per_token(model), epochs=epochs, **scores)
+        run.conclude(
+            objective.tokenizer,
+            objective.flops_per_token(model),
+            epochs=epochs,
+            first_row=objective.first_row or None,
+            **scores,
+        )
     return 0
 
 

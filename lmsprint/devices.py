@@ -5,11 +5,12 @@ import getpass
 import os
 import platform
 import shutil
+import socket
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -19,7 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lmsprint.errors import InputError
+from lmsprint.errors import InputError, RunError, say
 
 Value = TypeVar("Value")
 IMPORTED_AT = time.monotonic()
@@ -55,6 +56,13 @@ class World:
     def all(self, condition: bool) -> bool:
         return all(self.gather(condition))
 
+    def any(self, *conditions: bool) -> list[bool]:
+        """Which of them hold on some rank. It is quick, and does not wait for a GPU."""
+        votes = torch.tensor(conditions, dtype=torch.int32, device="cpu")
+        if self.size > 1:
+            dist.all_reduce(votes, group=self.host_group)
+        return (votes > 0).tolist()
+
     def sum(self, tensor: Tensor) -> Tensor:
         """In place, and on a GPU without waiting for the result."""
         if self.size > 1:
@@ -69,6 +77,14 @@ class World:
     def all_gather(self, whole: Tensor, part: Tensor) -> Any:
         start = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # 2.11
         return start(whole, part, async_op=True)
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """Every rank's, along a new first dimension."""
+        if self.size == 1:
+            return tensor[None]
+        stacked = tensor.new_empty(self.size, *tensor.shape)
+        self.all_gather(stacked.view(-1), tensor.contiguous().view(-1)).wait()
+        return stacked
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":
@@ -89,12 +105,31 @@ def start_world() -> Iterator[World]:
     if size == 1:
         yield World(device)
         return
-    if device.type == "cuda":
-        dist.init_process_group("nccl", device_id=device)
-    else:
-        dist.init_process_group("gloo")
-    yield World(device, rank, size, dist.new_group(backend="gloo", timeout=timedelta(days=1)))
+    with _reaching_other_nodes():
+        if device.type == "cuda":
+            dist.init_process_group("nccl", device_id=device)
+        else:
+            dist.init_process_group("gloo")
+        host_group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
+    yield World(device, rank, size, host_group)
     dist.destroy_process_group()  # not after an error: it would wait for the other ranks
+
+
+@contextmanager
+def _reaching_other_nodes() -> Iterator[None]:
+    """gloo listens at the address that the host's name resolves to, which may be a loopback one."""
+    cure = "set GLOO_SOCKET_IFNAME on every node to the interface that joins them, such as eth0"
+    several_nodes = os.environ.get("LOCAL_WORLD_SIZE") not in (None, os.environ["WORLD_SIZE"])
+    if several_nodes and "GLOO_SOCKET_IFNAME" not in os.environ:
+        with suppress(OSError):  # said first, since a rank that is never reached only waits
+            if socket.gethostbyname(socket.gethostname()).startswith("127."):
+                say(f"warning: this host's name is a loopback address; if nothing follows, {cure}")
+    try:
+        yield
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        raise RunError(f"the ranks cannot reach each other ({error}); {cure}") from None
 
 
 def choose_device() -> torch.device:

@@ -104,6 +104,7 @@ MOVED = [
     ("tasks", "Signed require_positive", "lmsprint.flags"),
     ("tasks", "TableFlags", "lmsprint.text.tables"),
     ("tasks", "TaskFlags count", "lmsprint.text.labelled"),
+    ("warmup", "relative_error", "lmsprint.training.trials"),
     ("weights", "model_file required_file", "lmsprint.hub"),
 ]
 

@@ -14,7 +14,16 @@ import ops
 
 LOSS_TYPES = dict(logits="*bf16", bias="*fp32", labels="*i64", weights="*fp32", losses="*fp32")
 GRAM_TYPES = dict(x="*bf16", out="*bf16", alpha="fp32", beta="fp32")
+HEADS_TYPES = dict(
+    x="*bf16", matrix="*bf16", cos="*fp32", sin="*fp32", out="*bf16", scales="*fp32", rows="i32"
+)
+RELU2_TYPES = dict(x="*bf16", matrix="*bf16", inner="*bf16", out="*bf16", rows="i32")
+HEADS = dict(COLUMNS=768, WIDTH=768, EPS=1e-6, **ops.PRODUCT_LAUNCH)
+RELU2 = dict(COLUMNS=2048, WIDTH=768, **ops.PRODUCT_LAUNCH)
 LAUNCHES = [
+    *((ops.rotated_heads_kernel, HEADS_TYPES, HEADS | {"SIZE": n}) for n in ops.FUSED_HEAD_SIZES),
+    (ops.relu2_kernel, RELU2_TYPES, RELU2),
+    (ops.relu2_kernel, RELU2_TYPES | {"inner": "constexpr"}, RELU2),
     (ops.softmax_loss_kernel, LOSS_TYPES, dict(VOCAB=50432, CAP=15.0, **ops.SOFTMAX_LAUNCH)),
     (ops.softmax_loss_kernel, LOSS_TYPES, dict(VOCAB=8192, CAP=0.0, **ops.SOFTMAX_LAUNCH)),
     (ops.gram_kernel, GRAM_TYPES, dict(ROWS=768, COLUMNS=2048, ADD=False, **ops.GRAM_LAUNCH)),
@@ -24,12 +33,13 @@ LAUNCHES = [
 
 def build(kernel, types, settings, arch):
     constants = {name: value for name, value in settings.items() if name.isupper()}
+    constants |= {name: None for name, kind in types.items() if kind == "constexpr"}
     options = {name: value for name, value in settings.items() if name.islower()}
     # A launch tells the compiler which pointers are aligned, and torch's all are.
     aligned = {
         (i,): [["tt.divisibility", 16]] for i, kind in enumerate(types.values()) if "*" in kind
     }
-    signature = types | dict.fromkeys(constants, "constexpr")
+    signature = {name: types.get(name, "constexpr") for name in kernel.arg_names}
     source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
     compiled = triton.compile(source, GPUTarget("cuda", arch, 32), options)
     ptx = compiled.asm["ptx"]

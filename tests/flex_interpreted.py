@@ -38,8 +38,11 @@ assert error < 1e-5, error
 torch.compiler.reset()
 attend = torch.compile(ops.attend, fullgraph=True, dynamic=False)
 qkv = torch.randn(3, 385, 2, 16, generator=torch.Generator().manual_seed(0))
-for lengths, window in [([385], 300), ([127, 128, 129, 1], 4), ([5, 380], 129)]:
-    layout = ops.make_layout(*bounds(lengths), window, flex=True)
+cases = [([385], 300, 300), ([127, 128, 129, 1], 4, 300), ([5, 380], 129, 300), ([70, 315], 65, 65)]
+for lengths, window, widest in cases:
+    if widest == 65:  # its queries are shifted
+        torch.compiler.set_stance("default")
+    layout = ops.make_layout(*bounds(lengths), window, max_window=widest, flex=True)
     allowed = allowed_pairs(lengths, window)
     torch.testing.assert_close(
         with_grads(lambda *x, layout=layout: attend(*x, layout), *qkv),

@@ -34,10 +34,48 @@ def audit(name):
     setattr(dist, name, audited)
 
 
+class OddState(Optimizer):
+    """With state of other shapes and types, each of which shows in the weights."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        for bucket in (bucket for bucket in self.buckets if bucket.matrix_shape):
+            count, (rows, columns) = bucket.grid[0], bucket.matrix_shape
+            bucket.state |= {
+                "by row": torch.zeros(count, rows, 1),
+                "by column": torch.zeros(count * columns, dtype=torch.float64),
+                "by matrix": torch.zeros(count),
+                "count": torch.zeros((), dtype=torch.int64),
+                "shared": torch.zeros(7, 3, dtype=torch.bfloat16),
+            }
+
+    def _muon(self, bucket, *more):
+        state, weights = bucket.state, bucket.own_weights.view(-1, *bucket.matrix_shape)
+        state["by row"] += weights.mean(2, keepdim=True)
+        state["by column"] += weights.mean(1).flatten()
+        state["by matrix"] += weights.mean((1, 2))
+        state["count"] += 1
+        state["shared"] += 1
+        shift = state["by row"] + state["by column"].view(len(weights), 1, -1)
+        weights += 1e-2 * (shift + state["by matrix"][:, None, None])
+        weights *= 1 + 1e-3 * (state["count"] + state["shared"][0, 0].float())
+        super()._muon(bucket, *more)
+
+
+def resumed(optimizer, world, dtype):
+    saved = optimizer.world.gather(optimizer.state_dict() | optimizer.exact_weights())[0]
+    model, optimizer = start(world, dtype)
+    model.load_state_dict({name: saved[name] for name in model.state_dict()})
+    optimizer.load_state_dict(saved)
+    return model, optimizer
+
+
 def start(world, dtype=torch.float32):
     model = random_model(num_layers=1)
     model.compute_dtype = dtype
-    return model, Optimizer(model, OptimFlags(), 4, world)
+    optimizer = OddState(model, OptimFlags(), 4, world)
+    optimizer.hold_matrices_as(dtype)
+    return model, optimizer
 
 
 def train(model, optimizer, steps):
@@ -45,9 +83,14 @@ def train(model, optimizer, steps):
     for step in steps:
         own = share(range(2 if step == 1 else 6), optimizer.world)  # once, a rank has no rows
         weight = torch.zeros(())
-        for batch in as_batches(rows.take(own.start, own.stop), 1):
+        batches, before = as_batches(rows.take(own.start, own.stop), 1), len(issued)
+        for batch in optimizer.summing_gradients(batches):
+            assert len(issued) == before
             model(batch).backward()
             weight += batch.target_weight.sum()
+            sent = len(issued) - before
+        if batches and optimizer.world.size > 1:  # all of them, and none after backward
+            assert sent == len(optimizer.rounds)
         optimizer.step(step, optimizer.world.sum(weight))
         assert not unawaited
         for weights in optimizer.world.gather(model.state_dict()):
@@ -65,16 +108,30 @@ with start_world() as world:
     ):
         if hasattr(dist, name):
             audit(name)
-    assert_close(train(*start(world), range(3)), train(*start(CPU), range(3)), atol=2e-5, rtol=0)
+    alone = train(*start(CPU), range(3))
+    assert_close(train(*start(world), range(3)), alone, atol=2e-5, rtol=0)
+    for first, second in (world, CPU), (CPU, world):
+        model, optimizer = start(first)
+        train(model, optimizer, range(2))
+        assert_close(
+            train(*resumed(optimizer, second, torch.float32), [2]), alone, atol=2e-5, rtol=0
+        )
 
     model, optimizer = start(world, torch.bfloat16)
-    assert optimizer.buckets[0].state["momentum"].numel() == 2 * 32 * 32  # of four matrices
-    resumed, resumed_optimizer = start(world, torch.bfloat16)
-    resumed.load_state_dict(train(model, optimizer, range(2)))
-    resumed_optimizer.load_state_dict(world.gather(optimizer.state_dict())[0])
-    assert_close(
-        train(resumed, resumed_optimizer, [2]), train(model, optimizer, [2]), atol=0, rtol=0
-    )
+    (square,) = [bucket for bucket in optimizer.buckets if bucket.matrix_shape == (32, 32)]
+    assert square.state["momentum"].numel() == 2 * 32 * 32  # of four matrices
+    before = len(issued)
+    train(model, optimizer, range(2))
+    wire = [tensor for _, tensors in issued[before:] for tensor in tensors]
+    assert {dtype for shape, dtype in wire if shape.numel() > 32 * 32} == {torch.bfloat16}
+    exact = world.gather(optimizer.exact_weights())[0]
+    for name, value in model.state_dict().items():
+        assert exact[name].dtype == torch.float32 and exact[name].to(value).equal(value)
+        assert value.ndim < 2 or not exact[name].equal(value.float())
+    again = resumed(optimizer, world, torch.bfloat16)
+    assert_close(train(*again, [2]), train(model, optimizer, [2]), atol=0, rtol=0)
+    again[1].hold_matrices_as(None)
+    assert_close(again[0].state_dict(), world.gather(optimizer.exact_weights())[0], atol=0, rtol=0)
 
     assert issued and all(sequence == issued for sequence in world.gather(issued))
     print("agrees")

@@ -139,3 +139,12 @@ def test_a_shortlist_estimates_the_softmax_sum_without_bias(shard_folder, tokeni
     assert sums.std() > 0 and sums.mean().item() == pytest.approx(
         linear_cross_entropy(*operands).exp().item(), rel=1e-3
     )
+
+
+def test_a_ramp_grows_the_batch_as_megatron_does():
+    """From 2 rows to 8 in steps of 3, over 12 rows: the size rises after each 6."""
+    sizes = dict(row_length=4, batch_size=32, batch_size_start=8, batch_size_increment=12)
+    plan = plan_steps(StepFlags(num_steps=7, batch_ramp_tokens=48, **sizes), 100)
+    assert [len(rows) for rows in plan] == [2, 2, 2, 5, 5, 8, 8]
+    plan = plan_steps(StepFlags(epochs=1, batch_ramp_tokens=48, **sizes), 27)
+    assert [len(rows) for rows in plan] == [2, 2, 2, 5, 5, 8, 3]

@@ -1,4 +1,5 @@
 import os
+import socket
 import subprocess
 import sys
 from datetime import timedelta
@@ -9,7 +10,8 @@ import torch
 from helpers import ROOT
 
 from lmsprint import devices
-from lmsprint.errors import InputError
+from lmsprint.devices import start_world
+from lmsprint.errors import InputError, RunError
 
 
 def script(path, body):
@@ -98,3 +100,17 @@ def test_speedrun_installs_a_torch_for_the_driver_and_uses_every_gpu(tmp_path, d
     assert ("--nproc_per_node=8" in done.stdout) == (gpus == 8) and done.stdout.endswith(
         "train_mlm.py --seed 1\n"
     )
+
+
+def test_nodes_that_cannot_meet_over_gloo_are_told_the_cure(monkeypatch, capsys):
+    def refused(*_, **__):
+        raise RuntimeError("Gloo connectFullMesh failed with connect [127.0.1.1]:1: refused")
+
+    for name, value in dict(WORLD_SIZE="4", LOCAL_WORLD_SIZE="2").items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    monkeypatch.setattr(socket, "gethostbyname", lambda _: "127.0.1.1")
+    monkeypatch.setattr(torch.distributed, "init_process_group", refused)
+    with pytest.raises(RunError, match="set GLOO_SOCKET_IFNAME"), start_world():
+        pass
+    assert "loopback address; if nothing follows, set GLOO_SOCKET" in capsys.readouterr().err

@@ -78,12 +78,12 @@ def test_no_mask_grows_with_the_square_of_the_length(path):
     assert largest.size < length**2 / 10
 
 
-def visits(counts, indices, length):
+def visits(counts, indices):
     grid = torch.zeros(indices.shape[2:], dtype=torch.int8)
     for row, count in enumerate(counts[0, 0].tolist()):
         for column in indices[0, 0, row, :count].tolist():
             grid[row, column] += 1
-    return grid.repeat_interleave(128, 0).repeat_interleave(128, 1)[:length, :length]
+    return grid.repeat_interleave(128, 0).repeat_interleave(128, 1)
 
 
 @pytest.mark.parametrize("length", [127, 128, 129, 640, 1025])
@@ -92,15 +92,16 @@ def test_block_lists_visit_every_allowed_pair_once(length):
     cuts = [[], [c for c in (128, 512) if c < length], range(1, length)]
     cuts += [sorted(rng.sample(range(1, length), count)) for count in (1, 2, 9)]
     for cut, window, causal in itertools.product(
-        cuts, [1, 128, 129, 256, 257, None], [False, True]
+        cuts, [1, 65, 66, 128, 129, 256, 257, None], [False, True]
     ):
         lengths = [b - a for a, b in itertools.pairwise([0, *cut, length])]
-        mask = ops.make_layout(*bounds(lengths), window, causal=causal, flex=True).block_mask
-        passes = mask.mask_mod(0, 0, index[:, None], index)  # full blocks skip this test
-        forward = visits(mask.kv_num_blocks, mask.kv_indices, length) * passes
-        forward += visits(mask.full_kv_num_blocks, mask.full_kv_indices, length)
-        backward = visits(mask.q_num_blocks, mask.q_indices, length).T * passes
-        backward += visits(mask.full_q_num_blocks, mask.full_q_indices, length).T
+        layout = ops.make_layout(*bounds(lengths), window, causal=causal, flex=True)
+        mask, queries = layout.block_mask, index[:, None] + layout.shift
+        passes = mask.mask_mod(0, 0, queries, index)  # full blocks skip this test
+        forward = visits(mask.kv_num_blocks, mask.kv_indices)[queries, index] * passes
+        forward += visits(mask.full_kv_num_blocks, mask.full_kv_indices)[queries, index]
+        backward = visits(mask.q_num_blocks, mask.q_indices)[index, queries] * passes
+        backward += visits(mask.full_q_num_blocks, mask.full_q_indices)[index, queries]
         allowed = allowed_pairs(lengths, window, causal).to(torch.int8)
         assert torch.equal(forward, allowed) and torch.equal(backward, allowed), (
             cut,
@@ -115,12 +116,67 @@ def test_block_lists_leave_out_what_is_hidden_and_mark_what_is_full():
     assert mask.kv_num_blocks.flatten().tolist() == [0, 0, 1, 1, 2, 2, 1, 1]
 
 
+def test_a_local_layer_visits_two_tiles_of_keys_for_each_of_queries():
+    mask = ops.make_layout(*bounds([1024]), 65, flex=True).block_mask
+    assert (mask.kv_num_blocks + mask.full_kv_num_blocks).flatten().tolist() == [1, *[2] * 7, 1]
+
+
 @needs_triton
 @pytest.mark.skipif(
     not torch.__version__.startswith("2.13."), reason="patches torch 2.13's internals"
 )
 def test_flex_gpu_templates_equal_sdpa_and_a_growing_window_does_not_recompile():
     assert "flex agrees" in launch("tests/flex_interpreted.py").stdout
+
+
+def turned(x, angles):
+    """Norm and RoPE, by complex numbers."""
+    z = torch.complex(*(x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt()).chunk(2, -1))
+    z = z * torch.exp(-1j * angles)
+    return torch.cat([z.real, z.imag], -1)
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("rows", "width", "heads", "groups", "size", "shift"),
+    [(1, 8, 1, 1, 32, 0), (130, 100, 3, 1, 64, 64), (40, 64, 2, 2, 128, 0), (9, 16, 5, 5, 32, 64)],
+)
+def test_fused_heads_equal_float64(rows, width, heads, groups, size, shift):
+    torch.manual_seed(0)
+    x, qkv = torch.randn(rows, width), torch.randn((heads + 2 * groups) * size, width) / width**0.5
+    x[-1] *= 1e-3  # where the norm's epsilon counts
+    angles = 9 * torch.randn(rows, 1, size // 2).double()
+
+    def fused(x, qkv):
+        rotation = angles.cos().float(), angles.sin().float()
+        q, k, v = ops.FusedHeads.apply(x, qkv, *rotation, heads, shift)
+        assert len(q) == rows + 2 * shift and not q[:shift].any() and not q[shift + rows :].any()
+        return torch.cat([q[shift : shift + rows], k, v], dim=1)
+
+    def exact(x, qkv):
+        q, k, v = (
+            (x.double() @ qkv.double().T).view(rows, -1, size).split([heads, groups, groups], 1)
+        )
+        return torch.cat([turned(q, angles), turned(k, angles), v], dim=1).float()
+
+    for ours, wanted in zip(with_grads(fused, x, qkv), with_grads(exact, x, qkv), strict=True):
+        assert (ours - wanted).abs().max() < 1e-5 * wanted.abs().max()
+
+
+@needs_triton
+@pytest.mark.parametrize(("rows", "width", "inner"), [(1, 8, 5), (130, 100, 200), (128, 64, 128)])
+def test_the_fused_mlp_equals_float64(rows, width, inner):
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape) / 4 for shape in [(rows, width), (inner, width), (width, inner)]]
+
+    def exact(x, up, down):
+        return ((x.double() @ up.double().T).clamp(min=0) ** 2 @ down.double().T).float()
+
+    assert_close(
+        with_grads(ops.FusedMlp.apply, *inputs), with_grads(exact, *inputs), atol=1e-4, rtol=1e-4
+    )
+    inputs[0][0, 0] = torch.nan
+    assert ops.FusedMlp.apply(*inputs)[0].isnan().all()
 
 
 def loss_inputs(rows, vocab, dtype=torch.float32):
@@ -191,11 +247,11 @@ def test_kernels_compile_for_three_gpu_generations_and_fit_them():
     builds = json.loads(launch("tests/build_kernels.py", env={"TRITON_INTERPRET": "0"}).stdout)
     shared_limit = {80: 166_912, 89: 101_376, 90: 232_448}
     assert {(b["kernel"], b["arch"]) for b in builds} == set(
-        itertools.product(["gram_kernel", "softmax_loss_kernel"], shared_limit)
+        itertools.product([name for name in vars(ops) if name.endswith("_kernel")], shared_limit)
     )
     for build in builds:
         assert build["spilled"] == 0 and build["shared"] <= shared_limit[build["arch"]], build
-        if build["kernel"] == "gram_kernel":
+        if build["kernel"] != "softmax_loss_kernel":
             assert build["wgmma"] == (build["arch"] == 90) and build["async_loads"], build
 
 

@@ -5,6 +5,7 @@ import torch
 from helpers import CPU, as_batches, launch, random_model, random_rows
 from torch.testing import assert_close
 
+from lmsprint.devices import World
 from optim import OptimFlags, Optimizer, muon_momentum, orthogonalise, rate_factor
 
 CONSTANT = dict(warmup_fraction=0, cooldown_fraction=0)
@@ -117,6 +118,30 @@ def test_small_steps_survive_in_bf16_training():
     assert {x.dtype for x in [*model.parameters(), *optimizer.state_dict().values()]} == {
         torch.float32
     }
+
+
+def test_rounded_weights_keep_small_steps_and_long_sums():
+    model = random_model()
+    model.compute_dtype, before = torch.bfloat16, model.embedding.weight.detach().clone()
+    optimizer = Optimizer(model, OptimFlags(lr_embed=1e-5, **CONSTANT), 1, CPU)
+    optimizer.hold_matrices_as(torch.bfloat16)
+    optimizer.warm_up()
+    for _ in optimizer.summing_gradients(range(1024)):  # in bf16, a sum of ones stops at 256
+        model.embedding.weight.sum().backward()
+    optimizer.step(0, torch.tensor(1024.0))
+    assert model.embedding.weight.dtype == torch.bfloat16
+    assert_close(optimizer.state_dict()["embedding.weight/mean"], torch.full_like(before, 0.2))
+    assert_close(optimizer.exact_weights()["embedding.weight"], before - 1e-5, atol=1e-7, rtol=0)
+
+
+def test_a_second_backward_is_refused_where_its_gradient_would_be_lost(monkeypatch):
+    monkeypatch.setattr(World, "reduce_scatter", lambda *_: None)
+    model = random_model()
+    optimizer = Optimizer(model, OptimFlags(), 1, World(CPU.device, 0, 2))
+    batch = next(optimizer.summing_gradients(as_batches(random_rows([9]), 1)))
+    model(batch).backward()
+    with pytest.raises(RuntimeError, match="call backward once"):
+        model(batch).backward()
 
 
 def test_three_ranks_equal_one_and_issue_collectives_that_nccl_accepts():

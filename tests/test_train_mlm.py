@@ -12,8 +12,25 @@ from data import noise
 from train_mlm import configure, corrupt, global_window, rates, target_capacities
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--preset gpu",
+        "--preset base",
+        "--preset gpu --global_window 1000 --mask_prob 0.1 --mask_prob_end 0.255",
+    ],
+)
+def test_every_schedule_reaches_its_end_well_before_the_last_step(words):
+    flags, config = configure(words.split())
+    ends = flags.mask_prob_end, flags.keep_replace_prob_end, config.global_window
+    for done in (0.8, 0.9, 0.9999):
+        assert (*rates(flags, done), global_window(flags, config, done)) == ends
+    assert global_window(flags, config, 0) == flags.window_start
+    assert global_window(flags, config, 0.7) < config.global_window
+
+
 def test_base_follows_kberts_schedules():
-    flags, config = configure(["--preset", "base"])
+    flags, config = configure(["--preset", "base", "--ramp_fraction", "1"])
     schedule = [
         (*rates(flags, done), global_window(flags, config, done))
         for done in (0, 0.01, 0.5, 0.99999)

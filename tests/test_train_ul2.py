@@ -97,7 +97,8 @@ def test_nothing_compiles_after_warm_up(small, tmp_path, monkeypatch):
         torch, "compile", lambda f, **more: compile_with(f, backend="aot_eager", **more)
     )
     run_main(train_ul2, *small, *EXPERTS, "--num_layers", 1, "--compile", "--output_dir", tmp_path)
-    assert counters["stats"]["unique_graphs"] == 2 and not counters["graph_break"]
+    # Each side's embedding and block, for training and for validation; and the head.
+    assert counters["stats"]["unique_graphs"] == 2 * 2 * 2 + 1 and not counters["graph_break"]
 
 
 @pytest.mark.parametrize(("layers", "recompute"), [(12, False), (1, True)])
@@ -241,6 +242,8 @@ def test_seq2seq_learns_to_read_its_source(trained, tmp_path, capsys):
         > 0.9
     )
     assert result["exact"] <= result["rouge_l"] <= 1
+    words = *flags, "--base_model", trained, "--pair_field", "context"
+    assert finetune.configure(list(map(str, words))).pair_field == "context"
     assert "needs an encoder," in refusal(
         capsys, finetune, "--base_model", trained, "--train_data", train
     )

@@ -58,11 +58,11 @@ def our_steps(
     reader = ExampleReader(examples, row, flags.seed)
     plan = plan_steps(flags, reader.rows_per_epoch)
     optimizer = Optimizer(model, flags, len(plan), world)
-    shape = warm_up(optimizer, flags, reader.shape, flags.options)
+    parts = flags.options, finetune.training_loss, finetune.compile_part
+    shape = warm_up(optimizer, flags, reader.shape, *parts)
     counter = ExampleReader(examples, row, flags.seed)  # a loading thread may be using the other
-    for step, (batch,) in finetune.training_steps(reader, plan, 0, shape, world):
-        model(batch, flags.options).backward()
-        optimizer.step(step, batch.target_weight.sum())
+    for step, batches in finetune.training_steps(reader, plan, 0, shape, world):
+        finetune.train_step(flags, optimizer, step, batches)
         yield len(counter.chosen(step))
 
 

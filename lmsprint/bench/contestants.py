@@ -19,6 +19,7 @@ from lmsprint.devices import World
 from lmsprint.errors import InputError, say
 from lmsprint.text.corpus import Corpus
 from lmsprint.training.pretraining import new_model
+from lmsprint.training.trials import Race
 from lmsprint.training.warmup import describe_path, warm_up
 from model import ModelConfig, unpadded_batch
 from optim import OptimFlags, Optimizer, rate_factor
@@ -57,7 +58,9 @@ class Recipe:
         model = new_model(config, objective.tokenizer, objective.target_counts, self.flags.seed)
         self.model = model.to(world.device)
         self.optimizer = Optimizer(self.model, self.flags, self.num_steps, world)
-        self.shape = warm_up(self.optimizer, self.flags, objective.shape, objective.options(0))
+        self.races: list[Race] = []
+        parts = objective.options(0), self.script.training_loss, self.script.compile_part
+        self.shape = warm_up(self.optimizer, self.flags, objective.shape, *parts, self.races)
         self.path = describe_path(self.model)
         self.steps = objective.steps(0, self.shape, world)
 
@@ -66,11 +69,7 @@ class Recipe:
 
     def step(self) -> int:
         step, batches = next(self.steps)
-        options, weight = self.objective.options(step), torch.zeros((), device=self.world.device)
-        for batch in batches:
-            self.model(batch, options).backward()
-            weight += batch.target_weight.sum()
-        self.optimizer.step(step, self.world.sum(weight))
+        self.script.train_step(self.objective, self.optimizer, step, batches)
         return len(self.plan[step]) * self.flags.row_length
 
     def held_bytes(self) -> int:

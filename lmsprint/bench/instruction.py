@@ -64,7 +64,7 @@ class Packed:
     def step(self) -> int:
         """Returns its real tokens."""
         step, batches = next(self.steps)
-        self.optimizer.step(step, self.tuner.engine.backward(batches)[1])
+        finetune_decoder.train_step(self.tuner, self.optimizer, step, batches)
         return self.tuner.task.train.tokens(self.tuner.plan[step])
 
     def held_bytes(self) -> int:

@@ -55,6 +55,7 @@ KBERT_START: Settings = {
     "intermediate_dim": 336,
     "global_window": 5,
     "window_start": None,
+    "ramp_fraction": 1.0,
     "row_length": 128,
     "batch_size": 2048,
     "lr_hidden": 0.009,

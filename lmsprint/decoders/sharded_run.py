@@ -39,7 +39,6 @@ class ShardedRun(Run):
 
     optimizer: ShardedAdamW
     export_dtype = torch.float32
-    kept: Mapping[str, Any] = {}  # of the base model's settings
 
     def _checksums(self, folder: Path) -> dict[str, str]:
         files = self.world.gather(sorted(folder.glob("*.safetensors")))[0]

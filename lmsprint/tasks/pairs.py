@@ -58,7 +58,7 @@ def _side(tokens: np.ndarray, lengths: np.ndarray, size: int) -> tuple[Batch, np
         none,
         none,
     )
-    return Batch._make([*map(torch.from_numpy, arrays), None]), example
+    return Batch._make([*map(torch.from_numpy, arrays), None, None]), example
 
 
 @dataclass(frozen=True)

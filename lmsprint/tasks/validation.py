@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from data import BatchShape, Rows, pack, share, to_device
 from lmsprint.devices import World
 from lmsprint.errors import InputError, say
 from lmsprint.text.corpus import Corpus
 from model import Batch, Transformer
+from ops import logit_chunks
 
 MASK_RATE = 0.15
 SEED = 1234
@@ -61,10 +63,14 @@ def validation_batches(rows: Rows, tokens_per_batch: int, world: World) -> list[
 
 @torch.no_grad()
 def evaluate(model: Transformer, batches: list[Batch], world: World) -> float:
-    """Mean cross-entropy at the masks, with the final windows. Ranks may have unequal shares."""
+    """Mean cross-entropy at the targets, with the final windows. It is taken from the logits, so
+    nothing that a recipe adds to its loss counts. Ranks may have unequal shares."""
     sums = torch.zeros(2, dtype=torch.float64, device=world.device)
-    for batch in batches:
-        batch = to_device(batch, world.device)
-        sums += torch.stack([model(batch), batch.target_weight.sum()])
+    for batch in (to_device(batch, world.device) for batch in batches):
+        hidden, *_ = model.at_targets(batch, model.geometry(batch))
+        for rows in logit_chunks(hidden, model.embedding.weight):
+            labels, weights = batch.target_value[rows], batch.target_weight[rows]
+            losses = F.cross_entropy(model.logits(hidden[rows]), labels, reduction="none")
+            sums += torch.stack([(losses * weights).sum(), weights.sum()])
     loss, weight = map(sum, zip(*world.gather(sums.tolist()), strict=True))
     return loss / weight if weight else math.nan

@@ -1,5 +1,8 @@
 import json
 import math
+import os
+import queue
+import threading
 
 import pytest
 import torch
@@ -129,6 +132,19 @@ def test_the_gpu_preset_is_kberts_size_at_no_more_than_085_gflop_a_token(tmp_pat
     assert 0.66e9 < objective.flops_per_token(model) <= 0.85e9
 
 
+@pytest.mark.parametrize("passed", [True, False])
+def test_running_out_of_time_is_no_failure(passed, monkeypatch, capsys):
+    ended, first = queue.Queue(), bench_gpu.STAGES[0]
+    monkeypatch.setattr(os, "_exit", ended.put)
+    monkeypatch.setattr(threading.Timer, "start", lambda timer: ended.put(timer.function))
+    monkeypatch.setattr(bench_gpu.Stages, first, lambda _: iter([{"passed": passed}]))
+    rows = bench_gpu.gpu(bench_gpu.Gpu("smoke"), CPU)
+    assert [next(rows), next(rows)] == [{"passed": passed}, {}]
+    ended.get()()
+    assert ended.get() == (0 if passed else 1)
+    assert f"Skipped: {', '.join(bench_gpu.STAGES[1:])}" in capsys.readouterr().err
+
+
 def test_peak_memory_counts_what_is_held_at_once():
     class Known:
         def step(self):
@@ -203,13 +219,19 @@ def test_ul2_races_t5_under_one_scorer(tmp_path, corpus, shard_folder):
     assert row["rival"] == bench_race.T5_PEER and row["our loss"] <= row["loss"]
 
 
-def test_speed_measures_every_part(tmp_path, shard_folder, chat_file, capsys):
+def test_speed_measures_every_part(tmp_path, shard_folder, chat_file, capsys, monkeypatch):
+    monkeypatch.setattr("lmsprint.bench.input_path.LABELLED_ROWS", [50])
     words = "--train_data", shard_folder.parent / "text.jsonl", "--tokenizer", shard_folder
     words += "--labelled_data", write_tsv(tmp_path / "t.tsv", reviews(99)), "--rounds", 1
     sizes = "--lengths 32 256 --model_dim 64 --batch_sizes 256 256 --compile false"
     rows = rows_of(tmp_path, "speed", *words, *sizes.split(), "--instruction_data", chat_file)
     ours, peer, long_ours, _, scaling, loader, prepare, writing, reading, *rest = rows
-    packed, padded, ul2, t5, gpt, gpt2, tuned, theirs = rest
+    packed, padded, ul2, t5, gpt, gpt2, tuned, theirs, *starts = rest
+    assert [(row["labelled rows"], row["start"]) for row in starts] == [
+        (50, "first"),
+        (50, "from the cache"),
+    ]
+    assert all(row["seconds"] > 0 and row["MiB added"] < 300 for row in starts)
     stages = [row["at ten times the corpus"] for row in (writing, reading)]
     assert stages == ["prepare.py", "an epoch's reading"]
     assert tuned["times the peer"] == pytest.approx(
@@ -237,7 +259,7 @@ def test_speed_measures_every_part(tmp_path, shard_folder, chat_file, capsys):
 def test_the_gpu_command_rehearses_on_two_cpu_ranks(tmp_path):
     launch("bench.py", "gpu", "--preset", "smoke", "--json", tmp_path / "gpu.json", ranks=2)
     rows = json.loads((tmp_path / "gpu.json").read_text())["rows"]
-    assert [row["passed"] for row in rows if "check" in row] == [True] * 7
+    assert [row["passed"] for row in rows if "check" in row] == [True] * 9
     tables = {
         "check",
         "kernel",

@@ -45,12 +45,12 @@ def lag(request, monkeypatch):
     return request.param
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_saves_first(tmp_path, smoke, finished_run, monkeypatch, number, lag):
     with monkeypatch.context() as patch:
         after_step(patch, 3, lambda _: os.kill(os.getpid(), number))
         assert run_main(train_mlm, *smoke, "--output_dir", tmp_path) == 128 + number
-    assert saved_steps(tmp_path) == [4 + lag] and not (tmp_path / "result.json").exists()
+    assert saved_steps(tmp_path) == [3] and not (tmp_path / "result.json").exists()
     run_main(train_mlm, *smoke, "--output_dir", tmp_path)
     assert_same_run(tmp_path, finished_run)
 
@@ -80,6 +80,20 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(tmp_path, smoke):
         for rank in ranks:
             rank.kill()
     assert saved_steps(tmp_path) == [losses(tmp_path)[-1][0]]
+
+
+def test_a_time_limit_saves_and_ends_with_status_0(tmp_path, smoke, finished_run):
+    assert run_main(train_mlm, *smoke, "--output_dir", tmp_path, "--exit_minutes", 1e-9) == 0
+    assert saved_steps(tmp_path) == [1]
+    run_main(train_mlm, *smoke, "--output_dir", tmp_path)
+    assert_same_run(tmp_path, finished_run)
+
+
+def test_a_save_that_cannot_work_fails_before_training(tmp_path, smoke, monkeypatch):
+    monkeypatch.setattr(optim.Optimizer, "state_dict", lambda _: {"odd": torch.eye(2).to_sparse()})
+    with pytest.raises((RuntimeError, ValueError), match=r"(?i)sparse|contiguous"):
+        run_main(train_mlm, *smoke, "--output_dir", tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {".lock", "run.json", "run.log"}
 
 
 def test_a_long_run_saves_by_the_clock(tmp_path, smoke, lag):
@@ -124,7 +138,7 @@ def test_a_failed_export_loses_neither_result_nor_training(
     tmp_path, smoke, finished_run, monkeypatch
 ):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(exports, "write", lambda *_: 1 / 0)
+        patch.setattr(exports, "write", lambda *_, **__: 1 / 0)
         run_main(train_mlm, *smoke, "--output_dir", tmp_path)
     first = json.loads((tmp_path / "result.json").read_text())
     run_main(train_mlm, *smoke, "--output_dir", tmp_path)

@@ -19,7 +19,7 @@ import train_mlm
 from data import BatchShape, StepFlags, load, noise
 from lmsprint.devices import World
 from lmsprint.training import warmup
-from lmsprint.training.run import RunFlags
+from lmsprint.training.run import TrainingFlags
 from model import ModelConfig, StepOptions, Transformer
 from optim import Optimizer
 
@@ -81,7 +81,7 @@ def test_a_gpu_takes_a_slower_path_and_says_so(monkeypatch, capsys, change, expe
     ).items():
         monkeypatch.setattr(warmup, name, value)
     model = random_model()
-    compiled = warmup.choose_path(model, RunFlags(), META)
+    compiled = warmup.choose_path(model, TrainingFlags(), META)
     err = capsys.readouterr().err
     assert (model.compute_dtype, model.kernels, model.flex, compiled) == expected
     assert said in err and bool(said) == bool(err)
@@ -145,7 +145,9 @@ def test_nothing_compiles_after_warm_up(tmp_path, smoke, monkeypatch):
     flags = *smoke, "--num_steps", 100, "--max_epochs", 0.33, "--global_window", 1032, "--compile"
     run_main(train_mlm, *flags, "--output_dir", tmp_path / "a", "--valid_loss_every", 7)
     assert len(losses(tmp_path / "a")) >= 15
-    assert counters["stats"]["unique_graphs"] == 3 + 1 and not counters["graph_break"]
+    # The embedding and three blocks, which all capacities share; the last block and the head for
+    # each of three; and for validation, the embedding and four blocks.
+    assert counters["stats"]["unique_graphs"] == 4 + 2 * 3 + 5 and not counters["graph_break"]
     torch.compiler.reset()
     examples = BatchShape.examples
     monkeypatch.setattr(BatchShape, "examples", lambda shape: examples(shape)[-1:])

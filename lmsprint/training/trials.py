@@ -1,0 +1,240 @@
+"""A kernel written with no card at hand may be wrong, or slow. These try each one on the card."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import ops
+from lmsprint.devices import World
+from lmsprint.errors import say
+from model import Batch, Block, Context, ModelConfig, StepOptions, Transformer
+from optim import Optimizer, orthogonalise
+
+# Of the norm. A wrong kernel is off by about 1.
+TOLERANCE = {torch.float32: 1e-2, torch.bfloat16: 6e-2}
+LAYER_TOLERANCE = 3e-2  # tighter, since an edit to a twin may be slight
+TIMED_CALLS = 10
+Trial = Callable[[bool], list[Tensor]]  # outputs and gradients: by the kernel, or by its twin
+
+
+def relative_error(ours: list[Tensor], twins: list[Tensor]) -> float:
+    errors = [
+        (a.double() - b.double()).norm() / b.double().norm()
+        for a, b in zip(ours, twins, strict=True)
+    ]
+    return torch.stack(errors).max().item()  # unlike Python's max, this keeps a NaN
+
+
+def summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
+def _randn(*shape: int, like: Tensor, seed: int = 0) -> Tensor:
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed + sum(shape)))
+    return values.to(like).requires_grad_()
+
+
+# ------------------------------ Checks, at small sizes
+
+
+def check_loss_kernel(config: ModelConfig, like: Tensor) -> float:
+    """Each check returns the error against the plain twin, in the device and dtype of `like`."""
+    rows, vocab, width = 48, config.vocab_size, config.model_dim
+    inputs = [
+        _randn(rows, width, like=like),
+        _randn(vocab, width, like=like.float()),
+        _randn(vocab, like=like.float()),
+    ]
+    labels = torch.arange(rows, device=like.device) * (vocab - 1) // (rows - 1)
+    weights = torch.linspace(0, 1, rows, device=like.device)
+
+    def outputs(kernels: bool) -> list[Tensor]:
+        hidden, head, bias = inputs
+        loss = ops.linear_cross_entropy(
+            hidden, head * (3 / width**0.5), bias, labels, weights, config.logit_softcap, kernels
+        )
+        return [loss, *torch.autograd.grad(loss, inputs)]
+
+    return relative_error(outputs(True), outputs(False))
+
+
+def check_muon_kernel(config: ModelConfig, like: Tensor) -> float:
+    width = config.model_dim
+    stacks = [
+        _randn(2, width, columns, like=like).detach()
+        for columns in (width, config.intermediate_dim)
+    ]
+    ours = [orthogonalise(stack, ops.gram_triton) for stack in stacks]
+    return relative_error(ours, [orthogonalise(stack) for stack in stacks])
+
+
+def check_experts(config: ModelConfig, like: Tensor) -> float:
+    width = config.model_dim
+    inputs = [_randn(100, width, like=like), _randn(4, config.intermediate_dim, width, like=like)]
+    ends = torch.tensor([3, 3, 70, 100], dtype=torch.int32, device=like.device)  # one has no token
+
+    def outputs(kernels: bool) -> list[Tensor]:
+        out = ops.grouped_product(inputs[0], inputs[1], ends, kernels)
+        return [out, *torch.autograd.grad(out, inputs, out.detach())]
+
+    return relative_error(outputs(True), outputs(False))
+
+
+def check_flex(config: ModelConfig, like: Tensor) -> float:
+    length = 1025  # full, partial and ragged blocks
+    index = torch.arange(length, device=like.device, dtype=torch.int32)
+    bounds = index.new_tensor([0, 5, 135, 144, length])
+    document = torch.bucketize(index, bounds, right=True)
+    inputs = _randn(4, length, config.num_attention_heads, config.head_dim, like=like)
+
+    def outputs(attend: Callable[..., Tensor], flex: bool) -> list[Tensor]:
+        layout = ops.make_layout(bounds[document - 1], bounds[document], 400, flex=flex)
+        if config.encoder_layers:  # cross-attention's mask is not square
+            layout = ops.cross_layout(layout.first[:700], layout.stop[:700], length, flex)
+        queries, groups = len(layout.first), config.kv_heads
+        out = attend(inputs[0, :queries], inputs[1, :, :groups], inputs[2, :, :groups], layout)
+        return [out, *torch.autograd.grad(out, inputs, inputs[3, :queries].detach())[0][:3]]
+
+    compiled = torch.compile(ops.attend, fullgraph=True, dynamic=False)
+    return relative_error(outputs(compiled, True), outputs(ops.attend, False))
+
+
+# ------------------------------ Races, at the run's sizes
+
+
+@dataclass(frozen=True)
+class Race:
+    name: str
+    seconds: float = 0.0
+    twin_seconds: float = 0.0
+    fault: str | None = None
+
+    @property
+    def won(self) -> bool:
+        return not self.fault and self.seconds < self.twin_seconds
+
+
+def seconds(action: Callable[[], object], device: torch.device) -> float:
+    """Of one call, in the quicker of two rounds."""
+    ends = []
+    for calls in (1, TIMED_CALLS, TIMED_CALLS):  # the first compiles
+        for _ in range(calls):
+            action()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        ends.append(time.perf_counter())
+    return min(ends[1] - ends[0], ends[2] - ends[1]) / TIMED_CALLS
+
+
+def race(name: str, trial: Trial, world: World, check: bool = True) -> Race:
+    """All ranks come to the same verdict, by their mean times."""
+    try:
+        error = relative_error(trial(True), trial(False)) if check else 0.0
+        ours, twin = (seconds(partial(trial, side), world.device) for side in (True, False))
+        own = Race(name, ours, twin)
+        if not error <= LAYER_TOLERANCE:
+            own = Race(name, fault=f"the two differ by {error:.2g}, as after an edit to one")
+    except Exception as failure:  # a compiler or a driver can fail in any way
+        own = Race(name, fault=summary(failure))
+    races = world.gather(own)
+    result = next((each for each in races if each.fault), None) or Race(
+        name,
+        sum(each.seconds for each in races) / len(races),
+        sum(each.twin_seconds for each in races) / len(races),
+    )
+    times = f"{1e3 * result.seconds:.3f} ms with it, {1e3 * result.twin_seconds:.3f} ms without"
+    say(f"{name}: {result.fault or times}; all ranks {'take' if result.won else 'leave'} it")
+    return result
+
+
+def layer_trial(model: Transformer, batch: Batch, kind: str, kernel: str) -> Trial:
+    """A whole block, so that what a kernel saves or costs its neighbours counts too."""
+    config, batch = (
+        (model.config.encoder, batch.pairing.source) if batch.pairing else (model.config, batch)
+    )
+    like = torch.empty(0, dtype=model.compute_dtype, device=batch.tokens.device)
+    with torch.random.fork_rng(devices=[]), like.device:
+        block = Block(config, config.layer_kinds.index(kind))
+    for i, param in enumerate(block.parameters()):
+        if param.ndim == 2:  # some start at zero
+            param.data = _randn(*param.shape, like=like, seed=i).detach() / param.shape[1] ** 0.5
+    x, embedded = (_randn(len(batch.tokens), config.model_dim, like=like, seed=i) for i in (0, 1))
+    own = [block.attention.query.weight, *block.mlp.parameters()][:2]
+    contexts, chosen = {}, model.flash
+    for side in (True, False):
+        model.flash = kind if side and kernel == "flash" else ""
+        geometry = model.stack_geometry(config, batch, None, flex=True)
+        fused = (kernel,) if side and kernel != "flash" else ()
+        contexts[side] = Context(geometry, embedded, tokens=batch.tokens, fused=fused)
+    model.flash = chosen
+
+    def outputs(side: bool) -> list[Tensor]:
+        inputs = contexts[side], None, None
+        out = model.compiled(model.layer)(block, x, None, inputs, False, False, False)[0]
+        return [out, *torch.autograd.grad(out, [x, *own], embedded.detach())]
+
+    return outputs
+
+
+def loss_trial(model: Transformer, batch: Batch) -> Trial:
+    like = torch.empty(0, dtype=model.compute_dtype, device=batch.tokens.device)
+    hidden = _randn(len(batch.target_value), model.config.model_dim, like=like)
+
+    def outputs(side: bool) -> list[Tensor]:
+        chosen, model.twins = model.twins, () if side else ("loss",)
+        try:
+            loss = model.compiled(model.token_loss)(
+                hidden, batch.target_value, batch.target_weight, None
+            )
+        finally:
+            model.twins = chosen
+        return list(torch.autograd.grad(loss, hidden))
+
+    return outputs
+
+
+def muon_trial(optimizer: Optimizer) -> Trial:
+    stacks = [
+        _randn(bucket.grid[0], *bucket.matrix_shape, like=bucket.weights).detach()
+        for bucket in optimizer.buckets
+        if bucket.matrix_shape
+    ]
+    grams = {True: ops.gram_triton, False: ops.gram_plain}
+    return lambda side: [orthogonalise(stack, grams[side]) for stack in stacks]
+
+
+def run_races(optimizer: Optimizer, batch: Batch, options: StepOptions) -> Iterator[Race]:
+    """Leaves the winners switched on in the model, which is compiled, with flex attention."""
+    model, world, config = optimizer.model, optimizer.world, optimizer.model.config
+    block: Any = model.blocks[0]
+    kind = (config.encoder if batch.pairing else config).layer_kinds[0]
+    narrow = model.compute_dtype.itemsize == 2  # in fp32, Triton's products would round to TF32
+    fused_mlp = getattr(block.mlp, "fusable", False) and not options.dropout.inner
+    trials: dict[str, tuple[bool, Callable[[], Trial]]] = {
+        "heads": (
+            narrow and block.attention.fusable,
+            lambda: layer_trial(model, batch, kind, "heads"),
+        ),
+        "mlp": (narrow and fused_mlp, lambda: layer_trial(model, batch, kind, "mlp")),
+        "loss": (model.takes("loss") and not options.shortlist, lambda: loss_trial(model, batch)),
+        "muon": (model.takes("muon"), lambda: muon_trial(optimizer)),
+    }
+    for name, (applies, make) in trials.items():
+        won = False
+        if model.kernels and applies:  # the last two have been checked, against exact inputs
+            yield (result := race(f"the {name} kernel", make(), world, name in ("heads", "mlp")))
+            won = result.won
+        model.twins = tuple({*model.twins} - {name} if won else {*model.twins, name})
+    for kind in sorted(set(config.layer_kinds)) if narrow and batch.borders else ():
+        # Flash attention's window is compiled in, so it cannot follow a schedule.
+        if config.window(kind, options.windows) == config.window(kind):
+            trial = layer_trial(model, batch, kind, "flash")
+            yield (
+                result := race(f"flash attention in place of flex, in {kind} layers", trial, world)
+            )
+            model.flash += kind * result.won
