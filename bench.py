@@ -4,6 +4,7 @@
     python bench.py race        time to the same loss, against tuned rivals
     python bench.py compare     is a change a real gain?
     python bench.py gpu         check and time the GPU code
+    python bench.py roofline    count what a step would cost on an H100, with no GPU
 
 Add --help to a command for its flags.
 """
@@ -21,6 +22,7 @@ import torch
 from lmsprint.bench import compare as bench_compare
 from lmsprint.bench import gpu as bench_gpu
 from lmsprint.bench import race as bench_race
+from lmsprint.bench import roofline as bench_roofline
 from lmsprint.bench import speed as bench_speed
 from lmsprint.devices import device_name, start_world
 from lmsprint.errors import InputError, clean_exit
@@ -32,6 +34,7 @@ COMMANDS: dict[str, tuple[Any, type]] = {
     "race": (bench_race, bench_race.Race),
     "compare": (bench_compare, bench_compare.Compare),
     "gpu": (bench_gpu, bench_gpu.Gpu),
+    "roofline": (bench_roofline, bench_roofline.Roofline),
 }
 
 
@@ -86,6 +89,8 @@ def main(words: Sequence[str]) -> int:
             return 0
         raise InputError(f"usage: python bench.py {'|'.join(COMMANDS)} [flags]; see --help")
     name, (module, flags_class) = words[0], COMMANDS[words[0]]
+    own = words.index("--") if name == "roofline" and "--" in words else len(words)
+    words, recipe_words = words[:own], words[own + 1 :]
     command = Command(
         module.__doc__,
         {name: flags_class, "output": Output},
@@ -105,6 +110,11 @@ def main(words: Sequence[str]) -> int:
     }
     if name == "compare":
         report(module.compare(flags), heading, path)
+        return 0
+    if name == "roofline":
+        *tables, figures = module.roofline(flags, recipe_words)
+        report([*tables, figures], heading | figures | {"recipe_flags": recipe_words}, path)
+        print(f"estimates for one of {flags.ranks} H100s, from torch {torch.__version__}")
         return 0
     with start_world() as world:
         if world.size > 1 and name != "gpu":

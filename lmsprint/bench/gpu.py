@@ -3,15 +3,18 @@
     python bench.py gpu --json gpu.json
     torchrun --nproc_per_node=8 -- bench.py gpu --json gpu.json     # also checks NCCL
 
-A stage that fails is reported, and the rest go on. `--preset smoke` rehearses it on a CPU.
+Stages run in order of worth. One that fails is reported, and the rest go on; those for which
+time runs out are listed, and are no failure. `--preset smoke` rehearses it on a CPU.
 """
 
 import json
 import os
+import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -30,6 +33,7 @@ from lmsprint.bench.classify import classify_speed, random_modernbert
 from lmsprint.bench.contestants import (
     Ours,
     Peer,
+    as_words,
     fastest_peer,
     interleaved,
     peak_bytes,
@@ -39,17 +43,22 @@ from lmsprint.bench.contestants import (
 from lmsprint.bench.contestants_gpt import OursGpt, fastest_gpt2
 from lmsprint.bench.contestants_ul2 import OursUl2, t5_of_same_size
 from lmsprint.bench.instruction import instruction_speed, random_llama
+from lmsprint.bench.roofline import Roofline, roofline
 from lmsprint.bench.speed import side_by_side
 from lmsprint.devices import World, has_fast_bf16, peak_flops, process_seconds
 from lmsprint.errors import InputError, say
 from lmsprint.tasks.examples import Example
 from lmsprint.text.corpus import Corpus
 from lmsprint.tokenizer import Tokenizer
-from lmsprint.training.warmup import TOLERANCE, relative_error
+from lmsprint.training.trials import TOLERANCE, relative_error
 from model import TaskHead
 from optim import orthogonalise
 
 Results = Iterator[dict[str, Any]]
+STAGES = (
+    "fused_kernels", "step", "profile", "roofline", "attention", "peer", "loss_kernel",
+    "muon_kernel", "gpt", "classifier", "ul2", "instruction",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -95,6 +104,20 @@ class Stages:
         )
         self.ours: Ours | None = None
         self.folder = folder
+        # The step is held halfway through its schedules, where one capacity for targets serves.
+        recipe = train_mlm.configure(["--preset", flags.preset])[0]
+        mask, replace = train_mlm.rates(recipe, 0.5)
+        self.midway: dict[str, Any] = {
+            **dict.fromkeys(["mask_prob", "mask_prob_end"], mask),
+            **dict.fromkeys(["keep_replace_prob", "keep_replace_prob_end"], replace),
+            "window_start": None,
+            "global_window": train_mlm.global_window(recipe, self.config, 0.5),
+        }
+        self.measured: dict[str, Any] = {}
+        self.counting = None
+        if self.on_gpu and world.rank == 0:
+            count = Roofline(ranks=world.size, assemble=False), as_words(self.midway)
+            self.counting = ThreadPoolExecutor(1).submit(roofline, *count)
 
     def randn(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.world.device)
@@ -159,7 +182,7 @@ class Stages:
 
     def attention(self) -> Results:
         attend, kind = self.compile(ops.attend), "flex attention" if self.on_gpu else "blocked SDPA"
-        for length in (1025, 127):  # ragged last blocks
+        for length in (1025, 255):  # ragged last blocks; under 128, flex takes another kernel
             index = torch.arange(length, device=self.world.device, dtype=torch.int32)
             bounds = index.new_tensor([0, 5, 100, 109, length])
             document = torch.bucketize(index, bounds, right=True)
@@ -186,19 +209,20 @@ class Stages:
                 )
 
     def step(self) -> Results:
-        # A constant mask rate needs one compilation where the preset's schedule needs three.
-        rate = train_mlm.configure(["--preset", self.flags.preset])[0].mask_prob
-        settings = {
-            "preset": self.flags.preset,
-            "num_steps": 1000,
-            "window_start": None,
-            "mask_prob_end": rate,
-        }
+        settings = {"preset": self.flags.preset, "num_steps": 1000} | self.midway
         self.ours = ours = Ours(settings, self.corpus, self.world)
+        for race in ours.races:
+            yield {
+                "warm-up's choice": race.name,
+                "ms with it": 1e3 * race.seconds,
+                "ms without": 1e3 * race.twin_seconds,
+                "taken": race.won,
+                "fault": race.fault,
+            }
         memory = peak_bytes(ours, self.world)
         speed = ours.flags.batch_size / seconds(ours.step, self.world, self.repeats)
         peak = peak_flops(self.world.device)
-        yield {
+        self.measured = {
             "ranks": self.world.size,
             "tokens/s": speed,
             "GFLOP a token": ours.flops_per_token() / 1e9,
@@ -206,12 +230,62 @@ class Stages:
             "peak MiB": memory / 2**20,
             "path": ours.path,
         }
+        yield self.measured
         sums = [bucket.weights.double().sum().item() for bucket in ours.optimizer.buckets]
         same = all(other == sums for other in self.world.gather(sums))  # false for a NaN
         yield {
             "check": "weights are finite, and equal on all ranks",
             "passed": same and bool(np.isfinite(sums).all()),
         }
+
+    def roofline(self) -> Results:
+        """It has been counted on the first rank's CPU, beside the stages before it."""
+        if self.counting is None:
+            return
+        if error := self.counting.exception():  # no fault of the card's
+            say(f"warning: no roofline ({error})")
+            return
+        figures, measured = self.counting.result()[-1], self.measured
+        assert self.ours is not None, "the step did not run"
+        step_ms = 1e3 * self.ours.flags.batch_size / measured["tokens/s"]
+        for figure, own, estimate in [
+            ("ms a step", step_ms, figures["roofline_ms"]),
+            (
+                "tokens/s",
+                measured["tokens/s"],
+                measured["tokens/s"] * step_ms / figures["roofline_ms"],
+            ),
+            ("MFU", measured["MFU"], figures["roofline_mfu"]),
+            ("peak MiB", measured["peak MiB"], figures["peak_gb"] * 1e9 / 2**20),
+        ]:
+            yield {"figure": figure, "measured": own, "an H100's roofline, estimated": estimate}
+
+    def fused_kernels(self) -> Results:
+        width, size = self.config.model_dim, 128 if self.on_gpu else 32
+        rows, heads = 4097 if self.on_gpu else 5, max(1, width // size)
+        x, angles = self.randn(rows, width).to(self.dtype), self.randn(rows, 1, size // 2)
+        qkv, up, down = (
+            (self.randn(*shape) / shape[1] ** 0.5).to(self.dtype)
+            for shape in [(3 * heads * size, width), (4 * width, width), (width, 4 * width)]
+        )
+
+        def fused_heads(x: Tensor, qkv: Tensor) -> Tensor:
+            return torch.cat(ops.FusedHeads.apply(x, qkv, angles.cos(), angles.sin(), heads, 0), 1)
+
+        def plain_heads(x: Tensor, qkv: Tensor) -> Tensor:
+            qk, v = (x @ qkv.T).view(rows, -1, size).split([2 * heads, heads], 1)
+            return torch.cat([ops.apply_rope(ops.rms_norm(qk), angles.cos(), angles.sin()), v], 1)
+
+        def plain_mlp(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
+            return ops.relu2(x @ up.T) @ down.T
+
+        cases: Any = [
+            ("the heads kernel", fused_heads, plain_heads, (x, qkv)),
+            ("the mlp kernel", ops.FusedMlp.apply, plain_mlp, (x, up, down)),
+        ]
+        for name, fused, plain, inputs in cases:
+            exact = with_grads(plain, *(each.double() for each in inputs))
+            yield self.checked(name, with_grads(fused, *inputs), exact)
 
     def profile(self) -> Results:
         assert self.ours is not None, "the step did not run"
@@ -294,9 +368,19 @@ class Stages:
         return fastest_peer(settings, [settings["precision"]], False, self.corpus, self.world, 2)
 
 
-def _out_of_time() -> None:
-    say("out of time; the results so far are written")
-    os._exit(1)  # a compilation cannot be interrupted any other way
+class Deadline:
+    """A compilation cannot be interrupted, so at the time limit the process ends where it is."""
+
+    def __init__(self, seconds: float, stages: Sequence[str]):
+        self.left, self.failed = list(stages), False
+        self.timer = threading.Timer(seconds, self._end)
+        self.timer.daemon = True
+        self.timer.start()
+
+    def _end(self) -> None:
+        say(f"out of time; the results so far are written. Skipped: {', '.join(self.left)}")
+        sys.stdout.flush()
+        os._exit(int(self.failed))
 
 
 def gpu(flags: Gpu, world: World) -> Results:
@@ -307,28 +391,19 @@ def gpu(flags: Gpu, world: World) -> Results:
         raise InputError(
             "found no GPU. To rehearse: TRITON_INTERPRET=1 python bench.py gpu --preset smoke"
         )
-    deadline = threading.Timer(60 * flags.minutes - process_seconds() - 5, _out_of_time)
-    deadline.daemon = True
-    deadline.start()
+    deadline = Deadline(60 * flags.minutes - process_seconds() - 5, STAGES)
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
         stages = Stages(flags, world, Path(folder))
-        for stage in (
-            stages.loss_kernel,
-            stages.muon_kernel,
-            stages.attention,
-            stages.step,
-            stages.profile,
-            stages.classifier,
-            stages.ul2,
-            stages.peer,
-            stages.gpt,
-            stages.instruction,
-        ):
+        for name in STAGES:
             try:
-                yield from stage()
-                yield {}
+                for row in getattr(stages, name)():
+                    deadline.failed |= not row.get("passed", True)
+                    yield row
             except Exception as error:
                 say(traceback.format_exc())
-                yield {"check": stage.__name__, "passed": False, "error": repr(error)[:300]}
-    deadline.cancel()
+                deadline.failed = True
+                yield {"check": name, "passed": False, "error": repr(error)[:300]}
+            deadline.left.remove(name)
+            yield {}
+    deadline.timer.cancel()

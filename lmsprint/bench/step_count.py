@@ -1,0 +1,274 @@
+"""The process behind `bench.py roofline`: a recipe's own warm-up and step, on a pretended H100."""
+
+import json
+import time
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import finetune
+import finetune_decoder
+import ops
+import train_mlm
+import train_mup
+import train_ul2
+from data import plan_steps, to_device
+from lmsprint.bench.gpu import synthetic_corpus
+from lmsprint.bench.h100 import always
+from lmsprint.bench.ledger import Launch, Ledger, bytes_in, spilled_bytes
+from lmsprint.bench.roofline import Roofline
+from lmsprint.decoders.sharded_adamw import ShardedAdamW
+from lmsprint.decoders.steps import in_tokens
+from lmsprint.devices import World, peak_flops
+from lmsprint.errors import InputError, clean_exit, say
+from lmsprint.training import trials
+from lmsprint.training.pretraining import load_start
+from lmsprint.training.warmup import describe_path, warm_up
+from model import Batch, Transformer
+from optim import Optimizer
+
+GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
+PRETRAINING = {"mlm": train_mlm, "ul2": train_ul2, "mup": train_mup, "gpt": train_mup}
+
+
+def product_cost(x: Tensor, matrix: Tensor, **_: Any) -> tuple[float, int]:
+    return 2 * len(x) * matrix.numel(), 0
+
+
+def gram_cost(x: Tensor, TILE: int, **_: Any) -> tuple[float, int]:
+    tiles = -(-x.shape[1] // TILE)  # of which one triangle is computed
+    return x.numel() * x.shape[1] * (tiles + 1) / tiles, 0
+
+
+KERNEL_COSTS: dict[str, Callable[..., tuple[float, int]]] = {
+    "rotated_heads_kernel": product_cost,
+    "relu2_kernel": product_cost,
+    "gram_kernel": gram_cost,
+    "softmax_loss_kernel": lambda logits, **_: (0, bytes_in(logits)),  # which it also writes
+}
+
+
+@dataclass(frozen=True)
+class CountedWorld(World):
+    """Stands for the first of several ranks, and only counts the bytes of its collectives."""
+
+    sent: list[int] = field(default_factory=list)
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value] * self.size
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        self.sent.append(2 * tensor.nbytes * (self.size > 1))
+        return tensor
+
+    def reduce_scatter(self, part: Tensor, whole: Tensor) -> Any:
+        return self.all_gather(whole, part)
+
+    def all_gather(self, whole: Tensor, part: Tensor) -> Any:
+        self.sent.append(whole.nbytes)
+        return SimpleNamespace(wait=always(None))
+
+
+class Job(NamedTuple):
+    """A recipe that has warmed up, halfway through its schedules."""
+
+    model: Transformer
+    batches: Callable[[], list[Batch]]  # this rank's, on the host
+    step: Callable[[list[Batch]], object]
+    windows: dict[str, int] | None
+    flops: float  # that count towards MFU, on all ranks
+
+
+Start = Callable[[], Job]  # data is read before it, with real tensors; it runs on fake ones
+
+
+def on_fake_gpu(model: Transformer) -> Transformer:
+    for module in model.modules():
+        for name, x in [
+            *module.named_parameters(recurse=False),
+            *module.named_buffers(recurse=False),
+        ]:
+            fake = torch.empty(x.shape, dtype=x.dtype, device=GPU)
+            is_parameter = isinstance(x, nn.Parameter)
+            setattr(module, name, nn.Parameter(fake, x.requires_grad) if is_parameter else fake)
+    return model
+
+
+def pretraining(script: Any, words: Sequence[str], world: World, folder: Path) -> Start:
+    """Without --train_data, the text is made up, in documents of FineWeb-Edu's lengths."""
+    flags, config = script.configure(words)
+    if flags.train_data or flags.base_model:
+        corpus = load_start(flags)[1]
+    else:
+        corpus = synthetic_corpus(folder, 50_257)
+    objective = script.Objective(*(flags, config)[: 2 if script is train_mlm else 1], corpus)
+    if not flags.base_model:
+        config = replace(config, vocab_size=objective.tokenizer.padded_size)
+    with torch.device("meta"):
+        model = Transformer(config)
+    plan, middle = objective.plan, len(objective.plan) // 2
+    flops = len(plan[middle]) * flags.row_length * objective.flops_per_token(model)
+
+    def start() -> Job:
+        optimizer = Optimizer(on_fake_gpu(model), flags, len(plan), world)
+        parts = objective.options(0), script.training_loss, script.compile_part
+        shape = warm_up(optimizer, flags, objective.shape, *parts)
+        with torch.no_grad():  # validation's graphs
+            example = to_device(shape.examples()[0], GPU)
+            model.at_targets(example, model.geometry(example))
+        return Job(
+            model,
+            lambda: next(objective.steps(middle, shape, replace(world, device=CPU)))[1],
+            partial(script.train_step, objective, optimizer, middle),
+            objective.options(middle).windows,
+            flops,
+        )
+
+    return start
+
+
+def finetuning(words: Sequence[str], world: World) -> Start:
+    flags = finetune.configure(words)
+    model, _, task, _ = finetune.load_start(flags)
+    reader = task.reader(flags.row_length, flags.seed)
+    plan = plan_steps(flags, reader.rows_per_epoch)
+    flops = reader.tokens(plan[0]) * reader.flops_per_token(model, flags.options)
+
+    def start() -> Job:
+        optimizer = Optimizer(on_fake_gpu(model), flags, len(plan), world)
+        parts = flags.options, finetune.training_loss, finetune.compile_part
+        shape, host = warm_up(optimizer, flags, reader.shape, *parts), replace(world, device=CPU)
+        return Job(
+            model,
+            lambda: next(finetune.training_steps(reader, plan, 0, shape, host))[1],
+            partial(finetune.train_step, flags, optimizer, 0),
+            None,
+            flops,
+        )
+
+    return start
+
+
+def decoder_tuning(words: Sequence[str], world: World) -> Start:
+    if world.size > 1:
+        raise InputError("the roofline counts decoder tuning on one GPU only; give --ranks 1")
+    flags, config = finetune_decoder.configure(words)
+    task, known_tokens = finetune_decoder.read_task(flags, config)
+    flags = in_tokens(flags, task.example_length)
+
+    def start() -> Job:
+        tuner = finetune_decoder.Tuner(flags, config, task, known_tokens, world)
+        on_fake_gpu(tuner.engine.stage)
+        optimizer = ShardedAdamW(tuner.engine, flags, len(tuner.plan))
+        tuner.warm_up()
+        on_host = copy(tuner)
+        on_host.world = replace(world, device=CPU)
+        return Job(
+            tuner.engine.stage,
+            lambda: next(on_host.steps(0))[1],
+            partial(finetune_decoder.train_step, tuner, optimizer, 0),
+            None,
+            task.train.tokens(tuner.plan[0]) * tuner.flops_per_token(),
+        )
+
+    return start
+
+
+def count(start: Start, world: CountedWorld) -> tuple[list[Launch], dict[str, Any]]:
+    ledger, tiles, make_mask = Ledger(KERNEL_COSTS), deque[int](), ops._block_mask
+
+    def counted_mask(first: Tensor, *more: Any) -> Any:
+        """A fake mask has no values, so its tiles are counted on the host first."""
+        mask: Any = make_mask(first, *more)
+        if not first.is_cuda:
+            tiles.append(int(mask.kv_num_blocks.sum() + mask.full_kv_num_blocks.sum()))
+        elif tiles:
+            ledger.tiles[id(storage := mask.kv_num_blocks.untyped_storage())] = tiles.popleft()
+            weakref.finalize(storage, ledger.tiles.pop, id(storage))
+        return mask
+
+    def our_kernels_win(name: str, trial: trials.Trial, *_: Any) -> trials.Race:
+        try:
+            trial(True), trial(False)
+        except Exception as failure:
+            say(f"warning: {name} does not lower ({trials.summary(failure)})")
+            return trials.Race(name, fault="it does not lower")
+        return trials.Race(name, 0.0, float("kernel" in name))
+
+    vars(ops).update(_block_mask=counted_mask)
+    vars(trials).update(race=our_kernels_win, relative_error=always(0.0))
+    with ledger:
+        began = time.process_time()
+        job = start()
+        lowering = time.process_time() - began
+    if not job.model.flex:
+        raise InputError(
+            "only a compiled step with flex attention can be counted; see the path above"
+        )
+    batches = job.batches()
+    for batch in batches:
+        job.model.geometry(batch, job.windows)
+    with ledger, torch.compiler.set_stance("fail_on_recompile"):
+        batches = [to_device(batch, GPU) for batch in batches]
+        world.sent.clear()
+        with ledger.recording() as launches:
+            job.step(batches)
+    seconds = sum(launch.seconds for launch in launches)
+    return launches, {
+        "memory_bound_gb": sum(x.bytes for x in launches if x.kind == "memory-bound") / 1e9,
+        "collective_gb": sum(world.sent) / 1e9,
+        "peak_gb": ledger.peak_bytes / 1e9,
+        "roofline_ms": 1e3 * seconds,
+        "roofline_mfu": job.flops / world.size / seconds / (peak_flops(GPU) or 1),
+        "lowering_cpu_seconds": lowering,
+        "details": {"path": describe_path(job.model)},
+    }
+
+
+def totals(launches: Sequence[Launch]) -> dict[str, Any]:
+    return {
+        "launches": len(launches),
+        "GB": sum(x.bytes for x in launches) / 1e9,
+        "TFLOP": sum(x.flops for x in launches) / 1e12,
+        "estimated ms": 1e3 * sum(x.seconds for x in launches),
+    }
+
+
+def tables(launches: list[Launch], flags: Roofline) -> Iterator[dict[str, Any]]:
+    for kind in ("products", "attention", "memory-bound", "all"):
+        yield {"kind": kind} | totals([x for x in launches if kind in (x.kind, "all")])
+    by_name = defaultdict(list)
+    for launch in launches:
+        by_name[launch.name].append(launch)
+    costliest = sorted(by_name, key=lambda name: -totals(by_name[name])["estimated ms"])
+    for name in costliest[: flags.kernels_shown]:
+        yield {"kernel": name[:70]} | totals(by_name[name])
+    if flags.assemble:
+        builds = {launch.build: launch.name for launch in launches if launch.build}
+        say(f"assembling {len(builds)} kernels")
+        spills = {(name[:70], spilled_bytes(build())) for build, name in builds.items()}
+        for name, spilled in sorted(x for x in spills if x[1]) or [("none", 0)]:
+            yield {"kernel that spills": name, "bytes a thread": spilled}
+
+
+def main(folder: str, settings: str, *words: str) -> None:
+    flags = Roofline(**json.loads(settings))
+    world = CountedWorld(GPU, 0, flags.ranks)
+    with clean_exit():
+        if flags.recipe in PRETRAINING:
+            start = pretraining(PRETRAINING[flags.recipe], words, world, Path(folder))
+        elif finetune.is_for_a_decoder(words):
+            start = decoder_tuning(words, world)
+        else:
+            start = finetuning(words, world)
+        launches, figures = count(start, world)
+    Path(folder, "rows.json").write_text(json.dumps([*tables(launches, flags), figures]))

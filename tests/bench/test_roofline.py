@@ -1,0 +1,99 @@
+"""Each recipe's own step, through Inductor's CUDA code generation."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from helpers import refusal, reviews, run_main, write_tsv
+
+import bench
+import ops
+from lmsprint.bench import roofline
+from lmsprint.bench.classify import random_modernbert
+from lmsprint.errors import RunError
+from lmsprint.hf import exports
+
+pytestmark = pytest.mark.skipif(
+    not (
+        ops.HAS_TRITON
+        and shutil.which("g++")
+        and torch.__version__.startswith(roofline.KNOWN_TORCH)
+    ),
+    reason="the roofline needs Triton, g++ and a torch that it knows",
+)
+ONE_LAYER = "--num_layers", 1, "--model_dim", 128
+
+
+def counted(tmp_path, capfd, *words):
+    assert run_main(bench, "roofline", "--json", tmp_path / "a.json", *words) == 0
+    figures = json.loads((tmp_path / "a.json").read_text())
+    assert "warning: " not in capfd.readouterr().err and figures["lowering_cpu_seconds"] > 0
+    assert "compiled, flex attention" in figures["details"]["path"]
+    rows = {next(iter(row.values())): row for row in figures["rows"][:-1]}
+    return figures, rows
+
+
+def test_the_masked_lms_counts_equal_formulas(tmp_path, capfd):
+    tokens, width, inner, vocab = 2048, 128, 256, 50_432
+    figures, rows = counted(
+        tmp_path, capfd, "--assemble", "false", "--kernels_shown", 99, "--", *ONE_LAYER,
+        "--num_attention_heads", 2, "--intermediate_dim", inner, "--batch_size", 8 * tokens,
+        "--layer_pattern", "L", "--mask_prob", 0.25, "--mask_prob_end", 0.25,
+        "--keep_replace_prob", 0, "--keep_replace_prob_end", 0,
+        "--optimizer", "adamw", "--lr_hidden", 0.001,
+    )  # fmt: skip
+    targets = tokens // 4
+    assert figures["details"]["path"].endswith("Triton kernels (heads mlp loss)")
+    products = tokens * 3 * width**2 + targets * width * (width + 2 * inner + vocab)
+    assert rows["products"]["TFLOP"] * 1e12 == pytest.approx(6 * products)
+    assert rows["softmax_loss_kernel"]["GB"] * 1e9 == pytest.approx(4 * targets * vocab, rel=0.01)
+    assert rows["relu2_kernel"]["GB"] * 1e9 == pytest.approx(
+        2 * (2 * targets * width + 2 * inner * width + 3 * targets * inner)
+    )
+    tiles = rows["attention"]["TFLOP"] * 1e12 / (9 * 2 * 128**2 * width)
+    assert tiles == pytest.approx(2 * tokens // 128)  # unshifted, it would be about 3 a block
+    matrices = width * (vocab + 4 * width + 2 * inner)
+    assert figures["collective_gb"] * 1e9 == pytest.approx(4 * matrices + 8 * vocab, rel=1e-3)
+    assert figures["memory_bound_gb"] == rows["memory-bound"]["GB"]
+    assert 0 < figures["roofline_mfu"] < 798 / 989 and figures["peak_gb"] * 1e9 > 8 * matrices
+
+
+def test_the_gpt_lowers_and_its_heads_of_64_do_not_spill(tmp_path, capfd):
+    _, rows = counted(tmp_path, capfd, "--recipe", "mup", "--", *ONE_LAYER, "--batch_size", 8192)
+    assert rows["attention"]["launches"] == 2 and rows["none"] == {
+        "kernel that spills": "none",
+        "bytes a thread": 0,
+    }
+
+
+def test_ul2_lowers_with_experts(tmp_path, capfd):
+    words = *ONE_LAYER, "--num_attention_heads", 1, "--num_experts", 2, "--aux_loss"
+    own = "--recipe", "ul2", "--assemble", "false", "--kernels_shown", 99
+    _, rows = counted(
+        tmp_path, capfd, *own, "--", *words, "--batch_size", 8192, "--qk_norm", "false"
+    )
+    assert rows["attention"]["launches"] == 6 and rows["_grouped_mm"]["launches"] == 12
+
+
+@pytest.mark.parametrize("task", ["classify", "instruction"])
+def test_fine_tuning_lowers(task, modernbert, tokenizer, chat_file, tmp_path, capfd):
+    words = ["--train_data", chat_file, "--model_name", "llama2", "--tokenizer", modernbert]
+    words += [*ONE_LAYER, "--num_attention_heads", 2, "--row_length", 256]
+    if task == "classify":
+        model = random_modernbert(tokenizer, 1, 128)
+        exports.write(tmp_path / "base", model, tokenizer, {"parameters": 0, "tokens": 0}, {})
+        words = ["--train_data", write_tsv(tmp_path / "a.tsv", reviews(3000))]
+        words += ["--base_model", tmp_path / "base"]
+    own = "--recipe", "finetune", "--ranks", 1, "--assemble", "false"
+    _, rows = counted(tmp_path, capfd, *own, "--", "--task", task, *words)
+    assert rows["attention"]["launches"] >= 2 and rows["products"]["TFLOP"] > 0
+
+
+def test_an_unknown_torch_is_named(monkeypatch, capsys):
+    monkeypatch.setattr(roofline, "KNOWN_TORCH", ("1.0",))
+    monkeypatch.setattr(roofline, "WORKER", "raise SystemExit(1)")
+    with pytest.raises(RunError, match=r"knows torch 1\.0, not 2.*environment with one of those"):
+        run_main(bench, "roofline")
+    assert "it may fail or miscount" in capsys.readouterr().err
+    assert "--ranks must be greater than 0" in refusal(capsys, bench, "roofline", "--ranks", 0)
