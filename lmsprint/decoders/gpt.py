@@ -19,15 +19,11 @@ from lmsprint.decoders.base import (
 )
 from lmsprint.errors import InputError, say
 from lmsprint.tasks.next_token import BorderFlags, TextReader, first_rows
-from lmsprint.text.corpus import (
-    find_corpus_files,
-    find_validation,
-    hold_out_documents,
-    token_stream,
-    without_validation,
-)
+from lmsprint.text.corpus import hold_out_documents
 from lmsprint.text.megatron import open_indexed, prefix_of, split_ranges, weighted_sources
-from lmsprint.text.paths import Split
+from lmsprint.text.paths import Split, without_validation
+from lmsprint.text.raw_text import token_stream
+from lmsprint.text.sources import find_corpus_files, find_validation
 
 SEARCHED_AT_ONCE = 2**22  # tokens
 

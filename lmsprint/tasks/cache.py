@@ -18,7 +18,8 @@ import tokenizers
 
 from data import Rows
 from lmsprint.errors import InputError, say, unlogged
-from lmsprint.text.corpus import DataFlags, _cached
+from lmsprint.text.cache import cached_folder, versions
+from lmsprint.text.corpus import DataFlags
 from lmsprint.tokenizer import Tokenizer
 
 Item = TypeVar("Item")
@@ -117,14 +118,11 @@ def _open(stem: Path, dtypes: Sequence[str | None]) -> Stored[Any]:
 
 
 def _key(files: Sequence[Path], tokenizer: Tokenizer, settings: object) -> str:
-    """Any write moves a file's change time, even one that restores its modification time."""
     inside = [file for path in files for file in (path, *sorted(path.glob("*")))]
-    stats = [(file, file.resolve(), file.stat()) for file in inside]
-    versions = [(*names, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for *names, s in stats]
     source = [Path(getfile(Rows)), *sorted(Path(__file__).parents[1].rglob("*.py"))]
     code = hashlib.sha256(b"".join(map(Path.read_bytes, source))).hexdigest()
     spelling = tokenizer.inner.to_str(), tokenizer.special, getattr(tokenizer, "template", None)
-    return repr([versions, settings, code, tokenizers.__version__, spelling])
+    return repr([inside, versions(inside), settings, code, tokenizers.__version__, spelling])
 
 
 def cached(
@@ -153,7 +151,7 @@ def cached(
         (folder / "index.json").write_text(json.dumps(index))
 
     cache = DataFlags(cache_dir=cache_dir).cache
-    folder = _cached(cache, "examples", _key(files, tokenizer, settings), write)
+    folder = cached_folder(cache, "examples", _key(files, tokenizer, settings), write)
     try:
         index = json.loads((folder / "index.json").read_text())
         listed = enumerate(index["sets"].items())

@@ -24,6 +24,13 @@ def without_surrogates(text: str) -> str:
     )
 
 
+def outer_fields(given: str | None) -> list[str]:
+    """A record's own fields that may lead to its text, in lower case."""
+    given = (given or ",".join(TEXT_FIELDS)).lower()
+    names = [name.strip().split(".") for name in (given, *given.split(","))]
+    return [".".join(parts[: i + 1]) for parts in names for i in range(len(parts))]
+
+
 def texts_of(records: Iterable[tuple[str, Any]], given: str | None, note: Note) -> Iterator[str]:
     """One for each record, which comes with its place. `given` is --text_field."""
     fields: list[str] = []

@@ -9,7 +9,6 @@ import zlib
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from importlib import import_module
 from operator import itemgetter
 from pathlib import Path
@@ -18,47 +17,19 @@ from typing import Any, BinaryIO, TextIO
 from lmsprint.errors import InputError, say
 from lmsprint.text.arrow import import_pyarrow as import_pyarrow
 from lmsprint.text.arrow import open_arrow
-from lmsprint.text.fields import INSPECTED_RECORDS, TEXT_FIELDS, Note, texts_of
+from lmsprint.text.fields import INSPECTED_RECORDS, Note, outer_fields, texts_of
 from lmsprint.text.fields import without_surrogates as without_surrogates
 from lmsprint.text.paths import COMPRESSIONS, DATA_SUFFIXES, JSON_SUFFIXES, TEXT_SUFFIXES, suffix
 from lmsprint.text.paths import RAW_SUFFIXES as RAW_SUFFIXES
 from lmsprint.text.paths import find_files as find_files
 from lmsprint.text.paths import without_validation as without_validation
+from lmsprint.text.read_flags import SPLIT_CHOICES
+from lmsprint.text.read_flags import ReadFlags as ReadFlags
 
-SPLIT_CHOICES = "file", "blank", "line"
 BLOCK = 2**20
 MAX_RECORD = 2**27  # characters in one line or JSON record
 
 Document = Iterable[str]  # its text, in one block or several
-
-
-@dataclass(frozen=True)
-class ReadFlags:
-    text_field: str | None = None  # of the text, as `text`, `meta.text` or `title,text`; or a guess
-    split_on: str = "file"  # what ends a document: file, blank, line, or a mark like <|endoftext|>
-    encoding: str | None = None  # of text and JSON files; by default it is recognised
-
-    def __post_init__(self) -> None:
-        if self.split_on.lower() in SPLIT_CHOICES:
-            object.__setattr__(self, "split_on", self.split_on.lower())
-        elif re.fullmatch(r"[A-Z]?[a-z]*|.*\\n.*", self.split_on):
-            raise InputError(
-                f"--split_on takes one of {', '.join(SPLIT_CHOICES)}, or a mark such as "
-                f"'<|endoftext|>'; not {self.split_on!r}"
-            )
-        try:
-            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
-        except LookupError:
-            raise InputError(
-                f"--encoding {self.encoding} is unknown; try utf-8 or cp1252"
-            ) from None
-
-    @property
-    def outer_fields(self) -> list[str]:
-        """A record's own fields that may lead to its text, in lower case."""
-        given = (self.text_field or ",".join(TEXT_FIELDS)).lower()
-        names = [name.strip().split(".") for name in (given, *given.split(","))]
-        return [".".join(parts[: i + 1]) for parts in names for i in range(len(parts))]
 
 
 def read_documents(
@@ -251,7 +222,7 @@ def _json_texts(path: Path, flags: ReadFlags, note: Note) -> Iterator[str]:
         values = json_values(stream, path)
         if len(head := list(itertools.islice(values, 2))) == 1:
             (line, whole), outer = head[0], (flags.text_field or "").rpartition(".")[0]
-            items = records_of(whole, flags.outer_fields)
+            items = records_of(whole, outer_fields(flags.text_field))
             through = isinstance(whole, dict) and whole.get(outer) is items  # as `data.text` leads
             head = [(line, {outer: item} if through else item) for item in items]
         records = ((f"{path}, line {n}", value) for n, value in itertools.chain(head, values))
@@ -289,7 +260,9 @@ def _arrow_texts(path: Path, flags: ReadFlags, note: Note) -> Iterator[str]:
             rows = (row for batch in batches(columns=columns) for row in batch.to_pylist())
             return ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
 
-        used = [name for name in schema.names if name.strip().lower() in flags.outer_fields]
+        used = [
+            name for name in schema.names if name.strip().lower() in outer_fields(flags.text_field)
+        ]
         # Images would be large, and nanoseconds do not convert to Python's times.
         plain = [f.name for f in schema if not re.search(r"binary|\[ns", str(f.type))]
         head = itertools.islice(records(list(dict.fromkeys(used + plain))), INSPECTED_RECORDS)

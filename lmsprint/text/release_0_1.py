@@ -5,13 +5,11 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
 from lmsprint import hub
 from lmsprint.errors import InputError
-from lmsprint.files import read_json
 from lmsprint.text.paths import RAW_SUFFIXES
 from lmsprint.text.saved_datasets import is_saved_split
 
@@ -19,18 +17,6 @@ NOT_DATA = re.compile(
     r"\..*|(readme|licen[sc]e)\.\w+|merges\.txt|(tokenizer.*|vocab|config|dataset_infos?|labels)\.json",
     re.IGNORECASE,
 )
-
-
-def goes_on_in(folder: Path, overwrite: bool) -> bool:
-    """Whether the run or the sweep in this folder is 0.1's, which had corpus.py at its root."""
-    sweeps = [home for home in (folder, folder.parent) if (home / "sweep.json").exists()]
-    for path in [folder / "run.json", *(run for home in sweeps for run in home.glob("*/run.json"))]:
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            run = read_json(path)
-            replaced = overwrite and (run["finished"] or not run["overwrite"])
-            if "corpus.py" in run["source"] and not replaced:
-                return True
-    return False
 
 
 def find_files(pattern: str) -> list[Path]:

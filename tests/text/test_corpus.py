@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 
 import numpy as np
 import pyarrow
@@ -9,7 +10,8 @@ from helpers import documents, launch, result_of, run_main, write_jsonl, write_s
 
 import train_mlm
 from lmsprint.errors import InputError
-from lmsprint.text import corpus
+from lmsprint.old_runs import resumes_0_1
+from lmsprint.text import raw_text
 from lmsprint.text.corpus import DataFlags, load_corpus
 from lmsprint.tokenizer import train_bpe
 from lmsprint.training.pretraining import PretrainFlags
@@ -79,7 +81,7 @@ def test_the_default_on_a_cpu_is_prose_from_this_machine():
     loaded = load()
     assert (
         "documentation strings" in loaded.description
-        and loaded.tokenizer.size == corpus.DEFAULT_BPE_SIZE
+        and loaded.tokenizer.size == raw_text.DEFAULT_BPE_SIZE
     )
     words = loaded.tokenizer.decode(loaded.train.read(0, 50_000)).split()
     assert len(loaded.train) > 500_000 and words.count("the") > 0.03 * len(words)
@@ -167,7 +169,7 @@ def test_a_run_that_release_0_1_began_finds_what_it_found_then(tmp_path):
         "85e33d70a92e",
         "607638e648b7",
     ]
-    assert not PretrainFlags(**flags, overwrite_output_dir=True).resumes_0_1
+    assert resumes_0_1(flags) and not resumes_0_1(flags | {"overwrite_output_dir": True})
 
 
 def test_a_run_inside_its_data_folder_resumes(tmp_path, shard_folder):
@@ -190,3 +192,10 @@ def test_warnings_outlive_the_process_that_filled_the_cache(
         monkeypatch.setenv("RANK", rank)
         load(path, tokenizer=str(shard_folder))
         assert capsys.readouterr().err.count("--split_on '<|endoftext|>'") == times
+
+
+def test_shards_need_none_of_the_readers_of_raw_text(tmp_path, shard_folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "lmsprint.text.raw_text", None)  # importing it now fails
+    assert len(load(shard_folder).train) > 0
+    with pytest.raises(ModuleNotFoundError, match="raw_text"):
+        load(write_jsonl(tmp_path / "a.jsonl", documents(60)))
