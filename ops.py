@@ -277,7 +277,7 @@ _attend_chunks.register_autograd(_chunk_gradients, setup_context=_keep_chunk_inp
 
 RMS_EPS = 1e-6
 # Tiles of 128 x 64 in three stages fit the 99 KiB of shared memory of sm_86 and sm_89.
-PRODUCT_LAUNCH = {"TILE": 128, "DEPTH": 64, "num_warps": 8, "num_stages": 3}
+PRODUCT_LAUNCH = dict(TILE=128, DEPTH=64, num_warps=8, num_stages=3, enable_fp_fusion=True)
 FUSED_HEAD_SIZES = 32, 64, 128  # a tile holds whole heads
 
 
@@ -484,7 +484,7 @@ if HAS_TRITON:
 
 LOGITS_AT_ONCE = 2**28  # 512 MiB in bf16
 LOGITS_AT_ONCE_CPU = 2**23
-SOFTMAX_LAUNCH = {"BLOCK": 4096, "num_warps": 8}
+SOFTMAX_LAUNCH = dict(BLOCK=4096, num_warps=8, enable_fp_fusion=True)
 
 SoftmaxLoss = Callable[[Tensor, Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
 

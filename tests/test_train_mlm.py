@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import ROUNDING, exported_weights, launch, losses, refusal, run_main
+from helpers import ROUNDING, exported_weights, launch, losses, refusal, result_of, run_main
 from torch.testing import assert_close
 
 import train_mlm
@@ -119,6 +119,20 @@ def test_ranks_and_accumulation_do_not_change_the_result(
         run_main(train_mlm, *flags)
     for name in ("train_loss", "val_loss"):
         assert_close(losses(tmp_path, name), losses(finished_run, name), atol=ROUNDING, rtol=0)
+
+
+def test_ranks_in_bf16_resume_exactly_and_export_their_fp32_masters(smoke, finished_run, tmp_path):
+    flags = *smoke, "--precision", "bf16", "--output_dir", tmp_path, "--save_every", 5
+    launch("train_mlm.py", *flags, ranks=2)
+    whole, curve = exported_weights(tmp_path), losses(tmp_path)
+    assert_close(curve, losses(finished_run), atol=0.02, rtol=0)
+    assert not any(weight.equal(weight.bfloat16().float()) for weight in whole.values())
+    (tmp_path / "checkpoints/step_000010.safetensors").unlink()
+    manifest = json.loads((tmp_path / "run.json").read_text())
+    (tmp_path / "run.json").write_text(json.dumps(manifest | {"finished": False}))
+    launch("train_mlm.py", *flags, ranks=2)
+    assert result_of(tmp_path)["resumed_from"] == 5 and losses(tmp_path) == curve
+    assert_close(exported_weights(tmp_path), whole, atol=0, rtol=0)
 
 
 def test_a_run_continues_on_another_number_of_ranks(tmp_path, smoke, finished_run):
