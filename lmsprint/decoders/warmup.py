@@ -5,7 +5,6 @@ Each rank therefore tries a stand-in that needs no other rank, and then they agr
 """
 
 import gc
-import math
 from dataclasses import replace
 
 import torch
@@ -15,7 +14,9 @@ from lmsprint.decoders.lora import LoraFlags, add_lora
 from lmsprint.decoders.parallel import Engine
 from lmsprint.decoders.stage import Stage
 from lmsprint.decoders.start import tensors_of
-from lmsprint.errors import InputError, say
+from lmsprint.errors import InputError
+from lmsprint.training.warmup import rows_that_work
+from model import Batch, uncompiled
 
 
 def stand_in(engine: Engine, flags: LoraFlags) -> Stage:
@@ -25,7 +26,7 @@ def stand_in(engine: Engine, flags: LoraFlags) -> Stage:
     c = replace(real.config, head_size=real.config.head_dim)
     split = "num_attention_heads", "kv_heads", "intermediate_dim", "vocab_size"
     stage = type(real)(replace(c, **{n: getattr(c, n) // tensor for n in split if getattr(c, n)}))
-    for setting in ("compute_dtype", "flex", "kernels", "recompute", "dropout"):
+    for setting in ("compute_dtype", "compiled", "flex", "kernels", "recompute", "dropout"):
         setattr(stage, setting, getattr(real, setting))
     for i in range(1, c.num_layers):
         stage.blocks[i] = stage.blocks[0]
@@ -37,48 +38,34 @@ def stand_in(engine: Engine, flags: LoraFlags) -> Stage:
     return stage
 
 
-def _fault(
-    engine: Engine, flags: LoraFlags, shape: BatchShape, compiled: bool
-) -> tuple[str, str] | None:
-    from torch._dynamo.exc import ShortenTraceback as CompilerError  # slow to import
+def _examples(stage: Stage, shape: BatchShape) -> list[Batch]:
+    """Each capacity compiles. Uncompiled, only the largest matters."""
+    return shape.examples()[-1 if stage.compiled is uncompiled else 0 :]
 
-    try:
-        for param in (param for param in engine.stage.parameters() if param.requires_grad):
+
+def rehearse(engine: Engine, flags: LoraFlags, shape: BatchShape) -> BatchShape:
+    """Returns the shape that fits. If even one row fails, the real step decides."""
+    real, world = engine.stage, engine.world
+
+    def attempt(rows: int) -> None:
+        for param in (param for param in real.parameters() if param.requires_grad):
             param.grad = torch.zeros_like(param)  # as after a step's first micro-batch
-        stage = engine.stage if engine.world.size == 1 else stand_in(engine, flags)
-        stage.compile_blocks("inductor" if compiled else None)
-        for batch in reversed(shape.examples()[0 if compiled else -1 :]):
-            stage(None, batch=to_device(batch, engine.world.device)).sum().backward()
-    except (torch.OutOfMemoryError, CompilerError) as error:
-        memory = isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
-        return "memory" if memory else "compiler", " ".join(str(error).split())[:200]
-    return None
+        stage = real if world.size == 1 else stand_in(engine, flags)
+        for batch in reversed(_examples(stage, replace(shape, rows=rows))):
+            stage(None, batch=to_device(batch, world.device)).sum().backward()
+
+    rows = rows_that_work(attempt, shape.rows, real, world)
+    real.zero_grad()
+    gc.collect()
+    torch.cuda.empty_cache()
+    return replace(shape, rows=rows or 1)
 
 
-def rehearse(
-    engine: Engine, flags: LoraFlags, shape: BatchShape, compiled: bool
-) -> tuple[BatchShape, bool]:
-    """Returns the shape and whether to compile. If even one row fails, the real step decides."""
-    while True:
-        faults = dict(filter(None, engine.world.gather(_fault(engine, flags, shape, compiled))))
-        engine.stage.zero_grad()
-        gc.collect()
-        torch.cuda.empty_cache()
-        if "compiler" in faults:
-            say(f"warning: compiling failed ({faults['compiler']}); all ranks take a slower path")
-            compiled = engine.stage.flex = False
-        elif faults and shape.rows > 1:
-            shape = replace(shape, rows=math.ceil(shape.rows / 2))
-            say(f"warning: out of memory; all ranks halve the micro-batch to {shape.rows} row(s)")
-        else:
-            return shape, compiled
-
-
-def first_steps(engine: Engine, shape: BatchShape, count: int, compiled: bool) -> None:
+def first_steps(engine: Engine, shape: BatchShape, count: int) -> None:
     """The real passes, which compile. A rank that fails here ends, and torchrun ends the others."""
     count = count if engine.grid.pipeline > 1 else min(2, count)
     try:
-        for batch in shape.examples()[0 if compiled else -1 :]:
+        for batch in _examples(engine.stage, shape):
             engine.backward([to_device(batch, engine.world.device)] * count)
     except torch.OutOfMemoryError:
         cures = ["a lower --micro_batch_size"] * (shape.rows > 1)

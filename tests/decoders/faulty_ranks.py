@@ -15,14 +15,14 @@ def faulty_compile(broken, most_tokens):
     """In place of torch.compile. It compiles nothing."""
 
     def compile(forward, **_):
-        def run(x, *more):
+        def run(block, x, *more):
             if not torch.is_grad_enabled():  # validation is never compiled
-                return forward(x, *more)
+                return forward(block, x, *more)
             if len(x) > most_tokens:
                 raise torch.OutOfMemoryError("CUDA out of memory")
             if broken:
                 raise BackendCompilerFailed(compile, RuntimeError("no compiler"), None)
-            return forward(x, *more)
+            return forward(block, x, *more)
 
         return run
 
