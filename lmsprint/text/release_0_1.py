@@ -28,7 +28,7 @@ def find_files(pattern: str) -> list[Path]:
             names = sorted(hub.list_dataset(repo, revision, ""))
             names = [n for n in names if fnmatch(n, wanted or "*") or n.startswith(f"{wanted}/")]
         files = [hub.download_from_dataset(pattern, name) for name in _data_only(names)]
-    elif is_saved_split(path := Path(pattern).expanduser()):
+    elif is_saved_split(path := Path(pattern).expanduser()) or os.path.isfile(path):
         files = [path]
     else:
         root = next(part for part in (path, *path.parents) if os.path.exists(part))

@@ -11,7 +11,7 @@ from helpers import documents, launch, result_of, run_main, write_jsonl, write_s
 import train_mlm
 from lmsprint.errors import InputError
 from lmsprint.old_runs import resumes_0_1
-from lmsprint.text import raw_text
+from lmsprint.text import raw_text, sources
 from lmsprint.text.corpus import DataFlags, load_corpus
 from lmsprint.tokenizer import train_bpe
 from lmsprint.training.pretraining import PretrainFlags
@@ -169,6 +169,9 @@ def test_a_run_that_release_0_1_began_finds_what_it_found_then(tmp_path):
         "85e33d70a92e",
         "607638e648b7",
     ]
+    named = [str(folder / "1.txt"), str(folder / "2*9.txt")]
+    found = sources.find_corpus_files(named, "train", PretrainFlags(**flags))
+    assert [path.stem for path in found[:3]] == ["1", "209", "219"]
     assert resumes_0_1(flags) and not resumes_0_1(flags | {"overwrite_output_dir": True})
 
 
