@@ -1,11 +1,17 @@
 """The run that a command is about to resume. What it began with must stay as it was."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from lmsprint.errors import InputError
 from lmsprint.files import read_json
+
+MISREAD_BY_0_1 = (
+    "Release 0.1 began this run. If the data is as it was, that release misread it (see "
+    "docs/upgrading.md): finish the run with 0.1, or start again in another --output_dir"
+)
 
 
 def kept_run(path: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -24,3 +30,13 @@ def resumes_0_1(flags: Mapping[str, Any]) -> bool:
     sweeps = [home for home in (folder, folder.parent) if (home / "sweep.json").exists()]
     runs = [folder / "run.json", *(run for home in sweeps for run in home.glob("*/run.json"))]
     return any("corpus.py" in kept_run(path, flags).get("source", ()) for path in runs)
+
+
+@contextmanager
+def reading_for(flags: Mapping[str, Any]) -> Iterator[bool]:
+    """Gives `resumes_0_1`. To such a run, a refusal's usual advice is no help, so more is added."""
+    resumes = resumes_0_1(flags)
+    try:
+        yield resumes
+    except InputError as error:
+        raise (InputError(f"{error}. {MISREAD_BY_0_1}") if resumes else error) from None

@@ -51,7 +51,7 @@ def documents_in(
     names = flags.text_field.split(",") if flags.text_field else []
     own = {"text_field": names[0] if names else None, "pair_field": None}
     table_flags = build(TableFlags, vars(flags) | own)
-    table = read_table(path, table_flags, [*KNOWN_FIELDS, *names])
+    table = read_table(path, table_flags, [*KNOWN_FIELDS, *names], flags)
     if flags.text_field and table.find(flags.text_field):
         names = [flags.text_field]
     columns = [table.require(name, "--text_field") for name in names]
