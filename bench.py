@@ -19,22 +19,18 @@ from typing import Any
 
 import torch
 
-from lmsprint.bench import compare as bench_compare
-from lmsprint.bench import gpu as bench_gpu
-from lmsprint.bench import race as bench_race
-from lmsprint.bench import roofline as bench_roofline
-from lmsprint.bench import speed as bench_speed
+from lmsprint.bench import compare, gpu, race, roofline, speed
 from lmsprint.devices import device_name, start_world
 from lmsprint.errors import InputError, clean_exit
 from lmsprint.files import write_json
 from lmsprint.flags import HELP, Command, build
 
 COMMANDS: dict[str, tuple[Any, type]] = {
-    "speed": (bench_speed, bench_speed.Speed),
-    "race": (bench_race, bench_race.Race),
-    "compare": (bench_compare, bench_compare.Compare),
-    "gpu": (bench_gpu, bench_gpu.Gpu),
-    "roofline": (bench_roofline, bench_roofline.Roofline),
+    "speed": (speed, speed.Speed),
+    "race": (race, race.Race),
+    "compare": (compare, compare.Compare),
+    "gpu": (gpu, gpu.Gpu),
+    "roofline": (roofline, roofline.Roofline),
 }
 
 

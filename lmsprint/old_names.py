@@ -16,8 +16,7 @@ if TYPE_CHECKING:
 # A folder, a prefix that its modules had at the root, and their names.
 FOLDERS = [
     ("lmsprint", "", "decoder_tokenizer errors flags hub tokenizer"),
-    ("lmsprint.bench", "", "contestants contestants_gpt contestants_ul2"),
-    ("lmsprint.bench", "bench_", "classify compare gpu instruction race speed"),
+    ("lmsprint.bench", "bench_", "compare gpu race speed"),
     ("lmsprint.decoders", "", "lora megatron_flags memory parallel sharded_adamw sharded_run"),
     ("lmsprint.decoders", "", "stage"),
     ("lmsprint.decoders", "decoder_", "start steps"),
@@ -35,7 +34,10 @@ FOLDERS = [
 ]
 RENAMED = {
     "architecture": "model",
+    "bench_classify": "lmsprint.bench.finetuning",
     "bench_input": "lmsprint.bench.input_path",
+    "bench_instruction": "lmsprint.bench.finetuning",
+    **dict.fromkeys(["contestants", "contestants_gpt", "contestants_ul2"], "lmsprint.bench.peers"),
     "decoder_tasks": "lmsprint.decoders.base",
     "docstrings": "lmsprint.text.offline_prose",
     "hf": "lmsprint.hf.loading",
@@ -56,6 +58,8 @@ MOVED = [
     ("checkpoint", "atomically lock locked read_json save_tensors write_json", "lmsprint.files"),
     ("checkpoint", "MAX_JSON_BYTES", "lmsprint.files"),
     ("checkpoint", "RunError", "lmsprint.errors"),
+    ("contestants", "median_and_range peak_bytes seconds", "lmsprint.bench.measure"),
+    ("contestants", "SCORED_ROWS Ul2Scorer score", "lmsprint.bench.race"),
     ("corpus", "DEFAULT_BPE_SIZE default_tokenizer token_stream", "lmsprint.text.raw_text"),
     ("corpus", "CACHE_VERSION", "lmsprint.text.cache"),
     ("corpus", "find_corpus_files", "lmsprint.text.sources"),

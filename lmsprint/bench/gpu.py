@@ -29,20 +29,9 @@ from torch import Tensor
 import ops
 import train_mlm
 from data import SHARD_PATTERN, ShardWriter, TokenStream, open_shard
-from lmsprint.bench.classify import classify_speed, random_modernbert
-from lmsprint.bench.contestants import (
-    Ours,
-    Peer,
-    as_words,
-    fastest_peer,
-    interleaved,
-    peak_bytes,
-    peer_of_same_shape,
-    seconds,
-)
-from lmsprint.bench.contestants_gpt import OursGpt, fastest_gpt2
-from lmsprint.bench.contestants_ul2 import OursUl2, t5_of_same_size
-from lmsprint.bench.instruction import instruction_speed, random_llama
+from lmsprint.bench import finetuning, peers
+from lmsprint.bench.measure import REPEATS, interleaved, peak_bytes, seconds
+from lmsprint.bench.ours import Ours, OursGpt, OursUl2, as_words
 from lmsprint.bench.roofline import Roofline, roofline
 from lmsprint.bench.speed import side_by_side
 from lmsprint.devices import World, has_fast_bf16, peak_flops, process_seconds
@@ -93,19 +82,17 @@ def with_grads(function: Callable[..., Tensor], *inputs: Tensor) -> list[Tensor]
 class Stages:
     def __init__(self, flags: Gpu, world: World, folder: Path):
         self.flags, self.world, self.on_gpu = flags, world, world.device.type == "cuda"
-        self.config = train_mlm.configure(["--preset", flags.preset])[1]
+        recipe, self.config = train_mlm.configure(["--preset", flags.preset])
         self.corpus = synthetic_corpus(folder, 50_257 if flags.preset == "gpu" else 250)
-        self.dtype = (
-            torch.bfloat16 if self.on_gpu and has_fast_bf16(world.device) else torch.float32
-        )
-        self.repeats = 10 if self.on_gpu else 1
+        bf16 = self.on_gpu and has_fast_bf16(world.device)
+        self.dtype, self.precision = (torch.bfloat16, "bf16") if bf16 else (torch.float32, "fp32")
+        self.repeats = REPEATS[world.device.type]
         self.compile = partial(
             torch.compile, dynamic=False, backend="inductor" if self.on_gpu else "eager"
         )
         self.ours: Ours | None = None
         self.folder = folder
         # The step is held halfway through its schedules, where one capacity for targets serves.
-        recipe = train_mlm.configure(["--preset", flags.preset])[0]
         mask, replace = train_mlm.rates(recipe, 0.5)
         self.midway: dict[str, Any] = {
             **dict.fromkeys(["mask_prob", "mask_prob_end"], mask),
@@ -124,11 +111,13 @@ class Stages:
 
     def checked(self, name: str, ours: list[Tensor], exact: list[Tensor]) -> dict[str, Any]:
         error = relative_error(ours, exact)
-        return {
-            "check": name,
-            "error against float64": error,
-            "passed": error <= TOLERANCE[self.dtype],
-        }
+        passed = error <= TOLERANCE[self.dtype]
+        return {"check": name, "error against float64": error, "passed": passed}
+
+    def check(self, name: str, kernel: Any, plain: Any, *inputs: Tensor) -> dict[str, Any]:
+        """A kernel's output and gradients, against those of plain torch in float64."""
+        exact = with_grads(plain, *(x.double() for x in inputs))
+        return self.checked(name, with_grads(kernel, *inputs), exact)
 
     def timed(
         self, name: str, ours: Callable[[], object], twin: Callable[[], object]
@@ -162,19 +151,12 @@ class Stages:
             return ops.linear_cross_entropy(hidden, head, bias, labels, weights, 15.0, kernels)
 
         fused, twin = partial(loss, kernels=True), self.compile(partial(loss, kernels=False))
-        yield self.checked(
-            "loss kernel",
-            with_grads(fused, *inputs),
-            with_grads(exact, *(x.double() for x in inputs)),
-        )
-        yield self.timed(
-            "loss", lambda: with_grads(fused, *inputs), lambda: with_grads(twin, *inputs)
-        )
+        yield self.check("loss kernel", fused, exact, *inputs)
+        yield self.timed("loss", *(partial(with_grads, each, *inputs) for each in (fused, twin)))
 
     def muon_kernel(self) -> Results:
-        x = self.randn(
-            self.config.num_layers, self.config.model_dim, self.config.intermediate_dim
-        ).to(self.dtype)
+        config = self.config
+        x = self.randn(config.num_layers, config.model_dim, config.intermediate_dim).to(self.dtype)
         fused = partial(orthogonalise, x, ops.gram_triton)
         twin = partial(self.compile(orthogonalise), x)
         yield self.checked("Muon's kernel", [fused()], [orthogonalise(x.double())])
@@ -182,31 +164,23 @@ class Stages:
 
     def attention(self) -> Results:
         attend, kind = self.compile(ops.attend), "flex attention" if self.on_gpu else "blocked SDPA"
+        heads = self.config.num_attention_heads, self.config.head_dim
+
+        def exact(*qkv: Tensor, allowed: Tensor) -> Tensor:
+            q, k, v = (x.transpose(0, 1) for x in qkv)
+            return F.scaled_dot_product_attention(q, k, v, allowed).transpose(0, 1)
+
         for length in (1025, 255):  # ragged last blocks; under 128, flex takes another kernel
             index = torch.arange(length, device=self.world.device, dtype=torch.int32)
             bounds = index.new_tensor([0, 5, 100, 109, length])
             document = torch.bucketize(index, bounds, right=True)
-            qkv = self.randn(3, length, self.config.num_attention_heads, self.config.head_dim).to(
-                self.dtype
-            )
+            first, stop, distance = bounds[document - 1], bounds[document], index[:, None] - index
+            qkv = self.randn(3, length, *heads).to(self.dtype)
             for window in (4, 400):
-                layout = ops.make_layout(
-                    bounds[document - 1], bounds[document], window, flex=self.on_gpu
-                )
-                allowed = (document[:, None] == document) & (
-                    (index[:, None] - index).abs() < window
-                )
-
-                def exact(*qkv: Tensor, allowed: Tensor = allowed) -> Tensor:
-                    q, k, v = (x.transpose(0, 1) for x in qkv)
-                    return F.scaled_dot_product_attention(q, k, v, allowed).transpose(0, 1)
-
-                name = f"{kind}, length {length}, window {window}"
-                yield self.checked(
-                    name,
-                    with_grads(partial(attend, layout=layout), *qkv),
-                    with_grads(exact, *qkv.double()),
-                )
+                layout = ops.make_layout(first, stop, window, flex=self.on_gpu)
+                allowed = (document[:, None] == document) & (distance.abs() < window)
+                sides = partial(attend, layout=layout), partial(exact, allowed=allowed)
+                yield self.check(f"{kind}, length {length}, window {window}", *sides, *qkv)
 
     def step(self) -> Results:
         settings = {"preset": self.flags.preset, "num_steps": 1000} | self.midway
@@ -247,14 +221,10 @@ class Stages:
             return
         figures, measured = self.counting.result()[-1], self.measured
         assert self.ours is not None, "the step did not run"
-        step_ms = 1e3 * self.ours.flags.batch_size / measured["tokens/s"]
+        tokens, speed = self.ours.flags.batch_size, measured["tokens/s"]
         for figure, own, estimate in [
-            ("ms a step", step_ms, figures["roofline_ms"]),
-            (
-                "tokens/s",
-                measured["tokens/s"],
-                measured["tokens/s"] * step_ms / figures["roofline_ms"],
-            ),
+            ("ms a step", 1e3 * tokens / speed, figures["roofline_ms"]),
+            ("tokens/s", speed, 1e3 * tokens / figures["roofline_ms"]),
             ("MFU", measured["MFU"], figures["roofline_mfu"]),
             ("peak MiB", measured["peak MiB"], figures["peak_gb"] * 1e9 / 2**20),
         ]:
@@ -279,13 +249,8 @@ class Stages:
         def plain_mlp(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
             return ops.relu2(x @ up.T) @ down.T
 
-        cases: Any = [
-            ("the heads kernel", fused_heads, plain_heads, (x, qkv)),
-            ("the mlp kernel", ops.FusedMlp.apply, plain_mlp, (x, up, down)),
-        ]
-        for name, fused, plain, inputs in cases:
-            exact = with_grads(plain, *(each.double() for each in inputs))
-            yield self.checked(name, with_grads(fused, *inputs), exact)
+        yield self.check("the heads kernel", fused_heads, plain_heads, x, qkv)
+        yield self.check("the mlp kernel", ops.FusedMlp.apply, plain_mlp, x, up, down)
 
     def profile(self) -> Results:
         assert self.ours is not None, "the step did not run"
@@ -311,10 +276,10 @@ class Stages:
             Example(tokenizer.frame(rng.choice(tokenizer.ordinary_ids, length)), length % 3)
             for length in rng.lognormal(3.5, 0.45, 4000).astype(int).tolist()
         ]
-        model = random_modernbert(tokenizer, 3, self.config.model_dim)
+        model = finetuning.random_modernbert(tokenizer, 3, self.config.model_dim)
         head = TaskHead("classify", 512, ("0", "1", "2"))
-        precision = "bf16" if self.dtype == torch.bfloat16 else "fp32"
-        yield from classify_speed(model, tokenizer, head, examples, precision, 3, self.world)
+        task = model, tokenizer, head, examples
+        yield from finetuning.classify_speed(*task, self.precision, 3, self.world)
 
     def ul2(self) -> Results:
         """Two layers a side, for a short compilation. Warm-up checks what experts and grouped
@@ -328,13 +293,13 @@ class Stages:
             "num_steps": 1000,
         }
         ours = OursUl2(settings, self.corpus, self.world)
-        for row in side_by_side(ours, t5_of_same_size(ours), self.world, 3, 1):
-            yield {"recipe": "ul2, top-1 of 4 experts"} | row
+        peer = peers.t5_of_same_size(ours)
+        yield from side_by_side(ours, peer, self.world, 3, 1, "ul2, top-1 of 4 experts")
 
     def gpt(self) -> Results:
         ours = OursGpt({"preset": self.flags.preset, "num_layers": 2}, self.corpus, self.world)
-        for row in side_by_side(ours, fastest_gpt2(ours, False), self.world, 3, 1):
-            yield {"recipe": "gpt, 2 layers"} | row
+        peer = peers.fastest_gpt2(ours, False)
+        yield from side_by_side(ours, peer, self.world, 3, 1, "gpt, 2 layers")
 
     def instruction(self) -> Results:
         """A small Llama on one device. Lengths are about Dolly's."""
@@ -342,14 +307,14 @@ class Stages:
         lengths = rng.lognormal(4 if self.on_gpu else 2, 1, (2000 if self.on_gpu else 100, 2))
         records = [{"input": "w1 " * a, "output": "w2 " * (b + 1)} for a, b in lengths.astype(int)]
         path.write_text("".join(json.dumps(record) + "\n" for record in records))
-        base = random_llama(self.folder / "llama", self.corpus.tokenizer, 4, self.config.model_dim)
-        precision = "bf16" if self.dtype == torch.bfloat16 else "fp32"
-        yield from instruction_speed(base, [str(path)], precision, 3, self.world)
+        folder, width = self.folder / "llama", self.config.model_dim
+        base = finetuning.random_llama(folder, self.corpus.tokenizer, 4, width)
+        yield from finetuning.instruction_speed(base, [str(path)], self.precision, 3, self.world)
 
     def peer(self) -> Results:
         """Uncompiled first, so that there is a figure if its compilation runs out of time."""
         assert self.ours is not None, "the step did not run"
-        settings = peer_of_same_shape(self.ours)
+        settings = peers.peer_of_same_shape(self.ours)
         for compiled in (False, True) if self.on_gpu else (False,):
             peer = None
             try:
@@ -362,10 +327,11 @@ class Stages:
             yield from side_by_side(self.ours, peer, self.world, 3, 1)
             yield {}  # ends the table
 
-    def enter_peer(self, settings: dict[str, Any], compiled: bool) -> Peer:
+    def enter_peer(self, settings: dict[str, Any], compiled: bool) -> peers.Peer:
         if compiled:
-            return Peer(settings | {"compile": True}, self.corpus, self.world)
-        return fastest_peer(settings, [settings["precision"]], False, self.corpus, self.world, 2)
+            return peers.Peer(settings | {"compile": True}, self.corpus, self.world)
+        precisions = [settings["precision"]]
+        return peers.fastest_peer(settings, precisions, False, self.corpus, self.world, 2)
 
 
 class Deadline:
@@ -384,10 +350,8 @@ class Deadline:
 
 
 def gpu(flags: Gpu, world: World) -> Results:
-    if world.device.type != "cuda" and (flags.preset, os.environ.get("TRITON_INTERPRET")) != (
-        "smoke",
-        "1",
-    ):
+    rehearsal = flags.preset == "smoke" and os.environ.get("TRITON_INTERPRET") == "1"
+    if world.device.type != "cuda" and not rehearsal:
         raise InputError(
             "found no GPU. To rehearse: TRITON_INTERPRET=1 python bench.py gpu --preset smoke"
         )

@@ -15,7 +15,7 @@ from typing import Any
 
 import train_mlm
 from data import SHARD_PATTERN, RowReader, TokenStream, open_shard
-from lmsprint.bench.contestants import interleaved, median_and_range, seconds
+from lmsprint.bench.measure import interleaved, median_and_range, ratios, seconds
 from lmsprint.devices import World, tune_cpu
 from lmsprint.errors import InputError
 from lmsprint.tasks.base import digest
@@ -77,9 +77,7 @@ def prepare(
     yield {
         "part": "prepare.py",
         "tokens/s": median_and_range([counts["tokens"] / t for t in our_times]),
-        "times batched tokenizers": median_and_range(
-            [b / a for a, b in zip(our_times, their_times, strict=True)]
-        ),
+        "times batched tokenizers": ratios(their_times, our_times),
     }
 
 
@@ -104,10 +102,15 @@ def _cost(action: Callable[[], None]) -> tuple[float, float]:
     return time.perf_counter() - start, (peak - before) / 2**10
 
 
-def tenfold_corpus(flags: DataFlags, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
-    """Each cost is taken in a fresh process, where no freed memory can hide a growth."""
+def _cost_alone(action: Callable[[], None], setup: Any = None) -> tuple[float, float]:
+    """In a fresh process, where no freed memory can hide a growth."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
+    with ProcessPoolExecutor(1, context, setup) as process:
+        return process.submit(_cost, action).result()
+
+
+def tenfold_corpus(flags: DataFlags, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
     try:
         files = raw_files(flags)
     except InputError as error:
@@ -120,11 +123,8 @@ def tenfold_corpus(flags: DataFlags, corpus: Corpus, world: World) -> Iterator[d
             "an epoch's reading": lambda n: partial(_read_an_epoch, folder / str(n)),
         }
         for stage, action in stages.items():
-            costs = []
-            for copies in (1, 10):
-                with ProcessPoolExecutor(1, context) as process:
-                    costs.append(process.submit(_cost, action(copies)).result())
-            (time_once, once), (time_tenfold, tenfold) = costs
+            time_once, once = _cost_alone(action(1))
+            time_tenfold, tenfold = _cost_alone(action(10))
             yield {
                 "at ten times the corpus": stage,
                 "times the time": time_tenfold / time_once,
@@ -144,8 +144,6 @@ def _start_classifying(folder: Path, table: Path) -> None:
 def labelled_rows(flags: DataFlags, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
     """A rank's start-up on a CSV file of 30 tokens a row from the corpus: when it fills the cache,
     and when it finds it filled, as other ranks and a resume do."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
     tokenizer, rng = corpus.tokenizer, random.Random(0)
     tokens = corpus.train.read(0, 2**17)
     tokens = tokens[tokenizer.is_ordinary[tokens]]
@@ -158,6 +156,5 @@ def labelled_rows(flags: DataFlags, corpus: Corpus, world: World) -> Iterator[di
                 csv.writer(file).writerows(itertools.chain([["text", "label"]], made))
             action = partial(_start_classifying, folder, table)
             for start in ("first", "from the cache"):
-                with ProcessPoolExecutor(1, context, tune_cpu) as process:  # it changes malloc
-                    took, added = process.submit(_cost, action).result()
+                took, added = _cost_alone(action, setup=tune_cpu)  # which changes malloc
                 yield {"labelled rows": rows, "start": start, "seconds": took, "MiB added": added}

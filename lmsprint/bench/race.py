@@ -18,28 +18,23 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 
-import train_mlm
 import train_ul2
-from lmsprint.bench.contestants import (
-    Contestant,
-    Ours,
-    Peer,
-    PeerSettings,
-    fastest_of,
-    fastest_peer,
-    interleaved,
-    score,
-    seconds,
-)
-from lmsprint.bench.contestants_ul2 import T5, OursUl2, T5Settings, Ul2Scorer
+from data import Rows
+from lmsprint.bench.measure import Contestant, interleaved, seconds
+from lmsprint.bench.ours import Ours, OursUl2
+from lmsprint.bench.peers import T5, Peer, PeerSettings, T5Settings, fastest_of, fastest_peer
 from lmsprint.devices import World, device_name, has_fast_bf16
 from lmsprint.errors import InputError, say
 from lmsprint.files import read_json, write_json
 from lmsprint.flags import require_positive
+from lmsprint.mup.reports import plot
 from lmsprint.tasks.validation import validation_rows
-from lmsprint.text.corpus import DataFlags, load_corpus
+from lmsprint.tasks.validation_ul2 import validation_pairs
+from lmsprint.text.corpus import Corpus, DataFlags, load_corpus
 from lmsprint.training.folder import source_files
 
 Settings = dict[str, Any]
@@ -82,6 +77,7 @@ MIN_GAIN = 0.02  # about the noise between seeds; a short trial's smaller gain m
 BUDGET_STEP = 1.1
 MAX_ATTEMPTS = 5
 CURVE_POINTS = 8
+SCORED_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -152,10 +148,53 @@ def budgets(first: int, reached: Callable[[int], float]) -> Iterator[int]:
             steps = max(steps, round(BUDGET_STEP * low))  # loss falls more slowly than guessed
 
 
+@torch.no_grad()
+def score(contestant: Any, valid: Rows, world: World) -> float:
+    """The one scorer: it shows each validation piece as a padded row, and takes the loss itself."""
+    starts = np.flatnonzero(valid.opens)
+    lengths = np.diff(starts, append=valid.opens.size)
+    columns, total = np.arange(valid.tokens.shape[1]), 0.0
+    for first in range(0, len(starts), 32):
+        real = columns < lengths[first : first + 32, None]
+        places = np.where(real, starts[first : first + 32, None] + columns, 0)
+        wanted = real & (valid.weights.flat[places] > 0)
+        if wanted.any():
+            arrays = valid.tokens.flat[places], real, wanted, valid.labels.flat[places][wanted]
+            ids, real_, wanted_, labels = (torch.from_numpy(a).to(world.device) for a in arrays)
+            logits = contestant.logits(ids.long(), real_, wanted_).float()
+            total += F.cross_entropy(logits, labels.long(), reduction="sum").item()
+    return total / float(valid.weights.sum())
+
+
+class Ul2Scorer:
+    """The one scorer of both sides, on the `cpu` preset's validation. It takes the loss itself."""
+
+    def __init__(self, corpus: Corpus, max_tokens: int):
+        flags, _ = train_ul2.configure(["--preset", "cpu"])
+        self.mixture = train_ul2.Objective(flags, corpus).mixture
+        rows = min(flags.eval_sample, -(-max_tokens // flags.row_length))
+        self.pairs = validation_pairs(corpus, self.mixture, flags.row_length, rows)
+
+    @torch.no_grad()
+    def __call__(self, contestant: Any) -> float:
+        sums = np.zeros(len(self.pairs))
+        for i, pairs in enumerate(self.pairs):
+            for first in np.unique(pairs.rows // SCORED_ROWS) * SCORED_ROWS:
+                part = pairs.take(first, first + SCORED_ROWS)
+                logits = contestant.target_logits(part).float().cpu()
+                labels = torch.from_numpy(part.target)
+                sums[i] += F.cross_entropy(logits, labels, reduction="sum").item()
+        shares = self.mixture.shares
+        return float(shares @ sums / (shares @ [len(pairs.target) for pairs in self.pairs]))
+
+
 class Racetrack:
     def __init__(self, flags: Race, world: World):
         self.flags, self.world = flags, world
         self.corpus = load_corpus(flags, flags.peer_tokens)
+        self.ours = OursUl2 if flags.recipe == "ul2" else Ours
+        self.precisions = ["fp32", "bf16"] if has_fast_bf16(world.device) else ["fp32"]
+        self.repeats = min(10, flags.peer_tokens // 10**5 + 1)  # steps that a path is timed by
         self.score: Callable[[Contestant], float]
         if flags.recipe == "ul2":
             self.score = Ul2Scorer(self.corpus, flags.valid_tokens)
@@ -192,8 +231,8 @@ class Racetrack:
         return known()[key]
 
     def enter(self, settings: Settings) -> Contestant:
-        ours, peer = (OursUl2, T5) if self.flags.recipe == "ul2" else (Ours, Peer)
-        return (ours if "preset" in settings else peer)(settings, self.corpus, self.world)
+        peer = T5 if self.flags.recipe == "ul2" else Peer
+        return (self.ours if "preset" in settings else peer)(settings, self.corpus, self.world)
 
     def train(self, settings: Settings, points: int) -> Settings:
         """The clock leaves out warm-up and scoring."""
@@ -266,30 +305,25 @@ class Racetrack:
 
     def fastest_peer(self, settings: Settings, may_compile: bool) -> Settings:
         def choose() -> Settings:
-            precisions = ["fp32", "bf16"] if has_fast_bf16(self.world.device) else ["fp32"]
-            repeats = min(10, self.flags.peer_tokens // 10**5 + 1)
-            probe = settings | {"num_steps": 1000}
-            peer = fastest_peer(probe, precisions, may_compile, self.corpus, self.world, repeats)
+            ways = settings | {"num_steps": 1000}, self.precisions, may_compile
+            peer = fastest_peer(*ways, self.corpus, self.world, self.repeats)
             return vars(replace(peer.settings, num_steps=settings["num_steps"]))
 
         return self.remembered(["fastest", settings, may_compile], choose)
 
     def fastest_t5(self, settings: Settings, may_compile: bool) -> Settings:
         def choose() -> Settings:
-            precisions = ["fp32", "bf16"] if has_fast_bf16(self.world.device) else ["fp32"]
-            ways: list[Settings] = [{"precision": precision} for precision in precisions]
+            ways: list[Settings] = [{"precision": precision} for precision in self.precisions]
             ways = [{}, {"compile": True}] if may_compile else ways  # the trials chose a precision
             peers = [T5(settings | way, self.corpus, self.world) for way in ways]
-            repeats = min(10, self.flags.peer_tokens // 10**5 + 1)
-            return vars(fastest_of(peers, self.world, repeats).settings)
+            return vars(fastest_of(peers, self.world, self.repeats).settings)
 
         return self.remembered(["fastest T5", settings, may_compile], choose)
 
     def chase(self, target: float, first_tokens: int) -> Settings | None:
         """Our shortest run that ends at or under the target."""
-        preset = (train_ul2 if self.flags.recipe == "ul2" else train_mlm).PRESETS["cpu"]
         runs: dict[int, Settings] = {}
-        first = math.ceil(first_tokens / preset["batch_size"])
+        first = math.ceil(first_tokens / self.ours.script.PRESETS["cpu"]["batch_size"])
         for steps in budgets(first, lambda steps: runs[steps]["loss"] - target):
             runs[steps] = self.train(
                 {"preset": "cpu", "compile": self.flags.compile, "num_steps": steps}, CURVE_POINTS
@@ -302,19 +336,14 @@ class Racetrack:
 
 
 def draw(runs: dict[str, Settings], path: Path, title: str) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7.5, 4), dpi=120, layout="constrained")
-    axes = figure.subplots()
-    for name, run in runs.items():
-        label = f"{name}: {run['loss']:.2f} in {run['seconds']:.0f} s"
-        (line,) = axes.plot(*zip(*run["curve"], strict=True), marker="o", markersize=3, label=label)
-        if not name.startswith(OURS):
-            axes.axhline(run["loss"], color=line.get_color(), linestyle=":", linewidth=1)
-    axes.set(xlabel="seconds of training", ylabel="validation loss", title=title, xlim=(0, None))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    figure.savefig(path)
+    with plot(path) as (axes,):
+        for name, run in runs.items():
+            label = f"{name}: {run['loss']:.2f} in {run['seconds']:.0f} s"
+            (line,) = axes.plot(*zip(*run["curve"], strict=True), ".-", label=label)
+            if not name.startswith(OURS):
+                axes.axhline(run["loss"], color=line.get_color(), linestyle=":", linewidth=1)
+        axes.set(xlabel="seconds of training", ylabel="validation loss", title=title)
+        axes.set_xlim(left=0)
 
 
 def against(track: Racetrack, name: str, kind: str, rival: Settings) -> dict[str, Any]:
@@ -342,9 +371,6 @@ def race(flags: Race, world: World) -> Iterator[dict[str, Any]]:
         runs[name] = closest["details"]["its run"]
         if ours := closest["details"]["our run"]:
             runs[f"{OURS}, chasing {name}"] = ours
-    draw(
-        runs,
-        track.folder / "race.png",
-        f"{flags.recipe.upper()} pretraining on {device_name(world.device)}",
-    )
-    say(f"drew {track.folder / 'race.png'}")
+    picture = track.folder / "race.png"
+    draw(runs, picture, f"{flags.recipe.upper()} pretraining on {device_name(world.device)}")
+    say(f"drew {picture}")

@@ -15,21 +15,16 @@ from typing import Any, Literal, get_args
 import torch
 import torch.nn.functional as F
 
-from lmsprint.bench import input_path as bench_input
-from lmsprint.bench.classify import classify_speed, random_modernbert
-from lmsprint.bench.contestants import (
+from lmsprint.bench import finetuning, input_path, peers
+from lmsprint.bench.measure import (
+    REPEATS,
     Contestant,
-    Ours,
-    Recipe,
-    fastest_peer,
     interleaved,
     median_and_range,
     peak_bytes,
-    peer_of_same_shape,
+    ratios,
 )
-from lmsprint.bench.contestants_gpt import OursGpt, fastest_gpt2
-from lmsprint.bench.contestants_ul2 import OursUl2, t5_of_same_size
-from lmsprint.bench.instruction import instruction_speed, random_llama
+from lmsprint.bench.ours import Ours, OursGpt, OursUl2, Recipe
 from lmsprint.devices import World
 from lmsprint.errors import InputError, say
 from lmsprint.flags import require_positive
@@ -115,9 +110,9 @@ def product_ceiling(dtype: torch.dtype, world: World) -> float:
 
 
 def side_by_side(
-    ours: Recipe, peer: Contestant, world: World, rounds: int, repeats: int
+    ours: Recipe, peer: Contestant, world: World, rounds: int, repeats: int, recipe: str = ""
 ) -> Iterator[dict[str, Any]]:
-    """A row for each. Speeds are for one device."""
+    """A row for each, led by `recipe` if there is one. Speeds are for one device."""
     sides: dict[str, Contestant] = {"lmsprint": ours, "transformers": peer}
     memory = {name: peak_bytes(side, world) for name, side in sides.items()}
     ceiling = product_ceiling(ours.model.compute_dtype, world)
@@ -126,7 +121,8 @@ def side_by_side(
     tokens = ours.flags.batch_size / world.size
     for name, side in sides.items():
         speed = median_and_range([tokens / t for t in times[name]])
-        row = {
+        row: dict[str, Any] = {"recipe": recipe} if recipe else {}
+        row |= {
             "length": ours.flags.row_length,
             "model": name,
             "tokens/s": speed,
@@ -134,9 +130,7 @@ def side_by_side(
         }
         if side is ours:
             row |= {
-                "times the peer": median_and_range(
-                    [b / a for a, b in zip(*times.values(), strict=True)]
-                ),
+                "times the peer": ratios(times["transformers"], times["lmsprint"]),
                 "of its memory": memory[name] / memory["transformers"],
                 "of the ceiling": speed["median"] * ours.flops_per_token() / ceiling,
                 "ceiling GFLOP/s": ceiling / 1e9,
@@ -145,11 +139,12 @@ def side_by_side(
 
 
 def step(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
-    repeats = 10 if world.device.type == "cuda" else 1
+    repeats = REPEATS[world.device.type]
     for length, batch_size in zip(flags.lengths, flags.batch_sizes, strict=True):
         ours = Ours(flags.settings(length, batch_size), corpus, world)
-        shape = peer_of_same_shape(ours)
-        peer = fastest_peer(shape, [shape["precision"]], flags.compile, corpus, world, repeats)
+        shape = peers.peer_of_same_shape(ours)
+        ways = [shape["precision"]], flags.compile
+        peer = peers.fastest_peer(shape, *ways, corpus, world, repeats)
         yield from side_by_side(ours, peer, world, flags.rounds, repeats)
 
 
@@ -158,19 +153,12 @@ def scaling(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, An
     as each size would cost a compilation."""
     length, passes = flags.lengths[0], {}
     for tokens in (2 * length, 20 * length):
-        ours = Ours(
-            flags.settings(length, tokens) | {"grad_accum_per_device": 1, "compile": False},
-            corpus,
-            world,
-        )
+        settings = flags.settings(length, tokens) | {"grad_accum_per_device": 1, "compile": False}
+        ours = Ours(settings, corpus, world)
         _, (batch,) = next(ours.steps)
         passes[tokens] = lambda model=ours.model, batch=batch: model(batch).backward()
     small, large = interleaved(passes, world, flags.rounds).values()
-    ratios = [b / a for a, b in zip(small, large, strict=True)]
-    yield {
-        "micro-batch": " and ".join(map(str, passes)),
-        "times the time": median_and_range(ratios),
-    }
+    yield {"micro-batch": " and ".join(map(str, passes)), "times the time": ratios(large, small)}
 
 
 def classify(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
@@ -181,11 +169,11 @@ def classify(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, A
         model, tokenizer = load_model(flags.base_model, needs_head=False)
     else:
         tokenizer = corpus.tokenizer
-        model = random_modernbert(tokenizer, flags.num_layers, flags.model_dim)
+        model = finetuning.random_modernbert(tokenizer, flags.num_layers, flags.model_dim)
     if family_of(model.config) != "modernbert":
         raise InputError("--base_model must be a ModernBERT, which transformers has a class for")
     task = Classify(TaskFlags(train_data=flags.labelled_data), tokenizer, None)
-    yield from classify_speed(
+    yield from finetuning.classify_speed(
         model, tokenizer, task.head, task.train, flags.precision, flags.rounds, world
     )
 
@@ -198,11 +186,9 @@ def ul2(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
         "intermediate_dim": 4 * flags.model_dim,
         "dropout": 0,
     }
-    ours, repeats = OursUl2(settings, corpus, world), 10 if world.device.type == "cuda" else 1
-    for row in side_by_side(
-        ours, t5_of_same_size(ours, flags.compile), world, flags.rounds, repeats
-    ):
-        yield {"recipe": "ul2"} | row
+    ours = OursUl2(settings, corpus, world)
+    peer = peers.t5_of_same_size(ours, flags.compile)
+    yield from side_by_side(ours, peer, world, flags.rounds, REPEATS[world.device.type], "ul2")
 
 
 def gpt(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
@@ -211,9 +197,9 @@ def gpt(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
         "size_per_head": min(64, flags.model_dim),
         "unified_dropout": 0,
     }
-    ours, repeats = OursGpt(settings, corpus, world), 10 if world.device.type == "cuda" else 1
-    for row in side_by_side(ours, fastest_gpt2(ours, flags.compile), world, flags.rounds, repeats):
-        yield {"recipe": "gpt"} | row
+    ours = OursGpt(settings, corpus, world)
+    peer = peers.fastest_gpt2(ours, flags.compile)
+    yield from side_by_side(ours, peer, world, flags.rounds, REPEATS[world.device.type], "gpt")
 
 
 def instruction(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
@@ -221,10 +207,10 @@ def instruction(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str
         yield {"part": "instruction", "skipped": "it needs --instruction_data"}
         return
     with tempfile.TemporaryDirectory() as folder:
-        base = flags.base_decoder or random_llama(
+        base = flags.base_decoder or finetuning.random_llama(
             Path(folder), corpus.tokenizer, flags.num_layers, flags.model_dim
         )
-        yield from instruction_speed(
+        yield from finetuning.instruction_speed(
             base, flags.instruction_data, flags.precision, flags.rounds, world
         )
 
@@ -235,14 +221,14 @@ def speed(flags: Speed, world: World) -> Iterator[dict[str, Any]]:
     parts: dict[Part, Callable[..., Iterator[dict[str, Any]]]] = {
         "step": step,
         "scaling": scaling,
-        "loader": partial(bench_input.loader, rounds=flags.rounds),
-        "prepare": partial(bench_input.prepare, rounds=flags.rounds),
-        "corpus": bench_input.tenfold_corpus,
+        "loader": partial(input_path.loader, rounds=flags.rounds),
+        "prepare": partial(input_path.prepare, rounds=flags.rounds),
+        "corpus": input_path.tenfold_corpus,
         "classify": classify,
         "ul2": ul2,
         "gpt": gpt,
         "instruction": instruction,
-        "labelled": bench_input.labelled_rows,
+        "labelled": input_path.labelled_rows,
     }
     for part in flags.parts:
         yield from parts[part](flags, corpus, world)

@@ -14,8 +14,10 @@ import train_mlm
 from lmsprint.bench import gpu as bench_gpu
 from lmsprint.bench import race as bench_race
 from lmsprint.bench.compare import seeds_needed, t_quantile, t_tail, welch
-from lmsprint.bench.contestants import Ours, Peer, peak_bytes, peer_of_same_shape, score
-from lmsprint.bench.contestants_ul2 import OursUl2, Ul2Scorer
+from lmsprint.bench.measure import peak_bytes
+from lmsprint.bench.ours import Ours, OursUl2
+from lmsprint.bench.peers import Peer, peer_of_same_shape
+from lmsprint.bench.race import Ul2Scorer, score
 from lmsprint.tasks.validation import evaluate, validation_batches, validation_rows
 from lmsprint.tasks.validation_ul2 import Validation
 from lmsprint.text.corpus import DataFlags, load_corpus

@@ -10,7 +10,7 @@ from helpers import refusal, reviews, run_main, write_tsv
 import bench
 import ops
 from lmsprint.bench import roofline
-from lmsprint.bench.classify import random_modernbert
+from lmsprint.bench.finetuning import random_modernbert
 from lmsprint.errors import RunError
 from lmsprint.hf import exports
 

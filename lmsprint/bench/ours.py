@@ -1,0 +1,84 @@
+"""Our pretraining recipes as contestants. Each runs its script's own loss, compiler and step."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+import train_mlm
+import train_mup
+import train_ul2
+from data import to_device
+from lmsprint.devices import World
+from lmsprint.tasks.pairs import Pairs, PairShape
+from lmsprint.text.corpus import Corpus
+from lmsprint.training.pretraining import new_model
+from lmsprint.training.trials import Race
+from lmsprint.training.warmup import describe_path, warm_up
+from model import ModelConfig, unpadded_batch
+from optim import Optimizer
+
+
+def as_words(settings: Mapping[str, Any]) -> list[str]:
+    return [word for name, value in settings.items() for word in (f"--{name}", str(value))]
+
+
+class Recipe:
+    """One of our pretraining scripts under some flags, without its output folder."""
+
+    script: Any
+
+    def __init__(self, settings: Mapping[str, Any], corpus: Corpus, world: World):
+        self.flags, config = self.script.configure(as_words(settings))
+        self.corpus = corpus
+        self.objective = objective = self.new_objective(config)
+        self.plan, self.num_steps, self.world = objective.plan, len(objective.plan), world
+        model = new_model(config, objective.tokenizer, objective.target_counts, self.flags.seed)
+        self.model = model.to(world.device)
+        self.optimizer = Optimizer(self.model, self.flags, self.num_steps, world)
+        self.races: list[Race] = []
+        parts = objective.options(0), self.script.training_loss, self.script.compile_part
+        self.shape = warm_up(self.optimizer, self.flags, objective.shape, *parts, self.races)
+        self.path = describe_path(self.model)
+        self.steps = objective.steps(0, self.shape, world)
+
+    def new_objective(self, config: ModelConfig) -> Any:
+        return self.script.Objective(self.flags, self.corpus)
+
+    def step(self) -> int:
+        step, batches = next(self.steps)
+        self.script.train_step(self.objective, self.optimizer, step, batches)
+        return len(self.plan[step]) * self.flags.row_length
+
+    def held_bytes(self) -> int:
+        buckets = self.optimizer.buckets
+        return sum(x.nbytes for b in buckets for x in (b.weights, b.grads, *b.state.values()))
+
+    def flops_per_token(self) -> float:
+        return self.objective.flops_per_token(self.model)
+
+
+class Ours(Recipe):
+    script = train_mlm
+
+    def new_objective(self, config: ModelConfig) -> train_mlm.Objective:
+        return train_mlm.Objective(self.flags, config, self.corpus)
+
+    def logits(self, ids: Tensor, real: Tensor, wanted: Tensor) -> Tensor:
+        model, batch = self.model, unpadded_batch(ids[real], real.sum(dim=1))
+        geometry = model.geometry(batch, flex=False)
+        return model.logits(model.encode(batch, geometry, keep=wanted[real].nonzero()[:, 0]))
+
+
+class OursUl2(Recipe):
+    script = train_ul2
+
+    def target_logits(self, pairs: Pairs) -> Tensor:
+        sizes = int(pairs.rows[-1]) + 1, len(pairs.source), len(pairs.target)
+        (batch,) = PairShape(*sizes, self.objective.control.start).batches(pairs)
+        model, batch = self.model, to_device(batch, self.world.device)
+        return model.logits(model.encode(batch, model.geometry(batch, flex=False)))
+
+
+class OursGpt(Recipe):
+    script = train_mup
