@@ -51,8 +51,10 @@ class Recipe:
         return len(self.plan[step]) * self.flags.row_length
 
     def held_bytes(self) -> int:
-        buckets = self.optimizer.buckets
-        return sum(x.nbytes for b in buckets for x in (b.weights, b.grads, *b.state.values()))
+        """Each storage once, since a bucket's tensors may be views of one another."""
+        held = [x for b in self.optimizer.buckets for x in (*vars(b).values(), *b.state.values())]
+        storages = {x.untyped_storage() for x in held if isinstance(x, Tensor)}
+        return sum(storage.nbytes() for storage in storages)
 
     def flops_per_token(self) -> float:
         return self.objective.flops_per_token(self.model)

@@ -160,6 +160,17 @@ def test_peak_memory_counts_what_is_held_at_once():
     assert peak_bytes(Known(), CPU) == 7 + 2 * 4 * 3000
 
 
+def test_our_held_memory_counts_masters_and_earlier_gradients_but_no_view(corpus):
+    ours = Ours({"preset": "smoke", "learning_rate": 0.01}, corpus, CPU)
+    ours.step()
+    sizes = {bucket.role: bucket.weights.numel() for bucket in ours.optimizer.buckets}
+    exact = 4 + 4 + 8  # weights, gradients and two moments
+    assert ours.held_bytes() == exact * sum(sizes.values())
+    ours.optimizer.hold_matrices_as(torch.bfloat16)
+    rounded = 2 + 2 + 8 + 4 + 4 + 4  # with masters, their gradients, and earlier gradients
+    assert ours.held_bytes() == exact * sizes.pop("scalar") + rounded * sum(sizes.values())
+
+
 def test_tuning_keeps_gains_and_turns_back_from_losses():
     def trial(settings):
         tried.append(settings)
