@@ -156,7 +156,8 @@ def scaling(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, An
         settings = flags.settings(length, tokens) | {"grad_accum_per_device": 1, "compile": False}
         ours = Ours(settings, corpus, world)
         _, (batch,) = next(ours.steps)
-        passes[tokens] = lambda model=ours.model, batch=batch: model(batch).backward()
+        loss = partial(ours.script.training_loss, ours.model, batch, ours.objective.options(0))
+        passes[tokens] = lambda loss=loss: loss().backward()
     small, large = interleaved(passes, world, flags.rounds).values()
     yield {"micro-batch": " and ".join(map(str, passes)), "times the time": ratios(large, small)}
 

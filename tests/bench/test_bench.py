@@ -11,11 +11,14 @@ from helpers import CPU, ROOT, launch, refusal, reviews, run_main, write_tsv
 import bench
 import ops
 import train_mlm
+import train_mup
+import train_ul2
 from lmsprint.bench import gpu as bench_gpu
 from lmsprint.bench import race as bench_race
+from lmsprint.bench import speed as bench_speed
 from lmsprint.bench.compare import seeds_needed, t_quantile, t_tail, welch
 from lmsprint.bench.measure import peak_bytes
-from lmsprint.bench.ours import Ours, OursUl2
+from lmsprint.bench.ours import Ours, OursGpt, OursUl2
 from lmsprint.bench.peers import Peer, peer_of_same_shape
 from lmsprint.bench.race import Ul2Scorer, score
 from lmsprint.tasks.validation import evaluate, validation_batches, validation_rows
@@ -122,6 +125,39 @@ def test_the_one_scorer_agrees_with_each_sides_own_loss(corpus):
         input_ids=torch.from_numpy(whole.tokens).long(), labels=labels
     ).loss.item()
     assert score(peer, whole, CPU) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("contestant", "script"), [(Ours, train_mlm), (OursUl2, train_ul2), (OursGpt, train_mup)]
+)
+def test_a_contestant_follows_edits_to_its_recipe(contestant, script, corpus, monkeypatch):
+    def learns():
+        before = ours.model.embedding.weight.clone()
+        ours.step()
+        return not torch.equal(before, ours.model.embedding.weight)
+
+    def only_odd_steps(objective, optimizer, step, batches, original=script.train_step):
+        if step % 2:
+            original(objective, optimizer, step, batches)
+
+    compiled = []
+    monkeypatch.setattr(script, "compile_part", lambda part: compiled.append(part) or part)
+    monkeypatch.setattr(script, "train_step", only_odd_steps)
+    ours = contestant({"preset": "smoke", "compile": True}, corpus, CPU)
+    assert [learns() for _ in range(4)] == [False, True, False, True]
+    assert ours.model.token_loss in compiled
+
+
+def test_scaling_times_the_recipes_own_loss(corpus, monkeypatch):
+    def noted(model, batch, options, original=train_mlm.training_loss):
+        sizes.append(len(batch.tokens))
+        return original(model, batch, options)
+
+    sizes = []
+    monkeypatch.setattr(train_mlm, "training_loss", noted)
+    flags = bench_speed.Speed(lengths=(32,), batch_sizes=(32,), model_dim=64, rounds=2)
+    next(bench_speed.scaling(flags, corpus, CPU))
+    assert sizes[-4:] == [64, 640, 64, 640]
 
 
 def test_the_gpu_preset_is_kberts_size_at_no_more_than_085_gflop_a_token(tmp_path):
