@@ -99,10 +99,8 @@ def as_command(side: str) -> list[str]:
         words.insert(0, sys.executable)
     if not words or not shutil.which(words[0]):
         raise InputError(f"{side!r} is neither a command nor a folder of finished runs")
-    if {word.partition("=")[0].replace("train.", "") for word in words} & {
-        "--seed",
-        "--output_dir",
-    }:
+    given = {word.partition("=")[0].replace("train.", "") for word in words}
+    if given & {"--seed", "--output_dir"}:
         raise InputError(f"compare sets --seed and --output_dir itself; take them out of {side!r}")
     return words
 

@@ -49,14 +49,12 @@ def _from_sweep(path: Path) -> list[tuple[float, float]]:
                 settings.setdefault(setting, []).append((run["parameters"], run["val_loss"]))
     except (OSError, ValueError, KeyError, TypeError):
         raise InputError(f"{path} is missing or damaged; give a sweep's folder, or a CSV") from None
-    best = min(
-        settings, key=lambda s: (-len(settings[s]), sum(y for _, y in settings[s])), default=""
-    )
     if not settings:
         raise InputError(f"{path} has no run that ended well under muP, whose losses are fitted")
+    best = min(settings, key=lambda s: (-len(settings[s]), sum(y for _, y in settings[s])))
     if best:
         say(f"fitting the runs with {best}")
-    return settings.get(best, [])
+    return settings[best]
 
 
 def _numbers(
@@ -107,7 +105,7 @@ def fit(sizes: np.ndarray, losses: np.ndarray, at: float) -> dict[str, Any]:
         a, c = np.polyfit(x**b, losses, 1)
         return float(np.square(a * x**b + c - losses).sum()), float(a), float(c)
 
-    low, high = EXPONENTS
+    low, high = least, most = EXPONENTS
     for _ in range(8):
         grid = np.geomspace(low, high, 41)
         best = int(np.argmin([solve(-exponent)[0] for exponent in grid]))
@@ -124,9 +122,7 @@ def fit(sizes: np.ndarray, losses: np.ndarray, at: float) -> dict[str, Any]:
     faults = {
         "the loss does not fall with size": a <= 0 or np.ptp(losses) == 0,
         "the points scatter too widely": squares > MAX_UNEXPLAINED * losses.var() * len(x),
-        "the loss does not level off as a power does": not 1.01 * EXPONENTS[0]
-        < -b
-        < 0.99 * EXPONENTS[1],
+        "the loss does not level off as a power does": not 1.01 * least < -b < 0.99 * most,
         "its interval is over half as wide as the loss itself": 4 * half > loss,
     }
     for fault in (fault for fault, found in faults.items() if found):

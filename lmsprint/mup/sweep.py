@@ -98,16 +98,8 @@ class Launcher:
             return point | outcome(folder)  # it ended just before the sweep was stopped
         gpu = self.free.get()
         flags, log = (folder.with_name(f"{folder.name}.{kind}") for kind in ("json", "log"))
-        write_json(
-            flags,
-            {
-                "export": False,
-                **self.given,
-                **point,
-                "output_dir": str(folder),
-                "overwrite_output_dir": True,
-            },
-        )
+        place = {"output_dir": str(folder), "overwrite_output_dir": True}
+        write_json(flags, {"export": False, **self.given, **point, **place})
         try:
             with log.open("wb") as output:
                 process = subprocess.Popen(
