@@ -3,6 +3,7 @@ process needs room for a whole model."""
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,6 @@ from torch import Tensor
 
 from lmsprint.errors import InputError
 from lmsprint.files import read_json, save_tensors, write_json
-from lmsprint.hf.families import FAMILIES, family_of
 from lmsprint.hub import model_file, required_file
 from model import Transformer
 
@@ -96,11 +96,19 @@ class Naming:
 
     def __init__(self, model: Transformer, native: bool = True):
         self.config, self.shapes = model.config, {k: v.shape for k, v in model.state_dict().items()}
-        name = family_of(model.config) if native else None
-        self.family = family = FAMILIES[name] if name else None
-        self.table = {WRAPPED + name: [name] for name in self.shapes if family is None}
-        if family is None:
+        self.family: Any = None
+        self.table = {WRAPPED + name: [name] for name in self.shapes}
+        if native:
+            self._take_familys_names(model)
+
+    def _take_familys_names(self, model: Transformer) -> None:
+        from lmsprint.hf.families import FAMILIES, family_of
+
+        if (name := family_of(self.config)) is None:
             return
+        self.family = family = FAMILIES[name]
+        self.table = {}
+        self.their_input_scale = self.config.model_dim**0.5 if name == "gemma" else 1.0
         heads = self.config.kv_heads or self.config.num_attention_heads
         self.groups = heads if family.by_groups else 1  # in which stacked rows take turns
         modules = {family.body + theirs: ours for theirs, ours in family.modules.items()}
@@ -109,13 +117,10 @@ class Naming:
             if self.config.parallel_norms == 2 and last in TWO_NORMS:
                 theirs = f"{stem}.{TWO_NORMS[last]}"
             theirs = "classifier" if model.task and ours == ["head"] else theirs
-            for layer in range(self.config.num_layers):
-                for part in (".weight", ".bias"):
-                    names = [
-                        (n.format(layer) + part).replace("head.bias", "head_bias") for n in ours
-                    ]
-                    if names[0] in self.shapes:
-                        self.table[theirs.format(layer) + part] = names
+            for layer, part in product(range(self.config.num_layers), (".weight", ".bias")):
+                names = [(n.format(layer) + part).replace("head.bias", "head_bias") for n in ours]
+                if names[0] in self.shapes:
+                    self.table[theirs.format(layer) + part] = names
 
     def _stacked(self, parts: list[Tensor]) -> Tensor:
         return torch.cat([part.unflatten(0, (self.groups, -1)) for part in parts], 1).flatten(0, 1)
@@ -134,8 +139,7 @@ class Naming:
     def _multiplier(self, name: str) -> float:
         """A class of transformers has none of muP's, so they go into the weights. Where the head is
         tied, its multiplier goes into the norm before it."""
-        config = self.config
-        theirs = config.model_dim**0.5 if self.family is FAMILIES["gemma"] else 1.0
+        config, theirs = self.config, self.their_input_scale
         if name == "embedding.weight":
             return config.input_scale / theirs
         if name.startswith("final_norm"):
@@ -163,7 +167,6 @@ class Naming:
             rows = [shape[0] for shape in shapes if shapes[1:]]
             if whole.shape != ((sum(rows), *shapes[0][1:]) if rows else shapes[0]):
                 raise ValueError(f"{key} has the shape {tuple(whole.shape)}, against config.json")
-            for name, part in zip(
-                ours, self._parted(whole, rows) if rows else [whole], strict=True
-            ):
+            parts = self._parted(whole, rows) if rows else [whole]
+            for name, part in zip(ours, parts, strict=True):
                 yield name, (part.float() + self._offset(name)).contiguous()

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import predict
 from lmsprint.errors import RunError
-from lmsprint.hf import exports, loading
+from lmsprint.hf import exports, families, loading
 from model import unpadded_batch
 
 RESULT = {"parameters": 1, "tokens": 1, "val_loss": 1.0}
@@ -200,3 +200,13 @@ def test_an_export_keeps_its_bases_settings(opinionated, tmp_path):
     model.config = replace(model.config, context_length=9999)
     longer = exports.prepare(model, str(opinionated))["tokenizer_config.json"]
     assert longer == {"model_max_length": 9999}
+
+
+def test_a_model_of_no_family_needs_none_of_their_tables(tmp_path, tokenizer, monkeypatch):
+    assert all(family.fixed["norm_gain"] for family in families.FAMILIES.values())
+    monkeypatch.delattr("lmsprint.hf.families")
+    monkeypatch.setitem(sys.modules, "lmsprint.hf.families", None)  # so importing it fails
+    model = random_model(vocab_size=512)
+    exports.prepare(model)
+    exports.write(tmp_path / "export", model, tokenizer, RESULT, {})
+    assert_close(loading.load_model(str(tmp_path / "export"))[0].state_dict(), model.state_dict())
