@@ -29,13 +29,21 @@ from lmsprint.tasks.seq2seq import Seq2Seq
 from lmsprint.text.labelled import TaskFlags
 from lmsprint.tokenizer import Tokenizer, load_tokenizer
 from lmsprint.training.checkpoint import checksum
-from lmsprint.training.finetune_start import default_rates, fit_head, inherited, lengths
+from lmsprint.training.finetune_start import (
+    ALIASES,
+    REFUSED,
+    base_for_task,
+    default_rates,
+    fit_head,
+    inherited,
+    lengths,
+)
 from lmsprint.training.folder import refuse_foreign
 from lmsprint.training.going_on import first_row
 from lmsprint.training.optimizer_flags import FOR_TUNING, check_optimizer_flags
 from lmsprint.training.run import Run, TrainingFlags, default_preset
 from lmsprint.training.warmup import warm_up
-from model import Batch, Dropout, ModelConfig, StepOptions, Transformer
+from model import Batch, Dropout, StepOptions, Transformer
 from optim import Optimizer
 
 TaskName = Literal["classify", "qa", "seq2seq", "gpt", "instruction"]
@@ -95,78 +103,27 @@ PRESETS: dict[str, dict[str, Any]] = {
         head_dropout=0.5, pooling="cls",
     ),
 }
-ONLY_FOR = {
-    **dict.fromkeys(["label_names", "ignore_labels", "num_labels", "class_weights"], ("classify",)),
-    **dict.fromkeys(["pooling", "label_smoothing"], ("classify",)),
-    **dict.fromkeys(["doc_stride", "crop_length", "no_answer_threshold"], ("qa",)),
-    "head_dropout": ("classify", "qa"),
-    "max_answer_length": ("qa", "seq2seq"),
-    "dropout": ("seq2seq",),
-}
 # fmt: on
 TASKS: dict[str, type[Task]] = {"classify": Classify, "qa": QuestionAnswering, "seq2seq": Seq2Seq}
 
-COMMAND = Command(
-    __doc__,
-    groups={"train": Finetune},
-    other_groups=["model"],
-    aliases={  # KBERT's names, and common ones
-        "input_bin": "train_data",
-        "input_valid_bin": "valid_data",
-        "tokenizer_uri": "tokenizer",
-        "lr": "learning_rate",
-        "max_steps": "num_steps",
-        "max_target_length": "max_answer_length",
-        "source_field": "text_field",
-        "target_field": "label_field",
-    },
-    refused={
-        "objective": "--task says what to learn",
-        "softcap": "a classifier's logits are not capped",
-        **{
-            field.name: "the architecture comes from --base_model"
-            for field in dataclasses.fields(ModelConfig)
-        },
-    },
-)
+COMMAND = Command(__doc__, {"train": Finetune}, ALIASES, REFUSED, other_groups=["model"])
 
 
 def configure(words: Sequence[str]) -> Finetune:
     """The preset, overridden by what the user gave."""
     given = COMMAND.parse(words)
-    preset, earlier = PRESETS[given.setdefault("preset", default_preset())], inherited(given)
-    values = preset | lengths(preset, earlier | given) | earlier
-    COMMAND.exit_if_help(words, dict.fromkeys(RATES, "(fits the base model)") | values | given)
-    if {"num_steps", "epochs"} & set(given):
-        values |= {"epochs": None, "max_epochs": None}
+    preset = PRESETS[given.setdefault("preset", default_preset())]
+    earlier = inherited(given)
+    values = preset | lengths(preset, earlier | given) | earlier | given
+    COMMAND.exit_if_help(words, dict.fromkeys(RATES, "(fits the base model)") | values)
+    if {"num_steps", "epochs"} & set(given):  # the user's length replaces the preset's
+        values |= {"epochs": None, "max_epochs": None} | given
     refuse_together(given, "num_steps", "epochs")
     check_optimizer_flags(given, preset)
-    flags = build(Finetune, values | given)
-    for name, tasks in ONLY_FOR.items():
-        if name in given and flags.task not in tasks:
-            hint = "; this task has --head_dropout" if name == "dropout" else ""
-            raise InputError(f"--{name} is for --task {' or '.join(tasks)}{hint}")
-    if flags.metric not in (None, "val_loss", *TASKS[flags.task].metrics):
-        raise InputError(f"--task {flags.task} has no --metric {flags.metric}")
-    if not flags.base_model:
-        raise InputError(
-            "give a --base_model: a run's folder, an export, or answerdotai/ModernBERT-base"
-        )
-    if not flags.train_data and (flags.num_steps or not flags.valid_data):
-        raise InputError("give --train_data, or --valid_data with --num_steps 0 to evaluate only")
-    config = loading.load_config(flags.base_model)
-    if config.is_decoder:
-        raise InputError(f"{flags.base_model} is a decoder; give --task gpt or --task instruction")
-    if bool(config.encoder_layers) != (flags.task == "seq2seq"):
-        needed = "an encoder-decoder" if flags.task == "seq2seq" else "an encoder"
-        fitting = "seq2seq" if config.encoder_layers else "classify or qa"
-        raise InputError(
-            f"--task {flags.task} needs {needed}, which {flags.base_model} is not; its --task is "
-            f"{fitting}"
-        )
-    if "lr_hidden" not in values:
-        values |= default_rates(flags.base_model, config)
-    return build(Finetune, values | given)
+    flags = build(Finetune, values)
+    base = base_for_task(flags, given, TASKS[flags.task].metrics)
+    rates = {} if "lr_hidden" in preset else default_rates(*base)
+    return build(Finetune, rates | values)
 
 
 def steps_between_validations(flags: Finetune, task: Task, num_steps: int) -> int:

@@ -21,7 +21,6 @@ from lmsprint.decoder_tokenizer import DecoderTokenizer
 from lmsprint.devices import World, start_world
 from lmsprint.errors import InputError, clean_exit, say
 from lmsprint.flags import Command, build, require_positive
-from lmsprint.hf import loading
 from lmsprint.hf.families import FAMILIES
 from lmsprint.mup import check as mup_check
 from lmsprint.mup import fit as mup_fit
@@ -30,27 +29,21 @@ from lmsprint.mup.commands import TOOLS, split_flags, tool_command
 from lmsprint.tasks.next_token import TextReader, documents_apart, perplexity, validation_rows
 from lmsprint.tasks.validation import evaluate, validation_batches
 from lmsprint.text.corpus import Corpus, load_corpus
+from lmsprint.training import mu_scaling_flags as mu_scaling
 from lmsprint.training.going_on import first_row
-from lmsprint.training.mu_scaling_flags import MuScalingFlags, from_mu_scaling
-from lmsprint.training.optimizer_flags import for_trained_weights
 from lmsprint.training.pretraining import (
-    FOR_UL2,
     PretrainFlags,
     check_flags,
+    from_base_model,
     load_start,
     new_model,
     report_unused,
     shortlists,
 )
 from lmsprint.training.run import Run, default_preset
-from lmsprint.training.trainer_flags import (
-    TRAINER_ALIASES,
-    TRAINER_GROUPS,
-    from_trainer,
-    without_trainers_blanks,
-)
+from lmsprint.training.trainer_flags import TRAINER_GROUPS, from_trainer, without_trainers_blanks
 from lmsprint.training.warmup import warm_up
-from model import NOT_FLAGS, Batch, Dropout, ModelConfig, StepOptions, Transformer
+from model import Batch, Dropout, ModelConfig, StepOptions, Transformer
 from optim import Optimizer
 
 
@@ -105,27 +98,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 # fmt: on
 
-COMMAND = Command(
-    __doc__,
-    groups={"train": Train, "model": ModelConfig, **TRAINER_GROUPS, "mu": MuScalingFlags},
-    aliases={  # Mu-scaling's names
-        "hp_tune_actual_width": "model_dim",
-        "head_size": "size_per_head",
-        "dropout": "unified_dropout",
-        "attention_dropout": "attn_pdrop",
-        "final_lm_dir": "train_data",
-        "final_tokenize_dir": "tokenizer",
-        **TRAINER_ALIASES,
-    },
-    refused={
-        **NOT_FLAGS,
-        "num_attention_heads": "--size_per_head sets it",
-        "head_size": "--size_per_head sets it",
-        "intermediate_dim": "--mlp_ratio sets it, so that it follows the width",
-        **FOR_UL2,
-        "neighbours": "a decoder cannot see its neighbours on both sides",
-    },
-)
+GROUPS = {"train": Train, "model": ModelConfig, **TRAINER_GROUPS, "mu": mu_scaling.MuScalingFlags}
+COMMAND = Command(__doc__, GROUPS, mu_scaling.ALIASES, mu_scaling.REFUSED)
 
 
 def parse(words: Sequence[str], command: Command = COMMAND) -> dict[str, Any]:
@@ -138,30 +112,10 @@ def parse(words: Sequence[str], command: Command = COMMAND) -> dict[str, Any]:
 
 def settle(given: dict[str, Any]) -> tuple[Train, ModelConfig]:
     """The preset, overridden by what the user gave."""
-    values = GPT2 | PRESETS[given["preset"]] | from_mu_scaling(given) | given
-    if given.get("base_model"):
-        config = loading.load_config(given["base_model"])
-        if not config.is_decoder:
-            raise InputError(f"this recipe needs a decoder, which {given['base_model']} is not")
-        values |= for_trained_weights(config, given)
-        return build(Train, values | from_trainer(given, values)), config
-    flags = build(Train, values | from_trainer(given, values))
-    heads, rest = divmod(values["model_dim"], flags.size_per_head)
-    if rest:
-        raise InputError(
-            f"the width {values['model_dim']} is no multiple of --size_per_head "
-            f"{flags.size_per_head}"
-        )
-    if flags.size_per_head % 4:
-        raise InputError(f"--size_per_head must be a multiple of 4, not {flags.size_per_head}")
-    if values["rope"] == "none":
-        values.setdefault("learned_positions", flags.row_length)
-    elif values.get("tie_head", True):  # else every input would be zero
-        values["readout_zero_init"] = given.get("readout_zero_init", False)
-    inner = round(flags.mlp_ratio * values["model_dim"])
-    return flags, build(
-        ModelConfig, values | {"num_attention_heads": heads, "intermediate_dim": inner}
-    )
+    values = GPT2 | PRESETS[given["preset"]] | mu_scaling.from_mu_scaling(given) | given
+    base, gentler = from_base_model(given, "decoder")
+    flags = build(Train, values | gentler | from_trainer(given, values))
+    return flags, base or mu_scaling.new_config(flags, values, given)
 
 
 def configure(words: Sequence[str]) -> tuple[Train, ModelConfig]:

@@ -17,32 +17,24 @@ from torch import Tensor
 from data import RowReader, epochs_of, load, plan_steps, seed_dropout, share
 from lmsprint.devices import World, start_world
 from lmsprint.errors import InputError, clean_exit, say
-from lmsprint.flags import Command, build, refuse_together, require_positive
-from lmsprint.hf import loading
+from lmsprint.flags import Command, build, require_positive
 from lmsprint.tasks.denoisers import Control, Mixture, parse_denoisers, with_control_tokens
 from lmsprint.tasks.pairs import Pairs, PairShape
 from lmsprint.tasks.validation_ul2 import Validation
 from lmsprint.text.corpus import Corpus
-from lmsprint.text.saved_datasets import named_split
+from lmsprint.training import rot5_flags as rot5
 from lmsprint.training.going_on import first_row
-from lmsprint.training.optimizer_flags import for_trained_weights, widened_under_mup
 from lmsprint.training.pretraining import (
     PretrainFlags,
-    check_flags,
+    from_base_model,
     load_start,
     new_model,
-    report_unused,
     shortlists,
 )
 from lmsprint.training.run import Run, default_preset
-from lmsprint.training.trainer_flags import (
-    TRAINER_ALIASES,
-    TRAINER_GROUPS,
-    from_trainer,
-    without_trainers_blanks,
-)
+from lmsprint.training.trainer_flags import TRAINER_GROUPS, from_trainer, without_trainers_blanks
 from lmsprint.training.warmup import warm_up
-from model import NOT_FLAGS, Batch, Dropout, ModelConfig, StepOptions, Transformer
+from model import Batch, Dropout, ModelConfig, StepOptions, Transformer
 from optim import Optimizer
 
 SAMPLED_TOKENS = 2**19  # whose examples give the batches' sizes and the targets' frequencies
@@ -107,55 +99,21 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 # fmt: on
 
-COMMAND = Command(
-    __doc__,
-    groups={"train": Train, "model": ModelConfig, **TRAINER_GROUPS},
-    aliases={  # ROT5's names
-        "tokenizer_name": "tokenizer",
-        "model_path": "base_model",
-        "model_max_length": "row_length",
-        "d_model": "model_dim",
-        "d_ff": "intermediate_dim",
-        "d_kv": "head_size",
-        "num_heads": "num_attention_heads",
-        **TRAINER_ALIASES,
-    },
-    refused={**NOT_FLAGS, "causal": "the decoder always is, and the encoder never"},
-)
+GROUPS = {"train": Train, "model": ModelConfig, **TRAINER_GROUPS}
+COMMAND = Command(__doc__, GROUPS, rot5.ALIASES, rot5.REFUSED)
 
 
 def configure(words: Sequence[str]) -> tuple[Train, ModelConfig]:
     """The preset, overridden by what the user gave."""
     given = without_trainers_blanks(COMMAND, words)
     preset = PRESETS[given.setdefault("preset", default_preset())]
-    papers = [word.lower() for word in given.get("denoisers", ())] == ["ul2"]
-    values = preset | {"mode_prefixes": papers} | widened_under_mup(preset, given) | given
-    if "encoder_layers" not in given and ("num_layers" in given or "encoder_layers" not in values):
-        values["encoder_layers"] = values["num_layers"]
+    values = preset | rot5.implied(preset, given) | given
     COMMAND.exit_if_help(words, values)
-    check_flags(given, preset, "sentinel_tokens", "mode_prefixes")
-    refuse_together(given, "dataset_path", "train_data", "valid_data")
-    if folder := given.get("dataset_path"):
-        for data, name in [("train_data", "train_name"), ("valid_data", "eval_name")]:
-            values[data] = (named_split(folder, given.get(name, getattr(Train, name)), name),)
-    config = build(ModelConfig, values | {"causal": True})
-    if given.get("base_model"):
-        config = loading.load_config(given["base_model"])
-        values |= for_trained_weights(config, given)
-    if not config.encoder_layers:
-        raise InputError(
-            "this recipe needs an encoder-decoder; check --base_model and --encoder_layers"
-        )
-    flags = build(Train, values | from_trainer(given, values))
-    report_unused(given, config)
-    needs = {
-        "aux_loss": ("--num_experts", config.num_experts > 1),
-        "aux_loss_weight": ("--aux_loss", flags.aux_loss),
-        **dict.fromkeys(["train_name", "eval_name"], ("--dataset_path", flags.dataset_path)),
-    }
-    for name, (other, present) in needs.items():
-        if given.get(name) and not present:
-            say(f"warning: --{name} has no effect without {other}")
+    rot5.check(given, preset)
+    base, gentler = from_base_model(given, "encoder-decoder")
+    config = base or build(ModelConfig, values | {"causal": True})
+    flags = rot5.with_splits(build(Train, values | gentler | from_trainer(given, values)))
+    rot5.report_unused(given, flags, config)
     return flags, config
 
 

@@ -25,6 +25,7 @@ Signed = NewType("Signed", float)  # a flag of any other number cannot be negati
 Spelled = list[tuple[str, list[str]]]  # flags as they were written, each with its words
 HELP = {"--help", "-h"}
 BOOLEANS = {"true": True, "false": False}
+OFF = r"false|none|0|0\.0"
 FOR_TOOLS = re.compile(r"# *(noqa|type:|fmt:)[^#]*")  # comments that are no help
 
 
@@ -39,6 +40,10 @@ class Command:
     other_groups: Sequence[str] = ()  # an original's, under which any flag may stand
     blanks: Spelled = field(default_factory=list)  # by which an original means that none is given
     positional: str | None = None  # the list flag that takes bare words; else one is a config file
+    # An original's flags that we do not honour, as names between spaces under each reason.
+    idle: Mapping[str, str] = field(default_factory=dict)  # they leave the result as it is
+    # These would change it, and pass only where they are off, or as `name=regex` allows.
+    unsupported: Mapping[str, str] = field(default_factory=dict)
 
     def parse(self, words: Sequence[str]) -> dict[str, Any]:
         """The values that the user gave, by flag name. Flags override a config file."""
@@ -68,6 +73,31 @@ class Command:
         typed = [flag for flag in flags if flag[0] != "config"]
         return (files[0], _read_config(files[0]), typed) if files else ("", [], typed)
 
+    def _honoured(self, flags: Spelled, own: set[str], where: str) -> Spelled:
+        """Without the idle and unsupported ones, which are reported or refused."""
+        foreign = {
+            name: (reason, "(?s).*" if table is self.idle else f"{OFF}|{harmless or OFF}")
+            for table in (self.idle, self.unsupported)
+            for reason, entries in table.items()
+            for name, _, harmless in (entry.partition("=") for entry in entries.split())
+            if name not in own
+        }
+        rest, passed = [], dict[str, list[str]]()
+        for spelling, words in (flag for flag in flags if flag not in self.blanks):
+            name = spelling.replace("-", "_").partition(".")[0]  # a config file's nested settings
+            if name not in foreign and name.removeprefix("no_") in foreign:  # as Trainer says false
+                name, words = name.removeprefix("no_"), ["false"]
+            if name not in foreign:
+                rest.append((spelling, words))
+                continue
+            reason, harmless = foreign[name]
+            if not re.fullmatch(harmless, " ".join(words).lower()):
+                raise InputError(f"{where}--{spelling} is not supported: {reason}")
+            passed.setdefault(reason, []).append(f"--{spelling}")
+        for reason, names in passed.items():
+            say(f"{', '.join(names)} {'have' if names[1:] else 'has'} no effect here: {reason}")
+        return rest
+
     def _resolve(self, flags: Spelled, where: str) -> dict[str, Any]:
         known = {
             name: (group, kind)
@@ -77,7 +107,7 @@ class Command:
         }
         values: dict[str, Any] = {}
         spelled: dict[str, str] = {}
-        for spelling, words in (flag for flag in flags if flag not in self.blanks):
+        for spelling, words in self._honoured(flags, {*known, *self.aliases, *self.refused}, where):
             group, _, short = spelling.replace("-", "_").rpartition(".")
             name = self.aliases.get(short, short)
             if name in self.refused:
@@ -231,11 +261,8 @@ def _read_config(path: str) -> Spelled:
         raise InputError(f'{path} must hold one JSON object, such as {{"num_steps": 500}}')
     flat: dict[str, Any] = {}
     for name, value in config.items():
-        flat |= (
-            {f"{name}.{k}": v for k, v in value.items()}
-            if isinstance(value, dict)
-            else {name: value}
-        )
+        is_group = isinstance(value, dict)
+        flat |= {f"{name}.{k}": v for k, v in value.items()} if is_group else {name: value}
     return [
         (name, [_show(item) for item in (value if isinstance(value, list) else [value])])
         for name, value in flat.items()

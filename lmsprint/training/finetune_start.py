@@ -1,18 +1,68 @@
-"""What tuning an encoder or an encoder-decoder takes from its base model: sizes, rates, a head."""
+"""How tuning an encoder or an encoder-decoder starts: the checks on finetune.py's flags, and the
+sizes, rates and head that follow from its base model."""
 
 import math
 import statistics
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from lmsprint.errors import InputError, say
 from lmsprint.hf import loading
+from lmsprint.training import kbert_flags
 from lmsprint.training.optimizer_flags import gentle_rate
 from model import ModelConfig, Role, TaskHead, Transformer
 
 GROWTH_POWER = 1.5
 HEAD_BOOST = 10  # of a new head's rate
+ALIASES = kbert_flags.EVERYWHERE | {
+    "max_target_length": "max_answer_length",
+    "source_field": "text_field",
+    "target_field": "label_field",
+}
+REFUSED = {
+    "objective": "--task says what to learn",
+    "softcap": "a classifier's logits are not capped",
+    **dict.fromkeys(vars(ModelConfig()), "the architecture comes from --base_model"),
+}
+ONLY_FOR = {
+    **dict.fromkeys(["label_names", "ignore_labels", "num_labels", "class_weights"], ("classify",)),
+    **dict.fromkeys(["pooling", "label_smoothing"], ("classify",)),
+    **dict.fromkeys(["doc_stride", "crop_length", "no_answer_threshold"], ("qa",)),
+    "head_dropout": ("classify", "qa"),
+    "max_answer_length": ("qa", "seq2seq"),
+    "dropout": ("seq2seq",),
+}
+
+
+def base_for_task(
+    flags: Any, given: Collection[str], metrics: Collection[str]
+) -> tuple[str, ModelConfig]:
+    """The base model's name and architecture, once it and the flags are found to suit the task."""
+    task, base = flags.task, flags.base_model
+    for name, tasks in ONLY_FOR.items():
+        if name in given and task not in tasks:
+            hint = "; this task has --head_dropout" if name == "dropout" else ""
+            raise InputError(f"--{name} is for --task {' or '.join(tasks)}{hint}")
+    if flags.metric not in (None, "val_loss", *metrics):
+        raise InputError(f"--task {task} has no --metric {flags.metric}")
+    if not base:
+        raise InputError(
+            "give a --base_model: a run's folder, an export, or answerdotai/ModernBERT-base"
+        )
+    if not flags.train_data and (flags.num_steps or not flags.valid_data):
+        raise InputError("give --train_data, or --valid_data with --num_steps 0 to evaluate only")
+    config = loading.load_config(base)
+    if config.is_decoder:
+        raise InputError(f"{base} is a decoder; give --task gpt or --task instruction")
+    if bool(config.encoder_layers) != (task == "seq2seq"):
+        needed = "an encoder-decoder" if task == "seq2seq" else "an encoder"
+        fitting = "seq2seq" if config.encoder_layers else "classify or qa"
+        raise InputError(
+            f"--task {task} needs {needed}, which {base} is not; its --task is {fitting}"
+        )
+    return base, config
 
 
 def lengths(values: dict[str, Any], given: dict[str, Any]) -> dict[str, int]:
@@ -26,13 +76,11 @@ def lengths(values: dict[str, Any], given: dict[str, Any]) -> dict[str, int]:
     if batch < longest + target:
         raise InputError(
             "--batch_size counts tokens, not examples, and an example may have "
-            f"{longest + target}; "
-            "raise it, or lower --max_length"
+            f"{longest + target}; raise it, or lower --max_length"
         )
     if "row_length" not in given:
-        row = batch // next(
-            rows for rows in range(max(1, batch // row), 0, -1) if batch % rows == 0
-        )
+        most_rows = max(1, batch // row)
+        row = batch // next(rows for rows in range(most_rows, 0, -1) if batch % rows == 0)
     sizes = {"row_length": row, "batch_size": batch, "max_length": longest}
     return sizes | {"doc_stride": min(128, longest // 3), "max_answer_length": target or 30}
 
@@ -40,11 +88,8 @@ def lengths(values: dict[str, Any], given: dict[str, Any]) -> dict[str, int]:
 def inherited(given: dict[str, Any]) -> dict[str, Any]:
     """A base model that was tuned here for the same task goes on cutting text as it did."""
     head = loading.load_task(given["base_model"]) if given.get("base_model") else None
-    if (
-        head is None
-        or head.kind != given.get("task", "classify")
-        or {"max_length", "row_length"} & set(given)
-    ):
+    recut = {"max_length", "row_length"} & set(given)
+    if head is None or head.kind != given.get("task", "classify") or recut:
         return {}
     return {name: getattr(head, name) for name in ("max_length", "doc_stride", "max_answer_length")}
 

@@ -1,4 +1,4 @@
-"""Those of Mu-scaling's flags that are no mere other name for one of ours."""
+"""Mu-scaling's flags as ours, and a GPT's sizes from its width."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +8,26 @@ from typing import Any
 from lmsprint.errors import InputError, say
 from lmsprint.flags import build, refuse_together
 from lmsprint.hf import loading
+from lmsprint.training.pretraining import FOR_UL2
+from lmsprint.training.trainer_flags import TRAINER_ALIASES
+from model import NOT_FLAGS, ModelConfig
 
+ALIASES = {
+    "hp_tune_actual_width": "model_dim",
+    "head_size": "size_per_head",
+    "dropout": "unified_dropout",
+    "attention_dropout": "attn_pdrop",
+    "final_lm_dir": "train_data",
+    "final_tokenize_dir": "tokenizer",
+    **TRAINER_ALIASES,
+}
+REFUSED = {
+    **NOT_FLAGS,
+    **FOR_UL2,
+    **dict.fromkeys(["num_attention_heads", "head_size"], "--size_per_head sets it"),
+    "intermediate_dim": "--mlp_ratio sets it, so that it follows the width",
+    "neighbours": "a decoder cannot see its neighbours on both sides",
+}
 DROPOUTS = "embd_pdrop", "resid_pdrop", "attn_pdrop"
 
 
@@ -58,3 +77,18 @@ def from_mu_scaling(given: Mapping[str, Any]) -> dict[str, Any]:
             raise InputError(f"--final_train_dir {folder} holds no folder `lm`; see --train_data")
         ours |= {"train_data": (str(folder / "lm"),), "tokenizer": str(folder / "tokenizer")}
     return ours
+
+
+def new_config(flags: Any, values: Mapping[str, Any], given: Mapping[str, Any]) -> ModelConfig:
+    """The heads and the MLP follow the width, and learned positions the row."""
+    width, head = values["model_dim"], flags.size_per_head
+    if width % head:
+        raise InputError(f"the width {width} is no multiple of --size_per_head {head}")
+    if head % 4:
+        raise InputError(f"--size_per_head must be a multiple of 4, not {head}")
+    sizes = dict(num_attention_heads=width // head, intermediate_dim=round(flags.mlp_ratio * width))
+    if values["rope"] == "none":
+        sizes["learned_positions"] = values.get("learned_positions", flags.row_length)
+    elif values.get("tie_head", True):  # else every input would be zero
+        sizes["readout_zero_init"] = given.get("readout_zero_init", False)
+    return build(ModelConfig, {**values, **sizes})

@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 from lmsprint.errors import InputError, say
 from lmsprint.flags import Command, build, refuse_together, report_idle, require_positive
-from lmsprint.training.foreign_flags import ForeignCommand
 from lmsprint.training.run import from_bf16
 
 Strategy = Literal["no", "steps", "epoch"]
@@ -77,6 +76,7 @@ UNSUPPORTED = {
     "the command is logged; run `hf auth login`, or set HF_TOKEN": "hub_token push_to_hub_token",
     "to hide the GPUs, set CUDA_VISIBLE_DEVICES to nothing": "no_cuda use_cpu",
 }
+TRAINER_DEFAULTS = dict(adam_beta1=0.9, adam_beta2=0.999, max_grad_norm=1.0, warmup_fraction=0.0)
 TRAINER_BLANKS = [("max_steps", ["-1"]), ("report_to", []), ("local_rank", ["-1"])]
 
 
@@ -119,8 +119,8 @@ TRAINER_GROUPS = {"trainer": TrainerFlags, "idle": IdleTrainerFlags}
 
 def without_trainers_blanks(command: Command, words: Sequence[str]) -> dict[str, Any]:
     """Parse, leaving out the values by which Trainer means that a flag is not set."""
-    foreign = ForeignCommand(**vars(command), idle=NO_EFFECT, unsupported=UNSUPPORTED)
-    given = replace(foreign, blanks=TRAINER_BLANKS).parse(words)
+    command = replace(command, blanks=TRAINER_BLANKS, idle=NO_EFFECT, unsupported=UNSUPPORTED)
+    given = command.parse(words)
     report_idle(IdleTrainerFlags, given)
     constant = given.get("lr_scheduler_type") == "constant"
     for name, other in itertools.permutations(["warmup_steps", "warmup_fraction"]):
@@ -134,11 +134,10 @@ def from_trainer(given: Mapping[str, Any], values: Mapping[str, Any]) -> dict[st
     flags, ours = build(TrainerFlags, given), from_bf16(given)
     if flags.fp16:
         raise InputError("--fp16 is not supported, as it needs loss scaling; use --bf16")
-    if {"per_device_train_batch_size", "gradient_accumulation_steps"} & given.keys():
+    in_rows = "per_device_train_batch_size", "gradient_accumulation_steps"
+    if given.keys() & in_rows:
         for name in ("batch_size", "grad_accum_per_device"):
-            refuse_together(
-                given, name, "per_device_train_batch_size", "gradient_accumulation_steps"
-            )
+            refuse_together(given, name, *in_rows)
         rows = (flags.per_device_train_batch_size or 8) * flags.gradient_accumulation_steps
         ours["batch_size"] = rows * int(os.environ.get("WORLD_SIZE", 1)) * values["row_length"]
         if "gradient_accumulation_steps" in given:
@@ -168,13 +167,7 @@ def _schedule(flags: TrainerFlags, given: Mapping[str, Any]) -> dict[str, Any]:
     refuse_together(given, "lr_scheduler_type", *cooldowns)
     kind = flags.lr_scheduler_type
     if given.get("learning_rate"):
-        usual = {
-            "adam_beta1": 0.9,
-            "adam_beta2": 0.999,
-            "max_grad_norm": 1.0,
-            "warmup_fraction": 0.0,
-        }
-        ours = {name: value for name, value in usual.items() if name not in given}
+        ours = {name: value for name, value in TRAINER_DEFAULTS.items() if name not in given}
         if given.keys() & {"log_warmup", "warmup_steps"}:
             ours.pop("warmup_fraction", None)
         kind = kind or (None if given.keys() & set(cooldowns) else "linear")

@@ -8,6 +8,7 @@ from helpers import refusal
 import train_mup
 import train_ul2
 from lmsprint.errors import InputError
+from lmsprint.training import rot5_flags
 from lmsprint.training.trainer_flags import without_trainers_blanks
 
 # Those of transformers 4.25, 4.36 and 4.57 that later releases dropped.
@@ -39,7 +40,7 @@ OWN = [
 
 @pytest.mark.parametrize("own", OWN)
 def test_rot5s_own_commands_are_accepted(own, monkeypatch, capsys):
-    monkeypatch.setattr(train_ul2, "named_split", lambda folder, name, _: f"{folder}/{name}")
+    monkeypatch.setattr(rot5_flags, "named_split", lambda folder, name, _: f"{folder}/{name}")
     flags, _ = train_ul2.configure(shlex.split(f"{SHARED} {own}"))
     assert (flags.tensorboard_dir, flags.valid_loss_every) == ("board", 100)
     assert "--generation_max_length has no effect" in capsys.readouterr().err
