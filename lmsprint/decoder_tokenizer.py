@@ -67,16 +67,8 @@ class DecoderTokenizer(Tokenizer):
         inner.add_special_tokens([token for token in added if token not in known])
         if template or self.template:  # else Llama's normalizer hides a </s> that follows a word
             for token in (token for token in self.control_tokens().values() if token.normalized):
-                inner.add_special_tokens(
-                    [
-                        AddedToken(
-                            token.content,
-                            lstrip=token.lstrip,
-                            rstrip=token.rstrip,
-                            normalized=False,
-                        )
-                    ]
-                )
+                strips = {"lstrip": token.lstrip, "rstrip": token.rstrip}
+                inner.add_special_tokens([AddedToken(token.content, normalized=False, **strips)])
         # A template that spells eos_token goes on meaning the old one.
         roles = dict(self.special)
         if eos is not None and "eos_token" not in (template or self.template or ""):
@@ -108,9 +100,8 @@ def _template_file(home: str, name: str = TEMPLATE_FILE) -> str | None:
     if (path := model_file(home, name)) is None:
         return None
     in_hub_cache = "snapshots" in path.parent.resolve().parts
-    if path.resolve().parent != path.parent.resolve() and not (
-        in_hub_cache and "blobs" in path.resolve().parts
-    ):
+    is_blob = in_hub_cache and "blobs" in path.resolve().parts
+    if path.resolve().parent != path.parent.resolve() and not is_blob:
         raise InputError(
             f"{path} links to a file outside its folder; put the template itself there"
         )
@@ -138,13 +129,8 @@ def load_decoder_tokenizer(name: str, merges: str | None = None) -> DecoderToken
     """Of a model, or any --tokenizer, with what the files beside it say."""
     path = Path(name).expanduser()
     inner, _ = read_tokenizer(name, merges)
-    home = (
-        str(path.parent.resolve())
-        if path.is_file()
-        else name
-        if path.exists() or "/" in name
-        else None
-    )
+    folder_or_hub_id = name if path.exists() or "/" in name else None
+    home = str(path.parent.resolve()) if path.is_file() else folder_or_hub_id
 
     def beside(file: str) -> Any:
         return (found := home and model_file(home, file)) and read_json(found)

@@ -65,7 +65,6 @@ def merged(stage: Stage, name: str, whole: Callable[[str], Tensor]) -> Tensor:
         ids = torch.tensor(stage.tuned_ids, device=value.device)
         return value.index_add(0, ids, whole(f"tuned_rows.{owner}"))
     if owner != name and isinstance(module := stage.get_submodule(owner), LoraLinear):
-        return value.addmm(
-            whole(f"{owner}.lora_out"), whole(f"{owner}.lora_in"), alpha=module.scale
-        )
+        factors = whole(f"{owner}.lora_out"), whole(f"{owner}.lora_in")
+        return value.addmm(*factors, alpha=module.scale)
     return value

@@ -342,11 +342,10 @@ def architecture(sizes: SizeFlags, base_model: str | None, row_length: int) -> M
     changes = {name: value for name, value in differ.items() if free and name in MAY_CHANGE}
     for name, value in differ.items():
         fact = f"{name} is {has[name]} in {base_model}"
-        if name not in changes and not sizes.use_checkpoint_args:
+        if name in changes:
+            say(f"{fact}, and becomes {value}")
+        elif sizes.use_checkpoint_args:
+            say(f"warning: {fact}, and stays so despite the flags")
+        else:
             raise InputError(f"{fact}, not {value}; drop the flag, or add --use_checkpoint_args")
-        say(
-            f"{fact}, and becomes {value}"
-            if name in changes
-            else f"warning: {fact}, and stays so despite the flags"
-        )
     return replace(config, **changes)
