@@ -22,7 +22,8 @@ from lmsprint.tasks.base import digest
 from lmsprint.tasks.classify import Classify
 from lmsprint.text.corpus import Corpus, DataFlags
 from lmsprint.text.labelled import TaskFlags
-from lmsprint.text.readers import ReadFlags, find_files, read_documents, suffix
+from lmsprint.text.paths import find_files, suffix
+from lmsprint.text.readers import ReadFlags, read_documents
 from lmsprint.text.to_shards import write_shards
 from lmsprint.tokenizer import load_tokenizer
 

@@ -17,7 +17,7 @@ import numpy as np
 import tokenizers
 
 from data import Rows
-from lmsprint.errors import InputError, say, unlogged
+from lmsprint.errors import InputError, say
 from lmsprint.text.cache import cached_folder, versions
 from lmsprint.text.corpus import DataFlags
 from lmsprint.tokenizer import Tokenizer
@@ -133,22 +133,19 @@ def cached(
     fill: Callable[[Keep], dict[str, Any]],
 ) -> Cached:
     """`fill` runs only if these files have not yet been read with this tokenizer, this code and
-    the same repr of `settings`; if it does not run, what it said is said again. It keeps sets of
-    examples, which are tuples of flat arrays and of numbers, and returns notes on them."""
+    the same repr of `settings`. It keeps sets of examples, which are tuples of flat arrays and of
+    numbers, and returns notes on them."""
     filled = False
 
     def write(folder: Path) -> None:
         nonlocal filled
-        filled, earlier, sets = True, list(unlogged), dict[str, Any]()
+        filled, sets = True, dict[str, Any]()
 
         def keep(name: str, examples: Iterable[tuple[Any, ...]]) -> None:
             assert name not in sets
             sets[name] = _write(folder / str(len(sets)), examples)
 
-        unlogged.clear()
-        index = {"notes": fill(keep), "sets": sets, "said": list(unlogged)}
-        unlogged.extendleft(reversed(earlier))
-        (folder / "index.json").write_text(json.dumps(index))
+        (folder / "index.json").write_text(json.dumps({"notes": fill(keep), "sets": sets}))
 
     cache = DataFlags(cache_dir=cache_dir).cache
     folder = cached_folder(cache, "examples", _key(files, tokenizer, settings), write)
@@ -158,7 +155,5 @@ def cached(
         sets = {name: _open(folder / str(i), dtypes) for i, (name, dtypes) in listed}
     except (FileNotFoundError, EOFError, ValueError) as error:
         raise InputError(f"the cache {folder} is damaged ({error}); delete that folder") from None
-    for message in [] if filled else index["said"]:
-        say(message)
     say(f"{'tokenized into' if filled else 'already tokenized in'} {folder}")
     return Cached(index["notes"], sets)

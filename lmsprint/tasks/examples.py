@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from data import SHUFFLE, BatchShape, Rows, shuffled
+from lmsprint.tasks.cache import Stored
 from model import StepOptions, Transformer, unpadded_batch
 
 OPEN_ROWS = 16  # that an example may still join; more would fill them no better
@@ -51,15 +52,9 @@ class ExampleReader:
     """Rows are laid out once, so all epochs have equally many. Each epoch shuffles them, and deals
     the examples anew among the places of their length."""
 
-    def __init__(
-        self,
-        examples: Sequence[Example],
-        row_length: int,
-        seed: int,
-        lengths: np.ndarray | None = None,  # of the examples' tokens, which saves reading them
-    ):
+    def __init__(self, examples: Sequence[Example], row_length: int, seed: int):
         self.examples, self.row_length, self.seed = examples, row_length, seed
-        self.lengths = np.array([len(e.tokens) for e in examples]) if lengths is None else lengths
+        self.lengths = self._lengths()
         order = self._random_keys(-1).argsort(kind="stable")
         rows = np.fromiter(_row_numbers(map(int, self.lengths[order]), row_length), np.int64)
         sizes = np.bincount(rows)
@@ -70,6 +65,11 @@ class ExampleReader:
         )
         self._filled = np.bincount(rows, self.lengths[order]).astype(np.int64)
         self._epoch, self._dealt = -1, order
+
+    def _lengths(self) -> np.ndarray:
+        if isinstance(self.examples, Stored):  # which saves reading them
+            return self.examples.lengths
+        return np.array([len(example.tokens) for example in self.examples])
 
     def _random_keys(self, epoch: int) -> np.ndarray:
         return np.random.PCG64([self.seed, SHUFFLE, epoch + 1, 1]).random_raw(len(self.lengths))

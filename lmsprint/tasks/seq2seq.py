@@ -71,15 +71,8 @@ def as_pairs(rows: Sequence[Sequence[Example]]) -> Pairs:
 class PairReader(ExampleReader):
     """A row holds whole examples, whose two sides together fit its length."""
 
-    def __init__(
-        self,
-        examples: Sequence[Example],
-        row_length: int,
-        seed: int,
-        start: int,
-        lengths: np.ndarray | None = None,
-    ):
-        super().__init__(examples, row_length, seed, lengths)
+    def __init__(self, examples: Sequence[Example], row_length: int, seed: int, start: int):
+        super().__init__(examples, row_length, seed)
         self.start = start
 
     def read(self, rows: range) -> Any:
@@ -148,14 +141,9 @@ class Seq2Seq(Task):
     def _columns(self, table: Table) -> list[str]:
         """Those of the source, and then the target's."""
         flags = self.flags
-        target, first, second = (
-            given and table.require(given, flag)
-            for given, flag in [
-                (flags.label_field, "--label_field"),
-                (flags.text_field, "--text_field"),
-                (flags.pair_field, "--pair_field"),
-            ]
-        )
+        target = table.choose(flags.label_field, "--label_field")
+        first = table.choose(flags.text_field, "--text_field")
+        second = table.choose(flags.pair_field, "--pair_field")
 
         def free(names: Sequence[str]) -> str | None:
             found = (table.find(name) for name in names)
@@ -177,13 +165,12 @@ class Seq2Seq(Task):
             self.fields, sources = self.fields or columns, " and ".join(map(repr, columns[:-1]))
             say(f"{path}: {len(table.rows):,} rows, from {sources} to {columns[-1]!r}")
             table.name_unused(columns, FIELD_FLAGS, unused)
-            for piece in table.pieces():
-                for i, texts in enumerate(zip(*map(piece.texts, columns), strict=True)):
-                    *parts, target = map(str.strip, texts)
-                    if any(parts) and target:
-                        yield Row(joined_source(parts), target, piece.where(i))
-                    else:
-                        blank.append(piece.where(i))
+            for record in table.records(columns):
+                *parts, target = (record.text(column).strip() for column in columns)
+                if any(parts) and target:
+                    yield Row(joined_source(parts), target, record.where)
+                else:
+                    blank.append(record.where)
             if len(blank) == len(table.rows):
                 raise InputError(
                     f"{path} has no row with both a source and a target; check --text_field and "
@@ -210,7 +197,7 @@ class Seq2Seq(Task):
         count(self.counts, "truncated", cut, what)
 
     def reader(self, row_length: int, seed: int) -> ExampleReader:
-        return PairReader(self.train, row_length, seed, self.control.start, self._lengths())
+        return PairReader(self.train, row_length, seed, self.control.start)
 
     @torch.no_grad()
     def outputs(self, model: Transformer, examples: Sequence[Example]) -> Iterator[Any]:

@@ -1,15 +1,14 @@
 """Conversations from files, in the layouts in which people keep them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from lmsprint.errors import InputError, say
 from lmsprint.text.cells import has_content, structure
 from lmsprint.text.chat import Message, Turn
-from lmsprint.text.messages import ROLES as ROLES
 from lmsprint.text.messages import holds_messages, read_message, read_messages, truth
-from lmsprint.text.tables import Faults, Table, TableFlags, note_fault, open_table, plain_name
+from lmsprint.text.tables import Faults, Record, Table, TableFlags, open_table, plain_name
 
 TURN_FIELDS = "messages", "conversations", "conversation"
 PROMPT_FIELDS = "instruction", "prompt", "question", "input"
@@ -29,9 +28,9 @@ def _is_filled(cell: Any) -> bool:
 class _Row:
     """Its cells that hold something, and have not been used."""
 
-    def __init__(self, table: Table, number: int, cells: Iterable[tuple[str, Any]]):
-        self.table, self.number, self.where = table, number, table.where(number)
-        self.left = {name: cell for name, cell in cells if _is_filled(cell)}
+    def __init__(self, record: Record):
+        self.record, self.where = record, record.where
+        self.left = {name: cell for name, cell in record.cells.items() if _is_filled(cell)}
 
     def first(self, columns: Sequence[str]) -> str | None:
         return next((column for column in columns if column in self.left), None)
@@ -40,7 +39,9 @@ class _Row:
         return None if (column := self.first(columns)) is None else self.left.pop(column)
 
     def text(self, columns: Sequence[str]) -> str:
-        return self.table.text(self.number, self.first(columns) or "", self.take(columns))
+        column = self.first(columns)
+        self.take(columns)
+        return self.record.text(column)
 
 
 def _as_context(messages: Sequence[Message]) -> list[Message]:
@@ -92,7 +93,7 @@ class _Layout:
                 raise table.lacks("column of replies", "--label_field")
 
     def _reply(self, row: _Row, columns: Sequence[str], may_be_json: bool) -> list[Message]:
-        value = row.left.get(row.first(columns) or "")
+        value = row.left.get(row.first(columns))
         value = structure(value) if may_be_json else value
         value = [value] if isinstance(value, Mapping) else value
         if isinstance(value, list) and holds_messages(value):
@@ -103,7 +104,7 @@ class _Layout:
     def _exchange(self, row: _Row) -> list[Message]:
         """Replies that only lead up to a completion, or to a chosen reply, are context."""
         whole = row.first(self.lists) is not None
-        listed = whole or holds_messages(row.left.get(row.first(self.prompts) or ""))
+        listed = whole or holds_messages(row.left.get(row.first(self.prompts)))
         asked = read_messages(row.take([*self.lists, *self.prompts]), row.where) if listed else []
         answered = whole and [message.role for message in asked[-1:]] == ["assistant"]
         column = row.first(replies := self.chosen if answered else self.replies)
@@ -151,8 +152,6 @@ def read_conversations(
     bad row is noted there by its line, and passed over."""
     known = *TURN_FIELDS, *PROMPT_FIELDS, *CONTEXT_FIELDS, *REPLY_FIELDS
     table = open_table(path, flags, [*known, reply_field or "system"], faults)
-    if not table.rows:
-        return
     if table.find("role", "from") and not table.find(*known) and not flags.text_field:
         raise InputError(
             f"{path} holds one message a row; join each thread into one row with a list `messages`"
@@ -160,17 +159,14 @@ def read_conversations(
     layout = _Layout(table, flags, reply_field, needs_reply)
     main = ", ".join(map(repr, dict.fromkeys(layout.main)))
     say(f"{path}: {len(table.rows):,} conversations, in {main}")
-    columns, unused = list(dict.fromkeys([*table.columns, *layout.named])), set[str]()
-    for piece in table.pieces():
-        for number, cells in enumerate(zip(*map(piece.cells, columns), strict=True)):
-            row = _Row(piece, number, zip(columns, cells, strict=True))
-            try:
-                messages = layout.messages(row)
-            except InputError as error:
-                note_fault(faults, piece.rows[number][0], str(error))
-                continue
-            unused |= row.left.keys()
-            yield row.where, messages
+    columns, unused = list(dict.fromkeys([*table.columns, *layout.named])), set[str | None]()
+
+    def read(record: Record) -> tuple[str, list[Message]]:
+        messages = layout.messages(row := _Row(record))
+        unused.update(row.left)
+        return row.where, messages
+
+    yield from (found for _, found in table.each(columns, read, faults))
     takers = ["--text_field", "--pair_field" * (not layout.lists), "--label_field" * needs_reply]
     used = (column for column in columns if column not in unused)
     table.name_unused(used, " or ".join(filter(None, takers)), set() if named is None else named)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from lmsprint.errors import InputError, say
+from lmsprint.errors import say
 from lmsprint.text.labelled import KNOWN_FIELDS, guess_by_content, label_key, text_columns
 from lmsprint.text.paths import TEXT_SUFFIXES, suffix
 from lmsprint.text.readers import ReadFlags, read_documents
@@ -16,7 +16,6 @@ from lmsprint.text.tables import (
     MAX_TITLE_ROWS,
     Faults,
     TableFlags,
-    note_fault,
     open_table,
     plain_name,
 )
@@ -74,12 +73,4 @@ def input_texts(
     if not columns:
         raise table.lacks("obvious column of text", "--text_field (and --pair_field)")
     say(f"{path}: {len(table.rows):,} rows, with text in {' and '.join(map(repr, columns))}")
-    for piece in table.pieces():
-        for row, cells in enumerate(zip(*map(piece.cells, columns), strict=True)):
-            line = piece.rows[row][0]
-            try:
-                texts = [piece.text(row, *named) for named in zip(columns, cells, strict=True)]
-            except InputError as error:
-                note_fault(faults, line, str(error))
-            else:
-                yield line, texts
+    yield from table.each(columns, lambda row: list(map(row.text, columns)), faults)

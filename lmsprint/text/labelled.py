@@ -19,7 +19,7 @@ from lmsprint.files import read_json, write_json
 from lmsprint.flags import Signed, require_positive
 from lmsprint.text.paths import suffix
 from lmsprint.text.spool import Spool
-from lmsprint.text.tables import Table, TableFlags, open_table
+from lmsprint.text.tables import Record, Table, TableFlags, open_table
 from lmsprint.tokenizer import Tokenizer
 
 PAIR_FIELDS = [
@@ -185,13 +185,11 @@ def guess_by_content(
     return texts, label or (few[0] if len(few) == 1 else None)
 
 
-def _label_cells(table: Table, column: str) -> list[str]:
+def _label(record: Record, column: str) -> str:
     """A list of one label is that label."""
-    cells = (
-        (cell[0] if len(cell) == 1 else str(cell or "")) if isinstance(cell, list) else cell
-        for cell in table.cells(column)
-    )
-    return [table.text(row, column, cell) for row, cell in enumerate(cells)]
+    if isinstance(cell := record.cells[column], list):
+        record = record._replace(cells={column: cell[0] if len(cell) == 1 else str(cell or "")})
+    return record.text(column)
 
 
 def _several(labels: Collection[str]) -> set[str]:
@@ -301,10 +299,8 @@ class LabelledReader:
     def _columns(self, table: Table) -> tuple[list[str], str]:
         flags = self.flags
         texts = text_columns(table, flags, self.fields)
-        if flags.label_field:
-            label: str | None = table.require(flags.label_field, "--label_field")
-        else:
-            label = table.find(*filter(None, [self.label_field]), *LABEL_FIELDS)
+        usual = *filter(None, [self.label_field]), *LABEL_FIELDS
+        label = table.choose(flags.label_field, "--label_field", *usual)
         if not (texts and label):
             second = table.find(flags.pair_field) if flags.pair_field else None
             texts, label = guess_by_content(table, texts, label, second)
@@ -324,23 +320,22 @@ class LabelledReader:
         stated = (*self.flags.label_names, *self.flags.ignore_labels, *self.class_names)
         keys = set(map(label_key, stated))
         several = {cell for cell in _several(cells) if label_key(cell) not in keys}
-        for piece in table.pieces() if several else []:
-            for row, cell in enumerate(_label_cells(piece, column)):
-                if cell in several:
-                    raise InputError(
-                        f"{piece.where(row)}: {cell[:60]!r} holds several labels, and a row can "
-                        "have one. Give each label a column of 0 and 1, and train a classifier on "
-                        "each with --label_field. Or make each combination a class, by listing all "
-                        "classes in --label_names; or leave its rows out with --ignore_labels"
-                    )
+        for record in table.records([column]) if several else []:
+            if (cell := _label(record, column)) in several:
+                raise InputError(
+                    f"{record.where}: {cell[:60]!r} holds several labels, and a row can have one. "
+                    "Give each label a column of 0 and 1, and train a classifier on each with "
+                    "--label_field. Or make each combination a class, by listing all classes in "
+                    "--label_names; or leave its rows out with --ignore_labels"
+                )
 
     def _table(self, path: Path, apply: Callable[..., Any]) -> LabelsAndRows:
         table = open_table(path, self.flags, [self.flags.label_field or "", *KNOWN_FIELDS])
         texts, label = self._columns(table)
-        sizes = Counter(cell for piece in table.pieces() for cell in _label_cells(piece, label))
+        sizes = Counter(_label(record, label) for record in table.records([label]))
         end, total = replace(table, rows=table.rows[-1:]), None
         if {label_key(str(cell)).rstrip(":") for cell in end.rows[0][1]} & {"total", "sum"}:
-            (last,) = _label_cells(end, label)
+            last = _label(next(end.records([label])), label)
             if tidy_label(last).isdigit() and sizes[last] == 1:  # a spreadsheet's sum of the labels
                 total = last
         cells = [cell for cell in sizes if cell != total]
@@ -348,10 +343,9 @@ class LabelledReader:
         self._refuse_several(table, label, cells)
 
         def rows() -> Iterator[tuple[Sequence[str], str, str]]:
-            for piece in table.pieces():
-                columns = zip(_label_cells(piece, label), *map(piece.texts, texts), strict=True)
-                for row, (cell, *pair) in enumerate(columns):
-                    yield pair, named.get(cell, ""), piece.where(row)
+            for record in table.records([label, *texts]):
+                pair = [record.text(column) for column in texts]
+                yield pair, named.get(_label(record, label), ""), record.where
 
         def encoded(row: tuple[Sequence[str], str, str]) -> Labelled:
             return Labelled(tuple(self.tokenizer.encode(text.strip()) for text in row[0]), *row[1:])

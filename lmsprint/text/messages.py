@@ -7,7 +7,7 @@ from typing import Any
 from lmsprint.errors import InputError
 from lmsprint.text.cells import structure
 from lmsprint.text.chat import Message, Turn
-from lmsprint.text.readers import without_surrogates
+from lmsprint.text.fields import without_surrogates
 from lmsprint.text.tables import plain_name
 
 CALLERS = "function_call", "tool_call"  # ShareGPT's roles for a reply that is a call

@@ -15,14 +15,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
 from lmsprint.errors import InputError, say
-from lmsprint.text.arrow import import_pyarrow as import_pyarrow
 from lmsprint.text.arrow import open_arrow
 from lmsprint.text.fields import INSPECTED_RECORDS, Note, outer_fields, texts_of
-from lmsprint.text.fields import without_surrogates as without_surrogates
 from lmsprint.text.paths import COMPRESSIONS, DATA_SUFFIXES, JSON_SUFFIXES, TEXT_SUFFIXES, suffix
-from lmsprint.text.paths import RAW_SUFFIXES as RAW_SUFFIXES
-from lmsprint.text.paths import find_files as find_files
-from lmsprint.text.paths import without_validation as without_validation
 from lmsprint.text.read_flags import SPLIT_CHOICES
 from lmsprint.text.read_flags import ReadFlags as ReadFlags
 

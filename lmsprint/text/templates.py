@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from lmsprint.decoder_tokenizer import DecoderTokenizer
 from lmsprint.errors import InputError
-from lmsprint.text.readers import without_surrogates
+from lmsprint.text.fields import without_surrogates
 
 Record = Mapping[str, Any]
 TOKEN = "\ud800"  # which no text can hold. With an id and `;`, it is the template's special token

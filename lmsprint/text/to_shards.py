@@ -167,11 +167,9 @@ def write_shards(
     flags: ReadFlags,
     shard_tokens: int = SHARD_TOKENS,
     workers: int | None = None,
-    notes: dict[str, str] | None = None,
 ) -> dict[str, Any]:
-    """Fill an empty folder with shards and their tokenizer, and return the counts. What is said
-    about the text is also put in `notes`, by topic."""
-    said = {} if notes is None else notes
+    """Fill an empty folder with shards and their tokenizer, and return the counts."""
+    said: dict[str, str] = {}
 
     def note(topic: str, message: str) -> None:
         if topic not in said and len(said) < MAX_NOTES:

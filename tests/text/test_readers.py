@@ -10,7 +10,8 @@ import pytest
 
 from lmsprint.errors import InputError
 from lmsprint.text import readers
-from lmsprint.text.readers import ReadFlags, find_files, read_documents
+from lmsprint.text.paths import find_files
+from lmsprint.text.readers import ReadFlags, read_documents
 
 TEXTS = ["Café “au lait”\nsecond line", 'a "quote", a \\ and ]', "x"]
 RECORDS = [{"id": i, "text": text} for i, text in enumerate(TEXTS)]
