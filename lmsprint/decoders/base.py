@@ -41,6 +41,7 @@ class DecoderDataFlags(BorderFlags, DataFlags, TableFlags):
     merge_file: str | None = None  # the merges.txt of a --tokenizer that is a vocab.json
 
     def __post_init__(self) -> None:
+        DataFlags.__post_init__(self)
         TableFlags.__post_init__(self)
         require_positive(self, "valid_tokens")
         require_fraction(self, "scalar_loss_mask")

@@ -1,6 +1,9 @@
 import json
 
+import pytest
+
 import finetune_decoder
+from lmsprint.errors import InputError
 
 
 def test_a_folder_of_splits_means_what_it_does_in_pretraining(llama, tmp_path):
@@ -24,3 +27,10 @@ def test_a_folder_of_splits_means_what_it_does_in_pretraining(llama, tmp_path):
     assert trained == ["train", "valid", "test"]
     (table := tmp_path / "a.csv").write_text("text~n\n" + "train, twice~1\n" * 50)
     assert words_in_each_set("--train_data", table, "--separator", "~")[0] == ["train"]
+
+
+def test_a_mistyped_split_on_is_not_taken_for_a_mark(llama):
+    words = ["--preset", "smoke", "--load", str(llama), "--task", "gpt", "--train_data", "a.txt"]
+    assert finetune_decoder.configure([*words, "--split_on", "Blank"])[0].split_on == "blank"
+    with pytest.raises(InputError, match="--split_on takes one of"):
+        finetune_decoder.configure([*words, "--split_on", "lines"])
