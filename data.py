@@ -527,6 +527,11 @@ class BatchShape:
         return Batch._make([*map(torch.from_numpy, arrays), None, borders])
 
 
+def weight_of(batches: Sequence[Batch], device: torch.device) -> torch.Tensor:
+    """Of all their targets. A rank may have no batch at all."""
+    return sum((batch.target_weight.sum() for batch in batches), torch.zeros((), device=device))
+
+
 def to_device(batch: Batch, device: torch.device) -> Batch:
     return batch.map(lambda tensor: tensor.to(device, non_blocking=True))
 

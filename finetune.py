@@ -16,7 +16,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from data import Shape, epochs_of, load, plan_steps, seed_dropout, share
+from data import Shape, epochs_of, load, plan_steps, seed_dropout, share, weight_of
 from lmsprint.devices import World, start_world
 from lmsprint.errors import InputError, clean_exit, say
 from lmsprint.flags import Command, build, refuse_together
@@ -173,14 +173,15 @@ def compile_part(function: Any) -> Any:
 def train_step(flags: Finetune, optimizer: Optimizer, step: int, batches: list[Batch]) -> Tensor:
     """Returns the sums of the loss and of the targets' weights, over all ranks."""
     seed_dropout(flags.seed, step, optimizer.world)
-    options, sums = flags.options, torch.zeros(2, device=optimizer.world.device)
+    options, world = flags.options, optimizer.world
+    total_weight = world.sum(weight_of(batches, world.device))
+    total_loss = torch.zeros_like(total_weight)
     for batch in optimizer.summing_gradients(batches):
         loss = training_loss(optimizer.model, batch, options)
         loss.backward()
-        sums += torch.stack([loss.detach(), batch.target_weight.sum()])
-    optimizer.world.sum(sums)
-    optimizer.step(step, sums[1])  # which divides the gradients
-    return sums
+        total_loss += loss.detach()
+    optimizer.step(step, total_weight)  # by which it divides the gradients
+    return torch.stack([world.sum(total_loss), total_weight])
 
 
 def train(
@@ -228,6 +229,7 @@ def finetune(flags: Finetune, world: World) -> int:
     reader = task.reader(flags.row_length, flags.seed)
     start = first_row(flags, digests, reader.rows_per_epoch)
     plan = plan_steps(flags, reader.rows_per_epoch, start)
+    digests["first row"] = str(start)
     if flags.valid_loss_every is None:
         flags = dataclasses.replace(
             flags, valid_loss_every=steps_between_validations(flags, task, len(plan))
@@ -245,6 +247,7 @@ def finetune(flags: Finetune, world: World) -> int:
             say("warning: a step has fewer rows than there are ranks; raise --batch_size")
         if 0 < len(plan) < FEW_STEPS and flags.preset != "smoke":
             say("warning: so few steps learn little; raise --epochs, or lower --batch_size")
+        # Chooses precision, kernels and micro-batch, compiles, and holds a GPU's matrices in bf16.
         shape = warm_up(optimizer, flags, reader.shape, flags.options, training_loss, compile_part)
         run.rehearse_saving()
         run.resume()
@@ -257,9 +260,7 @@ def finetune(flags: Finetune, world: World) -> int:
         for name, scores in best["sets"].items():
             say(f"{name}, at step {best['best_step']}:\n{task.describe(scores)}")
         flops = reader.flops_per_token(model, flags.options) if plan else 0.0
-        run.conclude(
-            tokenizer, flops, epochs=epochs, first_row=start or None, **best, row_counts=task.counts
-        )
+        run.conclude(tokenizer, flops, epochs=epochs, **best, row_counts=task.counts)
     return 0
 
 

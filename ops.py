@@ -20,7 +20,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
-from torch.nn.attention.varlen import varlen_attn
 
 try:
     import triton
@@ -137,10 +136,11 @@ def _attend_flex(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
 
 
 def _attend_flash(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Any:
+    from torch.nn.attention.varlen import varlen_attn  # an export may meet a torch without it
+
     assert layout.flash is not None
     offsets, longest, reach = layout.flash
-    grouped: Any = {"enable_gqa": True} if q.shape[1] > k.shape[1] else {}
-    return varlen_attn(q, k, v, offsets, offsets, longest, longest, window_size=reach, **grouped)
+    return varlen_attn(q, k, v, offsets, offsets, longest, longest, window_size=reach)
 
 
 def _in_blocks(bound: Tensor, block: int) -> Tensor:

@@ -9,14 +9,15 @@ python train_mup.py fit runs/sweep --at 1e8  # what would a larger model score?
 
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from data import BatchShape, Rows, epochs_of, load, plan_steps, seed_dropout, share
+from data import BatchShape, Rows, epochs_of, load, plan_steps, seed_dropout, share, weight_of
 from lmsprint.decoder_tokenizer import DecoderTokenizer
 from lmsprint.devices import World, start_world
 from lmsprint.errors import InputError, clean_exit, say
@@ -182,14 +183,15 @@ def train_step(
 ) -> Tensor:
     """Returns the sums of the loss and of the targets' weights, over all ranks."""
     seed_dropout(objective.flags.seed, step, optimizer.world)
-    options, sums = objective.options(step), torch.zeros(2, device=optimizer.world.device)
+    options, world = objective.options(step), optimizer.world
+    total_weight = world.sum(weight_of(batches, world.device))
+    total_loss = torch.zeros_like(total_weight)
     for batch in optimizer.summing_gradients(batches):
         loss = training_loss(optimizer.model, batch, options)
         loss.backward()
-        sums += torch.stack([loss.detach(), batch.target_weight.sum()])
-    optimizer.world.sum(sums)
-    optimizer.step(step, sums[1])  # which divides the gradients
-    return sums
+        total_loss += loss.detach()
+    optimizer.step(step, total_weight)  # by which it divides the gradients
+    return torch.stack([world.sum(total_loss), total_weight])
 
 
 def train(run: Run, objective: Objective, shape: BatchShape, valid: list[Batch]) -> None:
@@ -197,9 +199,8 @@ def train(run: Run, objective: Objective, shape: BatchShape, valid: list[Batch])
     if run.progress.step == 0 and run.validation_due:
         run.log_validation(evaluate(model, valid, world))
     with run.training():
-        for step, batches in run.while_data_stands(
-            objective.steps(run.progress.step, shape, world)
-        ):
+        steps = objective.steps(run.progress.step, shape, world)
+        for step, batches in run.unless_data_changes(steps):
             sums = train_step(objective, optimizer, step, batches)
             run.log_step(sums, tokens=len(objective.plan[step]) * flags.row_length)
             run.agree_on_stopping()
@@ -219,8 +220,9 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
     valid_rows = validation_rows(corpus.valid, tokenizer, flags.valid_tokens, flags.row_length)
     model = base or new_model(config, tokenizer, objective.target_counts, flags.seed)
     optimizer = Optimizer(model.to(world.device), flags, len(plan), world)
+    digests = corpus.digests | {"first row": str(objective.first_row)}
 
-    with Run(flags, corpus.digests, model, optimizer, world) as run:
+    with Run(flags, digests, model, optimizer, world) as run:
         if run.finished:
             return run.report_finished()
         say(corpus.description)
@@ -228,6 +230,7 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
         run.announce(
             f"{epochs_of(plan, epoch):.1%} of the corpus, {mup if config.use_mup else 'no muP'}"
         )
+        # Chooses precision, kernels and micro-batch, compiles, and holds a GPU's matrices in bf16.
         shape = warm_up(
             optimizer, flags, objective.shape, objective.options(0), training_loss, compile_part
         )
@@ -239,13 +242,7 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
         if not run.interrupted:
             epochs = epochs_of(plan[: run.progress.step], epoch)
             flops, loss = objective.flops_per_token(model), run.progress.val_loss or 0.0
-            run.conclude(
-                tokenizer,
-                flops,
-                epochs=epochs,
-                first_row=objective.first_row or None,
-                perplexity=perplexity(loss),
-            )
+            run.conclude(tokenizer, flops, epochs=epochs, perplexity=perplexity(loss))
         return run.report_stop() if run.stopping else 0
 
 
@@ -260,12 +257,14 @@ def run_tool(name: str, words: Sequence[str], world: World) -> int:
     if name == "sweep":
         digests = load_corpus(flags, flags.tokens_needed).digests
         return mup_sweep.sweep(own, flags, given, configs, digests, Path(__file__))
+    flags = replace(flags, embd_pdrop=0, resid_pdrop=0, attn_pdrop=0, sampled_logits=0)  # no noise
     objective = Objective(flags, load_corpus(flags, flags.batch_size))
     count = max(1, own.check_tokens // flags.row_length)
     batches = objective.shape(count).batches(objective.rows(range(count * (own.check_steps + 1))))
     start = objective.tokenizer, objective.target_counts, flags.seed
     models = (new_model(config, *start) for config in configs)
-    return mup_check.check(own, flags, flags.output_path, models, batches, world)
+    step = partial(train_step, objective)
+    return mup_check.check(own, flags, flags.output_path, models, batches, world, step)
 
 
 def main(words: Sequence[str]) -> int:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data import RowReader, epochs_of, load, plan_steps, seed_dropout, share
+from data import RowReader, epochs_of, load, plan_steps, seed_dropout, share, weight_of
 from lmsprint.devices import World, start_world
 from lmsprint.errors import InputError, clean_exit, say
 from lmsprint.flags import Command, build, require_positive
@@ -195,14 +195,15 @@ def train_step(
 ) -> Tensor:
     """Returns the sums of the loss and of the targets' weights, over all ranks."""
     seed_dropout(objective.flags.seed, step, optimizer.world)
-    options, sums = objective.options(step), torch.zeros(2, device=optimizer.world.device)
+    options, world = objective.options(step), optimizer.world
+    total_weight = world.sum(weight_of(batches, world.device))
+    total_loss = torch.zeros_like(total_weight)
     for batch in optimizer.summing_gradients(batches):
         loss = training_loss(optimizer.model, batch, options)
         loss.backward()
-        sums += torch.stack([loss.detach(), batch.target_weight.sum()])
-    optimizer.world.sum(sums)
-    optimizer.step(step, sums[1])  # which divides the gradients
-    return sums
+        total_loss += loss.detach()
+    optimizer.step(step, total_weight)  # by which it divides the gradients
+    return torch.stack([world.sum(total_loss), total_weight])
 
 
 def train(run: Run, objective: Objective, shape: PairShape, validation: Validation) -> None:
@@ -210,9 +211,8 @@ def train(run: Run, objective: Objective, shape: PairShape, validation: Validati
     if run.progress.step == 0 and run.validation_due:
         validate(run, flags, validation)
     with run.training():
-        for step, batches in run.while_data_stands(
-            objective.steps(run.progress.step, shape, world)
-        ):
+        steps = objective.steps(run.progress.step, shape, world)
+        for step, batches in run.unless_data_changes(steps):
             sums = train_step(objective, optimizer, step, batches)
             run.log_step(sums, tokens=len(objective.plan[step]) * flags.row_length)
             run.agree_on_stopping()
@@ -231,13 +231,15 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
     model = base or new_model(config, objective.tokenizer, objective.target_counts, flags.seed)
     model.task = None
     optimizer = Optimizer(model.to(world.device), flags, len(objective.plan), world)
+    digests = corpus.digests | {"first row": str(objective.first_row)}
 
-    with Run(flags, corpus.digests, model, optimizer, world) as run:
+    with Run(flags, digests, model, optimizer, world) as run:
         if run.finished:
             return run.report_finished()
         epochs = epochs_of(objective.plan, objective.reader.rows_per_epoch)
         say(corpus.description)
         run.announce(f"{epochs:.1%} of the corpus")
+        # Chooses precision, kernels and micro-batch, compiles, and holds a GPU's matrices in bf16.
         shape = warm_up(
             optimizer, flags, objective.shape, objective.options(0), training_loss, compile_part
         )
@@ -251,13 +253,7 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
         if run.stopping:
             return run.report_stop()
         scores = run.restore_best() if flags.load_best_model_at_end else run.progress.metrics
-        run.conclude(
-            objective.tokenizer,
-            objective.flops_per_token(model),
-            epochs=epochs,
-            first_row=objective.first_row or None,
-            **scores,
-        )
+        run.conclude(objective.tokenizer, objective.flops_per_token(model), epochs=epochs, **scores)
     return 0
 
 

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch import Tensor
 import ops
 from lmsprint.devices import World
 from lmsprint.errors import say
-from model import Batch, Block, Context, ModelConfig, StepOptions, Transformer
+from model import FUSED_KERNELS, Batch, Block, Context, ModelConfig, StepOptions, Transformer
 from optim import Optimizer, orthogonalise
 
 # Of the norm. A wrong kernel is off by about 1.
@@ -92,8 +93,8 @@ def check_flex(config: ModelConfig, like: Tensor) -> float:
     document = torch.bucketize(index, bounds, right=True)
     inputs = _randn(4, length, config.num_attention_heads, config.head_dim, like=like)
 
-    def outputs(attend: Callable[..., Tensor], flex: bool) -> list[Tensor]:
-        layout = ops.make_layout(bounds[document - 1], bounds[document], 400, flex=flex)
+    def outputs(attend: Callable[..., Tensor], flex: bool, window: int) -> list[Tensor]:
+        layout = ops.make_layout(bounds[document - 1], bounds[document], window, flex=flex)
         if config.encoder_layers:  # cross-attention's mask is not square
             layout = ops.cross_layout(layout.first[:700], layout.stop[:700], length, flex)
         queries, groups = len(layout.first), config.kv_heads
@@ -101,7 +102,12 @@ def check_flex(config: ModelConfig, like: Tensor) -> float:
         return [out, *torch.autograd.grad(out, inputs, inputs[3, :queries].detach())[0][:3]]
 
     compiled = torch.compile(ops.attend, fullgraph=True, dynamic=False)
-    return relative_error(outputs(compiled, True), outputs(ops.attend, False))
+    windows = [400, 65] if "L" in config.layer_kinds else [400]  # a narrow one shifts the queries
+    ours, twins = (
+        [each for window in windows for each in outputs(attend, flex, window)]
+        for attend, flex in [(compiled, True), (ops.attend, False)]
+    )
+    return relative_error(ours, twins)
 
 
 # ------------------------------ Races, at the run's sizes
@@ -152,31 +158,36 @@ def race(name: str, trial: Trial, world: World, check: bool = True) -> Race:
     return result
 
 
-def layer_trial(model: Transformer, batch: Batch, kind: str, kernel: str) -> Trial:
-    """A whole block, so that what a kernel saves or costs its neighbours counts too."""
-    config, batch = (
-        (model.config.encoder, batch.pairing.source) if batch.pairing else (model.config, batch)
-    )
+def layer_trial(model: Transformer, batch: Batch, kinds: str, kernel: str) -> Trial:
+    """Whole blocks, one of each kind, so that what a kernel costs its neighbours counts too.
+    Both sides take the kernels that have won so far."""
+    stack, batch = (model.encoder, batch.pairing.source) if batch.pairing else (model, batch)
+    assert stack is not None
     like = torch.empty(0, dtype=model.compute_dtype, device=batch.tokens.device)
-    with torch.random.fork_rng(devices=[]), like.device:
-        block = Block(config, config.layer_kinds.index(kind))
-    for i, param in enumerate(block.parameters()):
-        if param.ndim == 2:  # some start at zero
-            param.data = _randn(*param.shape, like=like, seed=i).detach() / param.shape[1] ** 0.5
-    x, embedded = (_randn(len(batch.tokens), config.model_dim, like=like, seed=i) for i in (0, 1))
-    own = [block.attention.query.weight, *block.mlp.parameters()][:2]
-    contexts, chosen = {}, model.flash
+    x, upstream = (
+        _randn(len(batch.tokens), model.config.model_dim, like=like, seed=i) for i in (0, 1)
+    )
+    blocks: list[Any] = [deepcopy(stack.blocks[stack.config.layer_kinds.index(k)]) for k in kinds]
+    # An edit that starts as the identity, or behind a matrix of zeros, would not show.
+    for i, param in enumerate(param for block in blocks for param in block.parameters()):
+        noise = _randn(*param.shape, like=param, seed=i).detach()
+        param.data = noise / param.shape[1] ** 0.5 if param.ndim == 2 else param.data + noise / 4
+
+    contexts, flash = {}, model.flash
     for side in (True, False):
-        model.flash = kind if side and kernel == "flash" else ""
-        geometry = model.stack_geometry(config, batch, None, flex=True)
-        fused = (kernel,) if side and kernel != "flash" else ()
-        contexts[side] = Context(geometry, embedded, tokens=batch.tokens, fused=fused)
-    model.flash = chosen
+        model.flash = kinds if side and kernel == "flash" else ""
+        geometry = model.stack_geometry(stack.config, batch, None, flex=True)
+        fused = tuple(k for k in FUSED_KERNELS if model.takes(k) or (side and k == kernel))
+        contexts[side] = Context(geometry, upstream, tokens=batch.tokens, fused=fused)
+    model.flash = flash
 
     def outputs(side: bool) -> list[Tensor]:
-        inputs = contexts[side], None, None
-        out = model.compiled(model.layer)(block, x, None, inputs, False, False, False)[0]
-        return [out, *torch.autograd.grad(out, [x, *own], embedded.detach())]
+        results, layer = [], model.compiled(stack.layer)
+        for block in blocks:
+            out = layer(block, x, None, (contexts[side], None, None), False, False, False)[0]
+            inputs = x, block.attention.query.weight, next(block.mlp.parameters())
+            results += [out, *torch.autograd.grad(out, inputs, upstream.detach())]
+        return results
 
     return outputs
 
@@ -186,21 +197,18 @@ def loss_trial(model: Transformer, batch: Batch) -> Trial:
     hidden = _randn(len(batch.target_value), model.config.model_dim, like=like)
 
     def outputs(side: bool) -> list[Tensor]:
-        chosen, model.twins = model.twins, () if side else ("loss",)
-        try:
-            loss = model.compiled(model.token_loss)(
-                hidden, batch.target_value, batch.target_weight, None
-            )
-        finally:
-            model.twins = chosen
+        model.switch("loss", side)
+        token_loss = model.compiled(model.token_loss)
+        loss = token_loss(hidden, batch.target_value, batch.target_weight, None)
         return list(torch.autograd.grad(loss, hidden))
 
     return outputs
 
 
 def muon_trial(optimizer: Optimizer) -> Trial:
+    like = torch.empty(0, dtype=optimizer.model.compute_dtype, device=optimizer.world.device)
     stacks = [
-        _randn(bucket.grid[0], *bucket.matrix_shape, like=bucket.weights).detach()
+        _randn(bucket.grid[0], *bucket.matrix_shape, like=like).detach()
         for bucket in optimizer.buckets
         if bucket.matrix_shape
     ]
@@ -208,33 +216,39 @@ def muon_trial(optimizer: Optimizer) -> Trial:
     return lambda side: [orthogonalise(stack, grams[side]) for stack in stacks]
 
 
-def run_races(optimizer: Optimizer, batch: Batch, options: StepOptions) -> Iterator[Race]:
+def race_kernels(optimizer: Optimizer, batch: Batch, options: StepOptions) -> Iterator[Race]:
     """Leaves the winners switched on in the model, which is compiled, with flex attention."""
-    model, world, config = optimizer.model, optimizer.world, optimizer.model.config
-    block: Any = model.blocks[0]
-    kind = (config.encoder if batch.pairing else config).layer_kinds[0]
-    narrow = model.compute_dtype.itemsize == 2  # in fp32, Triton's products would round to TF32
-    fused_mlp = getattr(block.mlp, "fusable", False) and not options.dropout.inner
-    trials: dict[str, tuple[bool, Callable[[], Trial]]] = {
-        "heads": (
-            narrow and block.attention.fusable,
-            lambda: layer_trial(model, batch, kind, "heads"),
-        ),
-        "mlp": (narrow and fused_mlp, lambda: layer_trial(model, batch, kind, "mlp")),
-        "loss": (model.takes("loss") and not options.shortlist, lambda: loss_trial(model, batch)),
-        "muon": (model.takes("muon"), lambda: muon_trial(optimizer)),
+    model, block = optimizer.model, cast(Block, optimizer.model.blocks[0])
+    config = model.config.encoder if batch.pairing else model.config
+    layers = partial(layer_trial, model, batch, "".join(sorted(set(config.layer_kinds))))
+    fusing = model.kernels and model.compute_dtype.itemsize == 2  # fp32 would round to TF32
+    fusable_mlp = getattr(block.mlp, "fusable", False) and not options.dropout.inner
+    trials = {
+        "heads": fusing and block.attention.fusable and partial(layers, "heads"),
+        "mlp": fusing and fusable_mlp and partial(layers, "mlp"),
+        "loss": model.takes("loss") and not options.shortlist and partial(loss_trial, model, batch),
+        "muon": model.takes("muon") and partial(muon_trial, optimizer),
     }
-    for name, (applies, make) in trials.items():
-        won = False
-        if model.kernels and applies:  # the last two have been checked, against exact inputs
-            yield (result := race(f"the {name} kernel", make(), world, name in ("heads", "mlp")))
-            won = result.won
-        model.twins = tuple({*model.twins} - {name} if won else {*model.twins, name})
-    for kind in sorted(set(config.layer_kinds)) if narrow and batch.borders else ():
+    for name, trial in trials.items():
+        # The last two have passed their checks already.
+        result = trial and race(
+            f"the {name} kernel", trial(), optimizer.world, name in FUSED_KERNELS
+        )
+        model.switch(name, bool(result and result.won))
+        if result:
+            yield result
+
+
+def race_flash(
+    model: Transformer, batch: Batch, options: StepOptions, world: World
+) -> Iterator[Race]:
+    config = model.config
+    if not batch.borders or model.compute_dtype.itemsize > 2 or config.kv_heads:
+        return
+    for kind in sorted(set(config.layer_kinds)):
         # Flash attention's window is compiled in, so it cannot follow a schedule.
         if config.window(kind, options.windows) == config.window(kind):
             trial = layer_trial(model, batch, kind, "flash")
-            yield (
-                result := race(f"flash attention in place of flex, in {kind} layers", trial, world)
-            )
+            result = race(f"flash attention in place of flex, in {kind} layers", trial, world)
             model.flash += kind * result.won
+            yield result

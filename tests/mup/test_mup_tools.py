@@ -29,6 +29,22 @@ def test_the_check_passes_with_mup_only(shard_folder, tmp_path, optimizer, tied)
     assert (tmp_path / "check.png").read_bytes().startswith(PNG)
 
 
+def test_the_check_follows_an_edit_to_the_recipes_loss(shard_folder, tmp_path, monkeypatch):
+    def scaled_by(factor, original=train_mup.training_loss):
+        def loss(model, batch, options):
+            assert options.shortlist is None and not any(options.dropout)
+            return factor * original(model, batch, options)
+
+        monkeypatch.setattr(train_mup, "training_loss", loss)
+        run_main(train_mup, *flags, "--dropout", 0.1, "--sampled_logits", 8)
+        return json.loads((tmp_path / "check.json").read_text())["layers"]["logits"]
+
+    flags = "check", "--preset", "smoke", "--train_data", shard_folder, "--output_dir", tmp_path
+    flags += "--widths", 16, 32, "--check_tokens", 64
+    assert min(scaled_by(1)["changes"]) > 0
+    assert scaled_by(0)["changes"] == [0, 0]
+
+
 def test_a_sweep_records_divergence_warns_of_edges_and_resumes(shard_folder, tmp_path, capsys):
     flags = "sweep", "--preset", "smoke", "--train_data", shard_folder, "--output_dir", tmp_path
     flags += "--widths", 16, "--num_steps", 6, "--learning_rates", 0.01, 1e15

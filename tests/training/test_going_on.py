@@ -42,6 +42,10 @@ def test_a_run_on_a_base_reads_on_where_that_stopped(
     assert [row for plan in steps_read for rows in plan for row in rows] == list(range(24))
     assert result_of(tmp_path / "c")["epochs"] == result_of(tmp_path / "a")["epochs"]
     if script is train_mlm:
+        moved = shutil.copytree(tmp_path / "b/model", tmp_path / "elsewhere/model")
+        run_main(script, *last, "--output_dir", tmp_path / "f", "--exit_steps", 1)
+        run_main(script, *last, "--output_dir", tmp_path / "f", "--base_model", moved)
+        assert losses(tmp_path / "f") == losses(tmp_path / "c")
         run_main(script, *last, "--output_dir", tmp_path / "d", "--first_row", 0)
         run_main(script, *last, "--output_dir", tmp_path / "e", "--seed", 1)
         assert steps_read[-2][0].start == steps_read[-1][0].start == 0

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import CPU, allowed_pairs, as_batches, dense_attention, random_model, random_rows
+from torch import nn
 from torch.testing import assert_close
 
 import model as model_module
@@ -34,7 +35,7 @@ def stand_ins(monkeypatch):
         q = q.narrow(0, (len(q) - len(k)) // 2, len(k))
         return ops.attend(q, k, v, ops.Layout(layout.first, layout.stop))
 
-    monkeypatch.setattr(ops, "varlen_attn", flash)
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", flash)
     monkeypatch.setattr(ops, "_attend_flex", flex)
 
 
@@ -52,7 +53,7 @@ def test_the_fastest_path_gives_the_plain_loss_and_gradients(causal):
         loss = model(batch)
         return loss, *torch.autograd.grad(loss, list(model.parameters()))
 
-    model.twins = ()
+    model.kernel_names = {"heads", "mlp", "loss"}
     fused = outputs()
     model.flash = "LG"
     flashed = outputs()
@@ -64,10 +65,10 @@ def test_the_fastest_path_gives_the_plain_loss_and_gradients(causal):
 def raced(monkeypatch, *times, windows=None):
     """In fp16, as the interpreter has no bf16. `times` are the kernel's and the twin's, in turn."""
     model, batch = small_model(torch.float16)
-    model.twins, clock = ("heads", "mlp", "muon", "experts"), iter(times)
+    model.kernel_names, clock, options = {"loss"}, iter(times), StepOptions(windows)
     monkeypatch.setattr(trials, "seconds", lambda action, _: action() and next(clock))
-    races = trials.run_races(Optimizer(model, OptimFlags(), 1, CPU), batch, StepOptions(windows))
-    return list(races), describe_path(model)
+    races = [*trials.race_kernels(Optimizer(model, OptimFlags(), 1, CPU), batch, options)]
+    return [*races, *trials.race_flash(model, batch, options, CPU)], describe_path(model)
 
 
 def test_the_faster_side_is_taken_and_named(monkeypatch, capsys):
@@ -84,6 +85,25 @@ def test_an_edit_to_a_twin_turns_its_kernel_off(monkeypatch, capsys):
     assert [race.won for race in races] == [False, False, True, True]  # G's window still grows
     assert path.endswith("(flash in L layers), Triton kernels (loss)")
     assert capsys.readouterr().err.count("as after an edit") == 2
+
+
+def test_an_edit_that_starts_as_the_identity_shows_too(monkeypatch):
+    """In the local layers alone. The plain nn.Linear has a bias, which is held in fp32."""
+    build, plain = model_module.Block.__init__, model_module.Attention.norm_and_rope
+
+    def with_gain(block, *arguments):
+        build(block, *arguments)
+        block.attention.gain = nn.Parameter(torch.ones(32)) if block.kind == "L" else 1
+        block.mlp_norm = nn.Linear(64, 64)
+
+    def gained(attention, *arguments):
+        return (plain(attention, *arguments) * attention.gain).half()
+
+    monkeypatch.setattr(model_module.Block, "__init__", with_gain)
+    monkeypatch.setattr(model_module.Attention, "norm_and_rope", gained)
+    monkeypatch.setattr(torch, "randn_like", torch.zeros_like)  # so that the gain is still 1
+    races, _ = raced(monkeypatch, *[1, 2] * 5)
+    assert "as after an edit" in races[0].fault and all(race.won for race in races[1:])
 
 
 @pytest.mark.parametrize(
