@@ -162,11 +162,12 @@ def training_loss(model: Transformer, batch: Batch, options: StepOptions) -> Ten
     """A weighted sum, which the optimizer divides. Validation scores the logits instead, so a term
     that is added here leaves the score alone."""
     geometry = model.geometry(batch, options.windows)  # attention's masks and rotations
-    return model.loss(batch, geometry, options)  # cross-entropy of the labels, answers or targets
+    loss = model.compiled_whole(model.loss)  # cross-entropy of the labels, answers or targets
+    return loss(batch, geometry, options)
 
 
 def compile_part(function: Any) -> Any:
-    """Warm-up compiles the embedding, each kind of block, and the head with this."""
+    """On a GPU it is given the embedding, each kind of block, and the head; on a CPU, the loss."""
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 

@@ -189,14 +189,16 @@ def _attend_banded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float
     length, (blocks, _, block, keys) = len(q), mask.shape
     reach = (keys - block) // 2
 
-    def split(x: Tensor) -> Tensor:  # (blocks, block, H, D)
-        return F.pad(x, (0, 0, 0, 0, 0, blocks * block - length)).unflatten(0, (blocks, block))
+    def in_blocks(x: Tensor, before: int, count: int) -> Tensor:  # (count, H, block, D)
+        x = F.pad(x, (0, 0, 0, 0, before, count * block - before - length))
+        return x.unflatten(0, (count, block)).transpose(1, 2)
 
-    def widen(x: Tensor) -> Tensor:  # what wraps around the two ends is masked
-        before, after = x[:, block - reach :].roll(1, 0), x[:, :reach].roll(-1, 0)
-        return torch.cat([before, x, after], dim=1)
+    def widened_by_reach(x: Tensor) -> Tensor:  # (blocks, H, keys, D)
+        runs = -(-keys // block)
+        x = in_blocks(x, reach, blocks + runs - 1)
+        return torch.cat([x[i : i + blocks] for i in range(runs)], dim=2)[:, :, :keys]
 
-    q, k, v = (x.transpose(1, 2) for x in (split(q), widen(split(k)), widen(split(v))))
+    q, k, v = in_blocks(q, 0, blocks), widened_by_reach(k), widened_by_reach(v)
     weights = (q @ k.mT + mask).softmax(dim=-1).to(v.dtype)
     out = (F.dropout(weights, dropout) if dropout else weights) @ v
     return out.transpose(1, 2).flatten(0, 1)[:length]
@@ -292,7 +294,15 @@ def rms_norm(x: Tensor) -> Tensor:
 
 def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn each channel of a head's first half with its partner in the second. x is (T, H, D)."""
-    halves = x.unflatten(-1, (2, -1))  # flipping these compiles to fewer passes than cat does
+    if x.is_cpu:
+        a, b = x.chunk(2, dim=-1)
+        return torch.cat([a * cos + b * sin, b * cos - a * sin], dim=-1).to(x.dtype)
+    return _rope_by_flipping(x, cos, sin)
+
+
+def _rope_by_flipping(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The same values. For a GPU it compiles to fewer passes, and for a CPU to slower ones."""
+    halves = x.unflatten(-1, (2, -1))
     signs = torch.arange(1, -2, -2, device=x.device)[:, None]
     turned = halves * cos[..., None, :] + halves.flip(-2) * (sin[..., None, :] * signs)
     return turned.flatten(-2).to(x.dtype)

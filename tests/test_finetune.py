@@ -201,9 +201,7 @@ def test_three_ranks_equal_one(modernbert, files, tmp_path, task):
 
 
 @pytest.mark.parametrize("task", ["classify", "qa"])
-def test_a_compiled_run_compiles_each_kind_of_block_once(
-    modernbert, files, tmp_path, monkeypatch, task
-):
+def test_a_compiled_run_is_one_graph(modernbert, files, tmp_path, monkeypatch, task):
     torch.compiler.reset()
     counters.clear()
     compile_with = torch.compile
@@ -213,8 +211,7 @@ def test_a_compiled_run_compiles_each_kind_of_block_once(
     run_main(
         finetune, *words(modernbert, files, tmp_path, task), "--compile", "--head_dropout", 0.1
     )
-    # The embedding; the first block, the two local ones together, and the last.
-    assert counters["stats"]["unique_graphs"] == 1 + 3 and not counters["graph_break"]
+    assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
 
 
 @pytest.mark.parametrize(

@@ -136,6 +136,12 @@ def turned(x, angles):
     return torch.cat([z.real, z.imag], -1)
 
 
+@pytest.mark.parametrize("rope", [ops.apply_rope, ops._rope_by_flipping])
+def test_both_forms_of_rope_equal_complex_numbers(rope):
+    x, angles = torch.randn(5, 3, 8).double(), torch.randn(5, 1, 4).double()
+    assert_close(rope(ops.rms_norm(x), angles.cos(), angles.sin()), turned(x, angles))
+
+
 @needs_triton
 @pytest.mark.parametrize(
     ("rows", "width", "heads", "groups", "size", "shift"),

@@ -97,8 +97,7 @@ def test_nothing_compiles_after_warm_up(small, tmp_path, monkeypatch):
         torch, "compile", lambda f, **more: compile_with(f, backend="aot_eager", **more)
     )
     run_main(train_ul2, *small, *EXPERTS, "--num_layers", 1, "--compile", "--output_dir", tmp_path)
-    # Each side's embedding and block, for training and for validation; and the head.
-    assert counters["stats"]["unique_graphs"] == 2 * 2 * 2 + 1 and not counters["graph_break"]
+    assert counters["stats"]["unique_graphs"] == 2 and not counters["graph_break"]
 
 
 @pytest.mark.parametrize(("layers", "recompute"), [(12, False), (1, True)])

@@ -67,7 +67,7 @@ def evaluate(model: Transformer, batches: list[Batch], world: World) -> float:
     nothing that a recipe adds to its loss counts. Ranks may have unequal shares."""
     sums = torch.zeros(2, dtype=torch.float64, device=world.device)
     for batch in (to_device(batch, world.device) for batch in batches):
-        hidden, *_ = model.at_targets(batch, model.geometry(batch))
+        hidden, *_ = model.compiled_whole(model.at_targets)(batch, model.geometry(batch))
         for rows in logit_chunks(hidden, model.embedding.weight):
             labels, weights = batch.target_value[rows], batch.target_weight[rows]
             losses = F.cross_entropy(model.logits(hidden[rows]), labels, reduction="none")

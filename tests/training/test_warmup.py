@@ -148,18 +148,23 @@ def test_without_a_compiler_the_run_is_uncompiled_and_says_so(
     assert losses(tmp_path) == losses(finished_run)
 
 
-def test_nothing_compiles_after_warm_up(tmp_path, smoke, monkeypatch):
+# In parts: the embedding and three blocks, which all capacities share; the last block and the head
+# for each of three; and for validation, the embedding and four blocks.
+@pytest.mark.parametrize(("whole", "graphs"), [(True, 3 + 1), (False, 4 + 2 * 3 + 5)])
+def test_nothing_compiles_after_warm_up(tmp_path, smoke, monkeypatch, whole, graphs):
     """Documents, window, rates and mask rate all change, and the last step is short."""
     compile_with = torch.compile
     monkeypatch.setattr(
         torch, "compile", lambda f, **options: compile_with(f, backend="eager", **options)
     )
+    start = warmup.start_compiling
+    monkeypatch.setattr(warmup, "start_compiling", lambda *args, **_: start(*args, whole))
     flags = *smoke, "--num_steps", 100, "--max_epochs", 0.33, "--global_window", 1032, "--compile"
     run_main(train_mlm, *flags, "--output_dir", tmp_path / "a", "--valid_loss_every", 7)
     assert len(losses(tmp_path / "a")) >= 15
-    # The embedding and three blocks, which all capacities share; the last block and the head for
-    # each of three; and for validation, the embedding and four blocks.
-    assert counters["stats"]["unique_graphs"] == 4 + 2 * 3 + 5 and not counters["graph_break"]
+    assert counters["stats"]["unique_graphs"] == graphs and not counters["graph_break"]
+    if not whole:
+        return
     torch.compiler.reset()
     examples = BatchShape.examples
     monkeypatch.setattr(BatchShape, "examples", lambda shape: examples(shape)[-1:])
