@@ -123,8 +123,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, dropout: float = 0.0
 
 
 def _attend_flex(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
-    # With heads of 64, an H100's default of 128 keys at a time spills registers.
-    tiles: Any = {"fwd_BLOCK_N": 64} if q.shape[2] == 64 and q.itemsize == 2 else None
+    # With heads of 64, an H100's default of 128 keys at a time in 4 warps spills registers.
+    spills = q.shape[2] == 64 and q.itemsize == 2
+    tiles: Any = {"fwd_BLOCK_N": 64, "fwd_num_warps": 8} if spills else None
     grouped = q.shape[1] > k.shape[1]
     if layout.shift and len(q) == len(layout.first):
         q = F.pad(q, (0, 0, 0, 0, layout.shift, layout.shift))

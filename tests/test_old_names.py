@@ -88,7 +88,7 @@ def test_a_users_module_wins_or_loses_as_against_the_old_file(
             patch.delitem(sys.modules, name, raising=False)
             patch.setattr(sys, "path", [str(root / folder) for folder in path.split()])
             spec = find_spec(name)
-        if spec and isinstance(spec.loader, Finder):
+        if spec and type(spec.loader).__name__ == Finder.__name__:  # the .pth has its own class
             return "alias"
         return spec and str(Path(spec.origin).relative_to(root))
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import ops
 from lmsprint.devices import World
@@ -158,6 +158,16 @@ def race(name: str, trial: Trial, world: World, check: bool = True) -> Race:
     return result
 
 
+def _disturbed(block: nn.Module) -> Any:
+    """A copy. An edit that starts as the identity, or behind a matrix of zeros, would not show."""
+    replaced = {}
+    for i, param in enumerate(block.parameters()):
+        noise = _randn(*param.shape, like=param, seed=i)
+        values = noise / param.shape[1] ** 0.5 if param.ndim == 2 else param + noise / 4
+        replaced[id(param)] = nn.Parameter(values.detach())
+    return deepcopy(block, replaced)
+
+
 def layer_trial(model: Transformer, batch: Batch, kinds: str, kernel: str) -> Trial:
     """Whole blocks, one of each kind, so that what a kernel costs its neighbours counts too.
     Both sides take the kernels that have won so far."""
@@ -167,11 +177,7 @@ def layer_trial(model: Transformer, batch: Batch, kinds: str, kernel: str) -> Tr
     x, upstream = (
         _randn(len(batch.tokens), model.config.model_dim, like=like, seed=i) for i in (0, 1)
     )
-    blocks: list[Any] = [deepcopy(stack.blocks[stack.config.layer_kinds.index(k)]) for k in kinds]
-    # An edit that starts as the identity, or behind a matrix of zeros, would not show.
-    for i, param in enumerate(param for block in blocks for param in block.parameters()):
-        noise = _randn(*param.shape, like=param, seed=i).detach()
-        param.data = noise / param.shape[1] ** 0.5 if param.ndim == 2 else param.data + noise / 4
+    blocks = [_disturbed(stack.blocks[stack.config.layer_kinds.index(kind)]) for kind in kinds]
 
     contexts, flash = {}, model.flash
     for side in (True, False):

@@ -145,7 +145,7 @@ def test_a_contestant_follows_edits_to_its_recipe(contestant, script, corpus, mo
     monkeypatch.setattr(script, "train_step", only_odd_steps)
     ours = contestant({"preset": "smoke", "compile": True}, corpus, CPU)
     assert [learns() for _ in range(4)] == [False, True, False, True]
-    assert ours.model.token_loss in compiled
+    assert ours.model.loss in compiled
 
 
 def test_scaling_times_the_recipes_own_loss(corpus, monkeypatch):

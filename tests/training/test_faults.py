@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import time
@@ -62,7 +63,9 @@ def test_killed_at_twenty_random_moments_it_ends_as_if_left_alone(job, tmp_path)
 def test_a_full_disk_gets_a_message_and_loses_nothing(job, tmp_path):
     script, flags = job[0], [*job[1], "--num_steps", 4, "--output_dir"]
     failed, said = attempts("full", script, *flags, tmp_path / "full", tmp_path=tmp_path)
-    assert said.count("error: ") == said.count("free some space") == len(failed) > 3
+    assert (
+        len(re.findall(r"(?m)^error: ", said)) == said.count("free some space") == len(failed) > 3
+    )
     run_main(script, *flags, tmp_path / "alone")
     assert_same_run(tmp_path / "full", tmp_path / "alone")
 
