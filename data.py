@@ -1,4 +1,8 @@
-"""The loader: which rows a step reads, and how rows become packed batches on the device.
+"""From token shards to packed batches on the device.
+
+    1. Shards: their format (see docs/formats.md), and a stream over many of them.
+    2. Steps: which rows of the stream each one reads, and their noise.
+    3. Batches: rows packed into a few static shapes, and loaded ahead of time.
 
 A step is a function of the seed and the step number alone. So a resume needs no loader state,
 and any number of ranks reads the same rows.
@@ -25,6 +29,8 @@ from lmsprint.errors import InputError, RunError
 from lmsprint.flags import require_positive
 from lmsprint.tokenizer import Tokenizer
 from model import Batch, Shortlist
+
+# ------------------------------ 1. Shards
 
 MAGIC = 20240520
 HEADER_BYTES = 1024
@@ -239,6 +245,8 @@ class TokenStream:
         return tokens
 
 
+# ------------------------------ 2. Steps
+
 Item = TypeVar("Item")
 SHUFFLE, NOISE, SHORTLIST, DROPOUT, DENOISER = range(5)  # independent uses of one seed
 MAX_CAPACITIES = 3
@@ -436,6 +444,9 @@ class RowReader:
         opens = self.read(range(256)) == self.tokenizer.opener
         lengths = np.diff(np.flatnonzero(opens), append=opens.size)
         return float(np.average(lengths, weights=lengths))
+
+
+# ------------------------------ 3. Batches
 
 
 def pack(lengths: Sequence[int], row_length: int) -> tuple[np.ndarray, np.ndarray]:

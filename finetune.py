@@ -195,7 +195,7 @@ def train(
     with run.training():
         for step, batches in training_steps(reader, plan, run.progress.step, shape, world):
             sums = train_step(flags, optimizer, step, batches)
-            run.log_step(sums, tokens=reader.tokens(plan[step]))
+            run.count_step(sums, tokens=reader.tokens(plan[step]))
             run.agree_on_stopping()
             if run.validation_due:
                 with run.paused():
@@ -251,7 +251,7 @@ def finetune(flags: Finetune, world: World) -> int:
         # Chooses precision, kernels and micro-batch, compiles, and holds a GPU's matrices in bf16.
         shape = warm_up(optimizer, flags, reader.shape, flags.options, training_loss, compile_part)
         run.rehearse_saving()
-        run.resume()
+        run.start_or_resume()
         train(run, flags, task, reader, plan, shape)
         if run.stopping:
             return run.report_stop()

@@ -203,7 +203,7 @@ def train(run: Run, objective: Objective, shape: BatchShape, valid: list[Batch])
         steps = objective.steps(run.progress.step, shape, world)
         for step, batches in run.unless_data_changes(steps):
             sums = train_step(objective, optimizer, step, batches)
-            run.log_step(sums, tokens=len(objective.plan[step]) * flags.row_length)
+            run.count_step(sums, tokens=len(objective.plan[step]) * flags.row_length)
             run.agree_on_stopping()
             if run.validation_due or step + 1 == flags.exit_steps:
                 with run.paused():
@@ -238,7 +238,7 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
         valid = validation_batches(valid_rows, shape.rows * shape.row_length, world)
         evaluate(model, valid[:1], world)  # compiles it
         run.rehearse_saving()
-        run.resume()
+        run.start_or_resume()
         train(run, objective, shape, valid)
         if not run.interrupted:
             epochs = epochs_of(plan[: run.progress.step], epoch)

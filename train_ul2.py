@@ -213,7 +213,7 @@ def train(run: Run, objective: Objective, shape: PairShape, validation: Validati
         steps = objective.steps(run.progress.step, shape, world)
         for step, batches in run.unless_data_changes(steps):
             sums = train_step(objective, optimizer, step, batches)
-            run.log_step(sums, tokens=len(objective.plan[step]) * flags.row_length)
+            run.count_step(sums, tokens=len(objective.plan[step]) * flags.row_length)
             run.agree_on_stopping()
             if run.validation_due:
                 with run.paused():
@@ -247,7 +247,7 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
         say(f"validation scores {validation.pairs[0].rows[-1] + 1:,} rows, drawn from all its text")
         validation.warm_up(model)
         run.rehearse_saving()
-        run.resume()
+        run.start_or_resume()
         train(run, objective, shape, validation)
         if run.stopping:
             return run.report_stop()

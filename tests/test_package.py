@@ -53,6 +53,18 @@ def check_old_names(python, tree, package, elsewhere):
     assert run(python, "-c", unseen, cwd=elsewhere) == "False\nNone None None"
 
 
+@pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
+def test_a_git_url_runs_outside_the_checkout(tmp_path, smoke):
+    source, python = checkout_and_python(tmp_path)
+    for words in ("init", "add .", "-c user.name=a -c user.email=a@example.org commit -m a"):
+        run("git", *words.split(), cwd=source)
+    address = f"git+{source.as_uri()}"
+    run(python, "-m", "pip", "install", *PIP_FLAGS, "--ignore-installed", address, cwd=tmp_path)
+    shutil.rmtree(source)
+    words = "train_mlm", *smoke, "--num_steps", 2, "--export", "false"
+    assert json.loads(run(tmp_path / "env/bin/lmsprint", *words, cwd=tmp_path))["steps"] == 2
+
+
 def test_the_wheel_runs_outside_the_checkout(tmp_path, smoke):
     source, python = checkout_and_python(tmp_path)
     run(sys.executable, "-m", "pip", "wheel", *PIP_FLAGS, source, cwd=tmp_path)

@@ -87,6 +87,15 @@ class ShardedRun(Run):
                 (old / MANIFEST).unlink()
                 shutil.rmtree(old)
 
+    def rehearse_saving(self) -> None:
+        """After `start_or_resume`, which finds out whether the ranks share the folder."""
+        if self.progress.step == 0 < self.num_steps:
+            self._save(vars(self.progress))
+            for folder in self._saved() if self.folder else ():
+                (folder / MANIFEST).unlink()
+                shutil.rmtree(folder)
+            self.world.gather(None)
+
     def _load(self) -> dict[str, Any] | None:
         for _ in range(PATIENCE):  # a network file system takes a moment to show a new file
             if shared := self.world.all((self.path / "run.json").exists()):

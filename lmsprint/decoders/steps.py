@@ -75,7 +75,7 @@ def in_tokens(flags: Flags, example_length: float) -> Flags:
 
 def micro_batches(flags: DecoderStepFlags, one_row: Footprint, world: World) -> tuple[int, int]:
     """Their rows, and how many a rank has in a step. It refuses what cannot fit."""
-    grid, available = one_row.layout, min(world.gather(device_memory(world.device)))
+    grid, available = one_row.grid, min(world.gather(device_memory(world.device)))
     available = flags.memory_gib * GIB if flags.memory_gib else available
     own = math.ceil(flags.batch_size // flags.row_length / grid.data)
     if flags.batch_size // flags.row_length < grid.data:

@@ -26,7 +26,15 @@ def stand_in(engine: Engine, flags: LoraFlags) -> Stage:
     c = replace(real.config, head_size=real.config.head_dim)
     split = "num_attention_heads", "kv_heads", "intermediate_dim", "vocab_size"
     stage = type(real)(replace(c, **{n: getattr(c, n) // tensor for n in split if getattr(c, n)}))
-    for setting in ("compute_dtype", "compiled", "flex", "kernels", "recompute", "dropout"):
+    for setting in (
+        "compute_dtype",
+        "compiled",
+        "flex",
+        "kernels",
+        "kernel_names",
+        "recompute",
+        "dropout",
+    ):
         setattr(stage, setting, getattr(real, setting))
     for i in range(1, c.num_layers):
         stage.blocks[i] = stage.blocks[0]

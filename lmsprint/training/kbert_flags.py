@@ -1,13 +1,11 @@
-"""KBERT's names for flags, and how those of train_mlm.py bear on one another."""
+"""KBERT's names for flags, and the checks of train_mlm.py's."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from lmsprint.errors import say
-from lmsprint.flags import refuse_together
-from lmsprint.old_runs import resumes_0_1
-from lmsprint.training.optimizer_flags import widened_under_mup
-from lmsprint.training.pretraining import FOR_UL2, check_flags, scaled_to_depth
+from lmsprint.errors import InputError, say
+from lmsprint.flags import refuse_together, require_fraction, require_positive
+from lmsprint.training.pretraining import FOR_UL2, check_flags
 from model import NOT_FLAGS
 
 EVERYWHERE = {  # in its classifier too, with two common names
@@ -25,20 +23,23 @@ OF_THE_CLASSIFIER = dict.fromkeys(
 REFUSED = NOT_FLAGS | FOR_UL2 | OF_THE_CLASSIFIER
 
 
-def implied(preset: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """The flags that follow from those that were given, such as a width from --depth."""
-    depth = given.get("depth")
-    values = scaled_to_depth(preset, depth, given.get("use_mup", False)) if depth else {}
-    values |= widened_under_mup(preset | values, given)
-    for name in {"mask_prob", "keep_replace_prob"} & set(given):  # a constant rate stays constant
-        if preset.get(name, -1) == preset.get(f"{name}_end"):
-            values[f"{name}_end"] = given[name]
-    return values | ({"ramp_fraction": 1.0} if resumes_0_1(given) else {})
-
-
 def check(given: Mapping[str, Any], preset: Mapping[str, Any], spelled: Collection[str]) -> None:
     """`spelled` are the flags' names as the user wrote them."""
     check_flags(given, preset)
     refuse_together(given, "depth", "num_layers", "base_model")
     if "max_length" in spelled:
         say("--max_length is KBERT's name for --global_window; --row_length cuts the text")
+
+
+def check_values(flags: Any) -> None:
+    require_positive(flags, "depth", "window_start", "ramp_fraction")
+    require_fraction(flags, "ramp_fraction")
+    if flags.valid_length < 3:
+        raise InputError("--valid_length must be at least 3, to hold a token between two marks")
+    for end in ("", "_end"):
+        scored = getattr(flags, f"mask_prob{end}") + 2 * getattr(flags, f"keep_replace_prob{end}")
+        if not 0 < scored <= 1:
+            raise InputError(
+                f"--mask_prob{end} plus twice --keep_replace_prob{end} must be above 0 and at "
+                f"most 1, not {scored:g}"
+            )

@@ -280,7 +280,7 @@ def test_speed_measures_every_part(tmp_path, shard_folder, chat_file, capsys, mo
         (50, "first"),
         (50, "from the cache"),
     ]
-    assert all(row["seconds"] > 0 and row["MiB added"] < 300 for row in starts)
+    assert all(row["seconds"] > 0 and 0 <= row["MiB added"] < 300 for row in starts)
     stages = [row["at ten times the corpus"] for row in (writing, reading)]
     assert stages == ["prepare.py", "an epoch's reading"]
     assert tuned["times the peer"] == pytest.approx(

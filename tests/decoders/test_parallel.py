@@ -173,6 +173,13 @@ def llama3(sizes):
     return replace(architecture(sizes, None, 4096), vocab_size=128_256)
 
 
+def test_a_save_that_cannot_work_fails_before_training(recipes, tmp_path, monkeypatch):
+    monkeypatch.setattr(ShardedAdamW, "state", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run_main(finetune, *recipes[0]["new"], "--output_dir", tmp_path)
+    assert not (tmp_path / "metrics.jsonl").read_text()
+
+
 def test_layouts_that_do_not_divide_are_refused():
     config = llama3(LLAMA_8B)
     assert "does not divide the 8 heads" in Grid(tensor=16).fault(config)

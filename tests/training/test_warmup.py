@@ -56,18 +56,22 @@ def fail(*_):
 @pytest.mark.parametrize(
     ("change", "expected", "said"),
     [
-        ({}, (torch.bfloat16, True, True, True), ""),
-        ({"has_fast_bf16": lambda _: False}, (torch.float32, True, True, True), "no bf16"),
+        ({}, (torch.bfloat16, {"loss", "muon"}, True, True), ""),
+        ({"has_fast_bf16": lambda _: False}, (torch.float32, {"loss"}, True, True), "no bf16"),
         (
             {"check_loss_kernel": lambda *_: float("nan")},
-            (torch.bfloat16, False, True, True),
+            (torch.bfloat16, {"muon"}, True, True),
             "loss kernel failed",
         ),
-        ({"check_muon_kernel": lambda *_: 0.5}, (torch.bfloat16, False, True, True), "off by 0.5"),
-        ({"check_flex": fail}, (torch.bfloat16, True, False, False), "no C compiler"),
+        (
+            {"check_muon_kernel": lambda *_: 0.5},
+            (torch.bfloat16, {"loss"}, True, True),
+            "off by 0.5",
+        ),
+        ({"check_flex": fail}, (torch.bfloat16, {"loss", "muon"}, False, False), "no C compiler"),
         (
             {"ops": MagicMock(HAS_TRITON=False)},
-            (torch.bfloat16, False, False, False),
+            (torch.bfloat16, set(), False, False),
             "Triton is not installed",
         ),
     ],
@@ -83,7 +87,8 @@ def test_a_gpu_takes_a_slower_path_and_says_so(monkeypatch, capsys, change, expe
     model = random_model()
     compiled = warmup.choose_path(model, TrainingFlags(), META)
     err = capsys.readouterr().err
-    assert (model.compute_dtype, model.kernels, model.flex, compiled) == expected
+    taken = set(filter(model.takes, warmup.KERNELS))
+    assert (model.compute_dtype, taken, model.flex, compiled) == expected
     assert said in err and bool(said) == bool(err)
 
 
