@@ -7,6 +7,7 @@ unset PYTHONDONTWRITEBYTECODE # else each of the tests' many processes compiles 
 .venv/bin/ruff check .
 .venv/bin/ruff format --check .
 .venv/bin/mypy &
-# The models are tiny, so a process on each core is faster than threads.
-OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal "$@"
+# The models are tiny, so processes are faster than threads. One more than the cores fills the waits.
+workers=$(($(nproc) + 1))
+OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses $workers --maxprocesses 4 --dist worksteal "$@"
 wait $! # for the type checker's verdict

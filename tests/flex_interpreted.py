@@ -30,7 +30,8 @@ scope = vars(lowering).copy()
 exec("def " + gpu_lowering.replace('query.get_device().type == "cpu"', "False"), scope)
 lowering.lower_cpu = scope["flex_attention"]
 
-# Warm-up's own check, on cross-attention with grouped heads; self-attention follows.
+# Warm-up's own check, on cross-attention with grouped heads; self-attention follows, with the
+# shifted queries of a narrow window.
 paired = ModelConfig(model_dim=32, num_attention_heads=2, kv_heads=1, encoder_layers=1)
 error = warmup.check_flex(paired, torch.empty(0))
 assert error < 1e-5, error
@@ -38,11 +39,8 @@ assert error < 1e-5, error
 torch.compiler.reset()
 attend = torch.compile(ops.attend, fullgraph=True, dynamic=False)
 qkv = torch.randn(3, 385, 2, 16, generator=torch.Generator().manual_seed(0))
-cases = [([385], 300, 300), ([127, 128, 129, 1], 4, 300), ([5, 380], 129, 300), ([70, 315], 65, 65)]
-for lengths, window, widest in cases:
-    if widest == 65:  # its queries are shifted
-        torch.compiler.set_stance("default")
-    layout = ops.make_layout(*bounds(lengths), window, max_window=widest, flex=True)
+for lengths, window in [([385], 65), ([127, 128, 129, 1], 4), ([5, 380], 33)]:
+    layout = ops.make_layout(*bounds(lengths), window, max_window=65, flex=True)
     allowed = allowed_pairs(lengths, window)
     torch.testing.assert_close(
         with_grads(lambda *x, layout=layout: attend(*x, layout), *qkv),

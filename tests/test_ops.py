@@ -98,10 +98,11 @@ def test_block_lists_visit_every_allowed_pair_once(length):
         layout = ops.make_layout(*bounds(lengths), window, causal=causal, flex=True)
         mask, queries = layout.block_mask, index[:, None] + layout.shift
         passes = mask.mask_mod(0, 0, queries, index)  # full blocks skip this test
-        forward = visits(mask.kv_num_blocks, mask.kv_indices)[queries, index] * passes
-        forward += visits(mask.full_kv_num_blocks, mask.full_kv_indices)[queries, index]
-        backward = visits(mask.q_num_blocks, mask.q_indices)[index, queries] * passes
-        backward += visits(mask.full_q_num_blocks, mask.full_q_indices)[index, queries]
+        real = slice(layout.shift, layout.shift + length), slice(length)
+        forward = visits(mask.kv_num_blocks, mask.kv_indices)[real] * passes
+        forward += visits(mask.full_kv_num_blocks, mask.full_kv_indices)[real]
+        backward = visits(mask.q_num_blocks, mask.q_indices).T[real] * passes
+        backward += visits(mask.full_q_num_blocks, mask.full_q_indices).T[real]
         allowed = allowed_pairs(lengths, window, causal).to(torch.int8)
         assert torch.equal(forward, allowed) and torch.equal(backward, allowed), (
             cut,

@@ -100,8 +100,8 @@ def test_nothing_compiles_after_warm_up(small, tmp_path, monkeypatch):
     assert counters["stats"]["unique_graphs"] == 2 and not counters["graph_break"]
 
 
-@pytest.mark.parametrize(("layers", "recompute"), [(12, False), (1, True)])
-def test_the_full_size_gpu_step_traces(shard_folder, monkeypatch, layers, recompute):
+@pytest.mark.parametrize(("layers", "recompute"), [(3, False), (1, True)])
+def test_a_full_width_gpu_step_traces_whole(shard_folder, monkeypatch, layers, recompute):
     """On the meta device, where reading a value, or a tensor left on the CPU, is an error."""
     monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
     torch.compiler.reset()

@@ -92,7 +92,7 @@ def test_compare_judges_folders(tmp_path, losses, more, verdict):
 
 
 def test_compare_runs_a_command_with_each_seed(tmp_path, smoke, capsys):
-    command = f"{ROOT / 'train_mlm.py'} {' '.join(map(str, smoke))}"
+    command = f"{ROOT / 'train_mlm.py'} {' '.join(map(str, smoke))} --export false"
     a = fake_runs(tmp_path / "a", [4.70, 4.72])
     _, b, verdict = rows_of(tmp_path, "compare", a, command, "--seeds", 2, "--output_dir", tmp_path)
     results = [
@@ -327,6 +327,7 @@ def test_the_gpu_command_reports_a_wrong_kernel_and_goes_on(tmp_path, monkeypatc
     monkeypatch.setattr(
         ops, "gram_triton", lambda *args, **more: ops.gram_plain(*args, **more).tril()
     )
+    monkeypatch.setattr(bench_gpu, "STAGES", ("loss_kernel", "muon_kernel", "instruction"))
     rows = rows_of(tmp_path, "gpu", "--preset", "smoke", "--minutes", 600, status=1)
     assert [row["check"] for row in rows if row.get("passed") is False] == ["Muon's kernel"]
     assert rows[-1]["instructions"] == "transformers"

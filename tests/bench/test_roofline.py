@@ -60,7 +60,18 @@ def test_the_masked_lms_counts_equal_formulas(tmp_path, capfd):
 
 
 def test_the_gpt_lowers_and_its_heads_of_64_do_not_spill(tmp_path, capfd):
-    _, rows = counted(tmp_path, capfd, "--recipe", "mup", "--", *ONE_LAYER, "--batch_size", 8192)
+    _, rows = counted(
+        tmp_path,
+        capfd,
+        "--recipe",
+        "mup",
+        "--",
+        "--kernels",
+        "false",
+        *ONE_LAYER,
+        "--batch_size",
+        8192,
+    )
     assert rows["attention"]["launches"] == 2 and rows["none"] == {
         "kernel that spills": "none",
         "bytes a thread": 0,

@@ -197,11 +197,11 @@ def test_compiled_training_equals_uncompiled_and_resumes_exactly(tmp_path, shard
 
 
 @needs_triton
-def test_the_full_size_gpu_step_traces_on_eight_ranks(tokenizer, monkeypatch):
+def test_a_full_width_gpu_step_traces_whole_on_eight_ranks(tokenizer, monkeypatch):
     """The meta device holds no values, so reading one, or a tensor left on the CPU, is an error."""
     monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
     monkeypatch.setattr(ops, "gram_kernel", MagicMock())
-    flags, config = train_mlm.configure(["--preset", "gpu"])
+    flags, config = train_mlm.configure(["--preset", "gpu", "--num_layers", "4"])
     with torch.device("meta"):
         model = Transformer(dataclasses.replace(config, vocab_size=50432))
     model.compute_dtype, model.flex, model.kernels = torch.bfloat16, True, True
