@@ -50,6 +50,7 @@ class Layout(NamedTuple):
     band_mask: Tensor | None = None  # for banded SDPA: (blocks, 1, queries, keys)
     flash: tuple[Tensor, int, tuple[int, int]] | None = None  # see `flash_layout`
     shift: int = 0  # the block mask counts this many filling queries at each end
+    row_mask: Tensor | None = None  # see `in_rows`
 
 
 def make_layout(
@@ -68,7 +69,7 @@ def make_layout(
     `max_window` alone, so a window that grows up to it causes no recompilation. With a cache of
     keys, `slots` are the tokens' places in it.
     """
-    index = torch.arange(len(doc_start), device=doc_start.device, dtype=doc_start.dtype)
+    index = torch.arange(doc_start.shape[0], device=doc_start.device, dtype=doc_start.dtype)
     index = index if slots is None else slots.to(index.dtype)
     first, stop = doc_start, index + 1 if causal else doc_stop
     if window is not None:
@@ -101,9 +102,19 @@ def flash_layout(
     return Layout(doc_start, doc_start, flash=(offsets, longest, reach))
 
 
+def in_rows(layout: Layout, rows: int, length: int) -> Layout:
+    """For documents that lie within rows of one length, as in transformers' padded batches. Its
+    mask (rows, 1, length, length) is never read on the host, so torch.export can follow it."""
+    key = torch.arange(rows * length, device=layout.first.device).view(rows, 1, 1, length)
+    first, stop = (bound.view(rows, 1, length, 1) for bound in layout[:2])
+    return Layout(layout.first, layout.stop, row_mask=(key >= first) & (key < stop))
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, dropout: float = 0.0) -> Tensor:
     """Softmax attention over packed documents. Takes and returns (T, H, D). Keys and values may
     have fewer heads, each of which serves a run of the queries' heads."""
+    if layout.row_mask is not None:
+        return _attend_rows(q, k, v, layout.row_mask, dropout)
     if len(q) - len(layout.first) not in (0, 2 * layout.shift):
         raise ValueError(f"the layout was made for {len(layout.first)} tokens, not {len(q)}")
     group = q.shape[1] // k.shape[1]
@@ -120,6 +131,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, dropout: float = 0.0
     q, k, v = (x.transpose(0, 1) for x in (q, k, v))
     seed = torch.randint(2**31, (1,)) if dropout else layout.first[:0]
     return _attend_chunks(q, k, v, layout.first, layout.stop, seed, dropout).transpose(0, 1)
+
+
+def _attend_rows(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float) -> Tensor:
+    q, k, v = (x.unflatten(0, (mask.shape[0], mask.shape[2])).transpose(1, 2) for x in (q, k, v))
+    out = F.scaled_dot_product_attention(q, k, v, mask, dropout, enable_gqa=q.size(1) > k.size(1))
+    return out.transpose(1, 2).flatten(0, 1)
 
 
 def _attend_flex(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:

@@ -42,6 +42,8 @@ class Tokenizer:
     in GPT-2. Missing special tokens take the next ids, in the padded tail of the vocabulary.
     """
 
+    between = 1  # separators between the texts of a pair
+
     def __init__(
         self, inner: tokenizers.Tokenizer, name: str, fast: tiktoken.Encoding | None = None
     ):
@@ -160,7 +162,7 @@ class Tokenizer:
         return self.inner.decode([int(i) for i in ids], skip_special_tokens=False)
 
     def frame(self, ids: np.ndarray, pair: np.ndarray | None = None) -> np.ndarray:
-        second = [] if pair is None else [self.separator, *pair.tolist()]
+        second = [] if pair is None else [self.separator] * self.between + pair.tolist()
         closer = [] if self.closer is None else [self.closer]
         return np.array([self.opener, *ids.tolist(), *second, *closer], dtype=np.int64)
 
@@ -171,7 +173,7 @@ class Tokenizer:
 
     def marks(self, texts: int) -> int:
         """How many tokens frame one text, or a pair."""
-        return texts + (self.closer is not None)
+        return 1 + (texts - 1) * self.between + (self.closer is not None)
 
     def parts(self, blocks: Iterable[str]) -> Iterator[str]:
         """Cut one text, given in any blocks, into short parts whose ids join to the whole's."""

@@ -1,4 +1,4 @@
-"""Small decoders of every family, saved by transformers as released ones are."""
+"""Small models of every family, saved by transformers as released ones are."""
 
 import torch
 
@@ -20,6 +20,8 @@ DECODERS = {
     ),
     "mistral": ("mistral", dict(GATED, sliding_window=4)),
     "gemma": ("gemma", dict(GATED, head_dim=12)),
+    "qwen2": ("qwen2", GATED),
+    "qwen3": ("qwen3", dict(GATED, head_dim=12, rms_norm_eps=0.01)),
     "falcon-7b": ("falcon", SIZES),
     "falcon-40b": ("falcon", dict(SIZES, new_decoder_architecture=True, num_kv_heads=2)),
     "falcon-11b": (
@@ -44,6 +46,23 @@ def save_decoder(folder, name, tokenizer, dtype=torch.float32, **settings):
     model.to(dtype).save_pretrained(folder, max_shard_size="60KB")
     DecoderTokenizer.for_new_model(tokenizer).save(folder)
     return folder
+
+
+def save_encoder(folder, family, tokenizer, head="ForMaskedLM", **settings):
+    """A BERT or a RoBERTa of 40 positions, with large random weights. Returns the model."""
+    import transformers
+
+    own = dict(vocab_size=tokenizer.size, intermediate_size=44, max_position_embeddings=40)
+    if family != "bert":
+        own |= dict(type_vocab_size=1, max_position_embeddings=41)
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **SIZES | own | settings, pad_token_id=0)
+    model = getattr(transformers, f"AutoModel{head}").from_config(config)
+    for param in model.parameters():
+        param.data += 0.15 * torch.randn_like(param)
+    model.save_pretrained(folder)
+    tokenizer.save(folder)
+    return model.eval()
 
 
 def in_transformers(folder):

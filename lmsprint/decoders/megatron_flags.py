@@ -13,7 +13,9 @@ from lmsprint.hf.families import FAMILIES, family_of
 from lmsprint.training.run import from_bf16
 from model import ModelConfig
 
-ModelName = Literal["gpt", "llama", "llama2", "llama3", "codellama", "mistral", "gemma", "falcon"]
+ModelName = Literal[
+    "gpt", "llama", "llama2", "llama3", "codellama", "mistral", "gemma", "falcon", "qwen2", "qwen3"
+]
 Granularity = Literal["full", "selective"]
 MODEL_NAMES: dict[str, dict[str, Any]] = {  # beside the settings that the family always has
     "gpt": dict(family="gpt2", mlp="gelu_tanh"),
@@ -24,6 +26,7 @@ MODEL_NAMES: dict[str, dict[str, Any]] = {  # beside the settings that the famil
     "mistral": dict(family="mistral", layer_pattern="L", local_window=4096),
     "gemma": dict(family="gemma", norm_eps=1e-6, mlp="geglu_tanh"),
     "falcon": dict(family="falcon", mlp="gelu", bias=False, parallel_norms=1, kv_heads=1),
+    **{name: dict(family=name, norm_eps=1e-6, rope_base=1e6) for name in ("qwen2", "qwen3")},
 }
 LLAMA3_KEPT = 2048.0, 8192.0  # Llama 3.1's wavelengths
 MAY_CHANGE = {

@@ -11,21 +11,24 @@ from torch.nn.modules.module import register_module_parameter_registration_hook 
 from model import ModelConfig, Transformer
 
 RELEASED = re.compile(  # the names of docs/formats.md
-    r"(encoder\.)?(embedding(_norm)?|positions|final_norm|skip_weights|neighbour_mix\.maps"
-    r"|head(_norm|_projection|_bias)?|blocks\.\d+\.(input_mix|(attention|cross|mlp)_norm"
-    r"|(attention|cross)\.(query|key|value|output|value_mix)"
+    r"(encoder\.)?(embedding(_norm)?|positions|segments|final_norm|skip_weights|neighbour_mix\.maps"
+    r"|head(_norm|_projection|_pooler|_bias)?|blocks\.\d+\.(input_mix|(attention|cross|mlp)_norm"
+    r"|(attention|cross)\.(query|key|value|output|value_mix|(query|key)_norm)"
     r"|mlp\.(router|(experts\.\d+\.)?(up|gate|down))))(\.weight|\.bias)?"
 )
 
 
 def added_names(model: Transformer) -> list[str]:
     config = model.config
-    return [
-        name
-        for name in model.state_dict()
-        if not RELEASED.fullmatch(name)
-        or (name.endswith(".bias") and not (config.norm_bias if "_norm." in name else config.bias))
-    ]
+
+    def is_set(name: str) -> bool:
+        """An edit may add what only another setting would have brought."""
+        if not config.qk_gain and re.search(r"(query|key)_norm", name):
+            return False
+        biased = config.bias or (config.qkv_bias and re.search(r"\.(query|key|value)\.", name))
+        return not name.endswith(".bias") or bool(config.norm_bias if "_norm." in name else biased)
+
+    return [name for name in model.state_dict() if not (RELEASED.fullmatch(name) and is_set(name))]
 
 
 def listed(names: Collection[str]) -> str:

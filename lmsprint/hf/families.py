@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lmsprint.errors import InputError, say
+from lmsprint.hf.loading import stored_task
 from lmsprint.tokenizer import Tokenizer
 from model import ModelConfig, TaskHead
 
@@ -29,12 +30,19 @@ class Family:
     transposed: bool = False  # the blocks' matrices are (inputs, outputs)
     by_groups: bool = False  # its stacked rows are each group's queries, key and value in turn
     gain_offset: float = 0.0  # a norm's gain is its weight plus this
+    task_heads: dict[str, str] = field(default_factory=dict)  # those not named `classifier`
 
 
 # fmt: off
 PLAIN: dict[str, Any] = dict(
     norm_gain=True, qk_norm=False, input_mix=False, value_residual=False, unet=False, neighbours=0,
-    logit_softcap=0.0, scale_scores=True, num_experts=1, encoder_layers=0,
+    logit_softcap=0.0, scale_scores=True, num_experts=1, encoder_layers=0, post_norm=False,
+    qkv_bias=False, qk_gain=False, bert_heads=False,
+)
+ENCODER = PLAIN | dict(
+    causal=False, norm="layer", embedding_norm=True, head_projection=True, head_gelu=True,
+    head_size=None, kv_heads=None, parallel_norms=0, scale_logits=False, use_mup=False,
+    output_mult=1.0, embedding_scale=1.0,
 )
 DECODER = PLAIN | dict(
     causal=True, first_norm=True, embedding_norm=False, head_projection=False, head_bias=False,
@@ -83,14 +91,70 @@ LLAMA = Family(
         "norm": ["final_norm"],
     },
 )
+QWEN2 = replace(
+    LLAMA,
+    architecture="Qwen2ForCausalLM",
+    fixed=LLAMA.fixed | dict(qkv_bias=True),
+    same=_llama_fields(151936, 32, 4096, 32, 32, None, 22016, 32768, 1e-6, False),
+    only=NEVER | dict(use_sliding_window=False, attention_bias=False),
+)
+BERT = Family(
+    "Bert",
+    ENCODER
+    | dict(rope="none", post_norm=True, bert_heads=True, first_norm=True, bias=True, norm_bias=True)
+    | dict(tie_head=True, head_bias=True, layer_pattern="G", global_window=UNLIMITED),
+    {
+        "vocab_size": ("vocab_size", 30522),
+        "num_hidden_layers": ("num_layers", 12),
+        "hidden_size": ("model_dim", 768),
+        "num_attention_heads": ("num_attention_heads", 12),
+        "intermediate_size": ("intermediate_dim", 3072),
+        "max_position_embeddings": ("learned_positions", 512),
+        "type_vocab_size": ("segments", 2),
+        "layer_norm_eps": ("norm_eps", 1e-12),
+    },
+    dict(position_embedding_type="absolute", tie_word_embeddings=True, quantization_config=None)
+    | dict(is_decoder=False, add_cross_attention=False),
+    ("hidden_act", {"gelu": "gelu"}),
+    "bert.",
+    {
+        "embeddings.word_embeddings": ["embedding"],
+        "embeddings.position_embeddings": ["positions"],
+        "embeddings.token_type_embeddings": ["segments"],
+        "embeddings.LayerNorm": ["embedding_norm"],
+        **{f"encoder.layer.{{}}.attention.self.{ours.split('.')[-1]}": [ours] for ours in QKV},
+        "encoder.layer.{}.attention.output.dense": ["blocks.{}.attention.output"],
+        "encoder.layer.{}.attention.output.LayerNorm": ["blocks.{}.attention_norm"],
+        "encoder.layer.{}.intermediate.dense": ["blocks.{}.mlp.up"],
+        "encoder.layer.{}.output.dense": ["blocks.{}.mlp.down"],
+        "encoder.layer.{}.output.LayerNorm": ["blocks.{}.mlp_norm"],
+    },
+    {
+        "cls.predictions.transform.dense": ["head_projection"],
+        "cls.predictions.transform.LayerNorm": ["head_norm"],
+        "cls.predictions": ["head"],
+        "bert.pooler.dense": ["head_pooler"],
+    },
+    task_heads={"qa": "qa_outputs"},
+)
+ROBERTA = replace(
+    BERT,
+    architecture="Roberta",
+    body="roberta.",
+    head={
+        "lm_head.dense": ["head_projection"],
+        "lm_head.layer_norm": ["head_norm"],
+        "lm_head": ["head"],
+        "classifier.dense": ["head_pooler"],
+    },
+    task_heads=BERT.task_heads | {"pooled": "classifier.out_proj"},
+)
 FAMILIES = {  # by model_type
     "modernbert": Family(
         "ModernBert",
-        PLAIN
-        | dict(rope="whole", norm="layer", causal=False, first_norm=False, embedding_norm=True)
-        | dict(head_projection=True, head_gelu=True, head_size=None, kv_heads=None, mlp="geglu")
-        | dict(bias=False, norm_bias=False, parallel_norms=0, learned_positions=0, rope_factor=1.0)
-        | dict(scale_logits=False, use_mup=False, output_mult=1.0, embedding_scale=1.0),
+        ENCODER
+        | dict(rope="whole", first_norm=False, mlp="geglu", bias=False, norm_bias=False)
+        | dict(learned_positions=0, rope_factor=1.0),
         {
             "vocab_size": ("vocab_size", 50368),
             "num_hidden_layers": ("num_layers", 22),
@@ -120,6 +184,9 @@ FAMILIES = {  # by model_type
         },
         {"head.dense": ["head_projection"], "head.norm": ["head_norm"], "decoder": ["head"]},
     ),
+    "bert": BERT,
+    "roberta": ROBERTA,
+    "xlm-roberta": replace(ROBERTA, architecture="XLMRoberta"),
     "gpt2": Family(
         "GPT2LMHeadModel",
         DECODER
@@ -166,6 +233,16 @@ FAMILIES = {  # by model_type
         only=LLAMA.only | {"hidden_activation": "gelu_pytorch_tanh"},
         activation=("hidden_act", dict.fromkeys(["gelu_pytorch_tanh", "gelu"], "geglu_tanh")),
         gain_offset=1.0,
+    ),
+    "qwen2": QWEN2,
+    "qwen3": replace(
+        QWEN2,
+        architecture="Qwen3ForCausalLM",
+        fixed=LLAMA.fixed | dict(qk_gain=True),
+        same=QWEN2.same | {"head_dim": ("head_size", 128)},
+        modules=LLAMA.modules
+        | {"layers.{}.self_attn.q_norm": ["blocks.{}.attention.query_norm"]}
+        | {"layers.{}.self_attn.k_norm": ["blocks.{}.attention.key_norm"]},
     ),
     "falcon": Family(
         "FalconForCausalLM",
@@ -315,8 +392,25 @@ def decoder_to_theirs(config: ModelConfig, name: str) -> dict[str, Any]:
     return stored
 
 
+def bert_from_theirs(stored: Mapping[str, Any], where: str) -> ModelConfig:
+    """RoBERTa counts its positions from one past the id of its padding."""
+    values = shared_settings(stored, where)
+    offset = 0 if stored["model_type"] == "bert" else stored.get("pad_token_id", 1) + 1
+    values["learned_positions"] -= offset
+    return ModelConfig(**values, position_offset=offset)
+
+
+def bert_to_theirs(config: ModelConfig, tokenizer: Tokenizer, name: str) -> dict[str, Any]:
+    offset, pad = config.position_offset, tokenizer.inner.token_to_id(tokenizer.special["pad"])
+    return shared_fields(config, name) | {
+        "max_position_embeddings": config.learned_positions + offset,
+        "pad_token_id": offset - 1 if offset else pad,
+    }
+
+
 # ModernBERT's config.json also holds windows, and a task's head.
 DROPOUTS = ["attention_dropout", "embedding_dropout", "mlp_dropout"]
+DROPOUTS += ["hidden_dropout_prob", "attention_probs_dropout_prob"]  # BERT's
 LAYER_TYPES = {"G": "full_attention", "L": "sliding_attention"}
 OLD_ROPE_NAMES = {"G": ("global_rope_theta", 160_000.0), "L": ("local_rope_theta", 10_000.0)}
 
@@ -367,29 +461,33 @@ def config_to_theirs(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any
 
 def task_from_theirs(stored: Mapping[str, Any], config: ModelConfig) -> TaskHead | None:
     """The head of a model that was fine-tuned elsewhere, if it is a kind that we have."""
-    (architecture, *_) = stored.get("architectures") or [""]
-    names = stored.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
-    labels = tuple(str(names[str(i)]) for i in range(len(names)))
-    single = stored.get("problem_type") in (None, "single_label_classification") and len(labels) > 1
-    if architecture.endswith("ForSequenceClassification") and single:
-        pooling = stored.get("classifier_pooling", "cls")
-        return TaskHead("classify", config.global_window, labels, pooling)
-    if architecture.endswith("ForQuestionAnswering"):
-        return TaskHead("qa", 384, no_answer_threshold=0.0)
-    return None
+    (kind, labels), longest = stored_task(stored), config.learned_positions or config.global_window
+    stride = min(128, longest // 3)
+    if kind == "qa":
+        return TaskHead(kind, min(384, longest), doc_stride=stride, no_answer_threshold=0.0)
+    if kind in (None, "seq2seq") or (kind == "regress" and labels[1:]):
+        return None
+    pooling = stored.get("classifier_pooling", "cls")
+    return TaskHead(kind, longest, labels, pooling, doc_stride=stride)
 
 
 def from_theirs(stored: Mapping[str, Any], where: str) -> ModelConfig:
     if (name := stored.get("model_type")) not in FAMILIES:
+        own = "; train_ul2.py pretrains one of ours" if stored.get("is_encoder_decoder") else ""
         raise InputError(
-            f"{where} describes a {name} model; give one that lmsprint exported, or a "
-            f"{', '.join(FAMILIES)}"
+            f"{where} describes a {name} model, which transformers' Trainer can tune and lmsprint "
+            f"cannot{own}. Give a model that lmsprint exported, or a {', '.join(FAMILIES)}"
         )
+    if FAMILIES[name].fixed["bert_heads"]:
+        return bert_from_theirs(stored, where)
     return (config_from_theirs if name == "modernbert" else decoder_from_theirs)(stored, where)
 
 
 def to_theirs(config: ModelConfig, tokenizer: Tokenizer, name: str, head: str) -> dict[str, Any]:
     """`head` is how the name of an encoder's class ends."""
-    if name == "modernbert":
-        return config_to_theirs(config, tokenizer) | {"architectures": [f"ModernBert{head}"]}
-    return decoder_to_theirs(config, name)
+    if config.causal:
+        return decoder_to_theirs(config, name)
+    classes = {"architectures": [FAMILIES[name].architecture + head]}
+    if config.bert_heads:
+        return bert_to_theirs(config, tokenizer, name) | classes
+    return config_to_theirs(config, tokenizer) | classes

@@ -65,11 +65,20 @@ def model_card(
         title, tag, usage = "A masked language model", "fill-mask", PIPELINE
         example = f'"The capital of France is {tokenizer.special["mask"]}."'
         names = {"val_loss": "Cross-entropy, with 15% of the tokens masked"}
-    elif task.kind == "classify":
-        title, tag, usage = "A text classifier", "text-classification", PIPELINE
+    elif task.pooled:
+        title = "A regression model" if task.kind == "regress" else "A text classifier"
+        tag, usage = "text-classification", PIPELINE
         pair = '{"text": "A text.", "text_pair": "Another."}'
         example = f"{pair if len(task.fields) == 2 else repr('A text.')}, truncation=True"
         names = {"accuracy": "Accuracy", "f1": "Macro F1", "matthews": "Matthews correlation"}
+        names |= {"pearson": "Pearson", "spearman": "Spearman", "mse": "Mean squared error"}
+        if task.kind == "multilabel":
+            example += ", top_k=None"
+            names |= {"micro_f1": "Micro F1", "threshold": "The score from which a label is given"}
+    elif task.kind == "tag":
+        title, tag, usage = "A tagger", "token-classification", PIPELINE
+        example = '"Ada lives in Paris.", aggregation_strategy="simple"'
+        names = {"f1": "F1 of whole entities", "precision": "Precision", "recall": "Recall"}
     else:
         title, tag, usage, example = "A question-answering model", "question-answering", SPANS, ""
         names = {"exact": "Exact match", "f1": "F1"}

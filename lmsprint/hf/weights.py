@@ -20,6 +20,12 @@ ONE_FILE, INDEX, SHARDS = "model.safetensors", "model.safetensors.index.json", "
 SHARD_BYTES = 4 * 10**9
 WRAPPED = "model."  # the wrapper's name for the Transformer
 TWO_NORMS = {"input_layernorm": "ln_attn", "post_attention_layernorm": "ln_mlp"}  # Falcon's
+ALSO_SPELLED = [  # in the first BERTs, and where transformers gave one of our models a new head
+    ("LayerNorm.weight", "LayerNorm.gamma"),
+    ("LayerNorm.bias", "LayerNorm.beta"),
+    *((f"{WRAPPED}head.weight", f"{head}.weight") for head in ("classifier", "qa_outputs")),
+    *((f"{WRAPPED}head_bias", f"{head}.bias") for head in ("classifier", "qa_outputs")),
+]
 
 Weights = Iterator[tuple[str, Tensor]]
 
@@ -116,7 +122,8 @@ class Naming:
             stem, _, last = theirs.rpartition(".")
             if self.config.parallel_norms == 2 and last in TWO_NORMS:
                 theirs = f"{stem}.{TWO_NORMS[last]}"
-            theirs = "classifier" if model.task and ours == ["head"] else theirs
+            if (task := model.task) and ours == ["head"]:
+                theirs = family.task_heads.get("pooled" if task.pooled else task.kind, "classifier")
             for layer, part in product(range(self.config.num_layers), (".weight", ".bias")):
                 names = [(n.format(layer) + part).replace("head.bias", "head_bias") for n in ours]
                 if names[0] in self.shapes:
@@ -155,12 +162,16 @@ class Naming:
             whole = whole.T if self._transposed(ours[0]) else whole
             yield theirs, whole.to("meta" if whole.is_meta else "cpu", dtype).contiguous()
 
+    def spellings(self, theirs: str) -> list[str]:
+        """Under which a file may hold a tensor. One with no head leaves out the body's name."""
+        names = [theirs, theirs.removeprefix(self.family.body) if self.family else theirs]
+        return names + [name.replace(*pair) for name, pair in product(names, ALSO_SPELLED)]
+
     def from_theirs(self, stored: Mapping[str, Tensor], wanted: Any = None) -> Weights:
         """In fp32, those that the files have, among the names `wanted`."""
         for theirs, ours in self.table.items():
-            bare = theirs.removeprefix(self.family.body) if self.family else theirs
-            key = theirs if theirs in stored else bare
-            if key not in stored or (wanted is not None and ours[0] not in wanted):
+            key = next((name for name in self.spellings(theirs) if name in stored), None)
+            if key is None or (wanted is not None and ours[0] not in wanted):
                 continue
             whole, shapes = stored[key], [self.shapes[name] for name in ours]
             whole = whole.T if self._transposed(ours[0]) and whole.ndim == 2 else whole

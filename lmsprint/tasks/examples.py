@@ -124,14 +124,14 @@ def _runs(documents: Sequence[np.ndarray], tokens: int) -> Iterator[Sequence[np.
 
 @torch.no_grad()
 def infer(model: Transformer, documents: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
-    """For each framed document, the logits of its classes, or (tokens, 2) of an answer's ends."""
+    """For each framed document, its labels' logits; or each token's, if the task is not pooled."""
     device = model.embedding.weight.device
     for run in _runs(documents, INFERENCE_TOKENS[device.type]):
         lengths = torch.tensor([len(document) for document in run], device=device)
         batch = unpadded_batch(torch.from_numpy(np.concatenate(run)).long().to(device), lengths)
         geometry = model.geometry(batch, flex=False)
         logits = model.task_logits(batch, geometry, lengths.cumsum(0) - lengths).cpu()
-        per_token = model.task is not None and model.task.kind == "qa"
+        per_token = model.task is not None and not model.task.pooled
         yield from (x.numpy() for x in (logits.split(lengths.tolist()) if per_token else logits))
 
 

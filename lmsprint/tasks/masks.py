@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lmsprint.errors import say
+from lmsprint.errors import InputError, say
 from lmsprint.tokenizer import Tokenizer
 from model import Transformer, unpadded_batch
 
@@ -17,6 +17,8 @@ def best_tokens(
     model: Transformer, tokenizer: Tokenizer, ids: np.ndarray, top_k: int
 ) -> list[list[tuple[int, float]]]:
     """For each mask in a framed document, the likeliest ordinary tokens and their scores."""
+    if 0 < (limit := model.config.learned_positions) < len(ids):
+        raise InputError(f"the text has {len(ids):,} tokens, and this model reads {limit}; cut it")
     device = model.embedding.weight.device
     tokens = torch.from_numpy(ids).to(device)
     batch = unpadded_batch(tokens, torch.tensor([len(ids)], device=device))

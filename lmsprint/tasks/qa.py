@@ -69,7 +69,7 @@ class Cutter:
         return [
             Window(
                 self.tokenizer.frame(asked, ids[at : at + room]).astype(np.int32),
-                len(asked) + 2,
+                1 + len(asked) + self.tokenizer.between,
                 at,
                 spans[at : at + room],
             )
@@ -91,7 +91,7 @@ class Cutter:
             likeness += len(ids) * ((starts <= inside[0]) & (starts + room > inside[-1]))
         at = int(likeness.argmax())
         tokens = self.tokenizer.frame(asked, ids[at : at + room]).astype(np.int32)
-        return Window(tokens, len(asked) + 2, at, spans[at : at + room])
+        return Window(tokens, 1 + len(asked) + self.tokenizer.between, at, spans[at : at + room])
 
 
 def labelled(windows: Sequence[Window], span: tuple[int, int] | None) -> list[Example]:

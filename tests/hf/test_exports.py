@@ -110,7 +110,7 @@ def test_predict_answers_a_file_in_order(finished_run, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("name", "content", "expected"),
     [
-        ("config.json", '{"model_type": "bert"}', "a bert model"),
+        ("config.json", '{"model_type": "t5"}', "a t5 model, which transformers' Trainer can"),
         (
             "config.json",
             '{"model_type": "lmsprint", "lmsprint_format_version": 99}',
