@@ -16,6 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data import BatchShape, Rows, share, to_device
+from lmsprint.decoders.adapter import gather_adapter, write_adapter
+from lmsprint.decoders.lora import LoraLinear
 from lmsprint.decoders.memory import host_memory
 from lmsprint.decoders.sharded_adamw import ShardedAdamW
 from lmsprint.decoders.stage import local
@@ -132,6 +134,19 @@ class ShardedRun(Run):
             for name in itertools.chain.from_iterable(naming.table.values()):
                 fetch(name)
         self._check(folder, tokenizer)
+        if any(isinstance(module, LoraLinear) for module in engine.stage.modules()):
+            self._leave_adapter(naming)
+
+    def _leave_adapter(self, naming: Naming) -> None:
+        if naming.family is None:
+            say("there is no adapter for PEFT, as transformers has no class for this model")
+            return
+        engine, folder = self.optimizer.engine, self.path / "adapter"
+        self.world.gather(None)  # NCCL would not wait as long as the check may take
+        adapter = gather_adapter(engine.stage, naming, engine.fetch)
+        if self.folder:
+            write_adapter(folder, self.flags.base_model or "", *adapter)
+            say(f"wrote the same change as an adapter for PEFT, in {folder}")
 
     def _check(self, folder: Path, tokenizer: Tokenizer) -> None:
         """No rank has all the logits, so each token's loss is compared."""

@@ -129,7 +129,7 @@ class Naming:
                 if names[0] in self.shapes:
                     self.table[theirs.format(layer) + part] = names
 
-    def _stacked(self, parts: list[Tensor]) -> Tensor:
+    def stacked(self, parts: list[Tensor]) -> Tensor:
         return torch.cat([part.unflatten(0, (self.groups, -1)) for part in parts], 1).flatten(0, 1)
 
     def _parted(self, whole: Tensor, rows: list[int]) -> list[Tensor]:
@@ -156,7 +156,7 @@ class Naming:
     def to_theirs(self, fetch: Callable[[str], Tensor], dtype: torch.dtype) -> Weights:
         for theirs, ours in self.table.items():
             parts = [fetch(name).detach() for name in ours]
-            whole = self._stacked(parts) if parts[1:] else parts[0].clone()
+            whole = self.stacked(parts) if parts[1:] else parts[0].clone()
             if self.family:
                 whole = whole.mul_(self._multiplier(ours[0])).sub_(self._offset(ours[0]))
             whole = whole.T if self._transposed(ours[0]) else whole

@@ -11,6 +11,7 @@ import torch.nn.attention.flex_attention as flex
 from faulty_ranks import faulty_compile
 from helpers import ROOT, exported_weights, launch, losses, refusal, result_of, run_main
 from released import save_decoder
+from safetensors.torch import load_file
 from torch._dynamo.utils import counters
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -44,6 +45,7 @@ def recipes(tmp_path_factory, llama, chat_file, shard_folder, tokenizer):
         "biases": [*text, "--base_model", save_decoder(folder / "gpt", "gpt", tokenizer)],
         "new": [*text, "--model_name", "mistral", "--num_layers", 3, "--recompute_activations"],
         "falcon": [*text, "--base_model", save_decoder(folder / "40b", "falcon-40b", tokenizer)],
+        "qwen3": [*text, "--base_model", save_decoder(folder / "qwen", "qwen3", tokenizer)],
     }
     flags["lora"] = [*flags["tied"], "--lora_rank", 3]
     for name, words in flags.items():
@@ -75,6 +77,9 @@ def test_each_way_of_splitting_equals_one_process(recipes, tmp_path):
     )
     for i, (name, _) in enumerate(runs):
         assert_same(tmp_path / str(i), alone / name)
+    file = "adapter/adapter_model.safetensors"  # of the last run
+    adapters = load_file(tmp_path / str(i) / file), load_file(alone / "lora" / file)
+    torch.testing.assert_close(*adapters, atol=1e-4, rtol=0)
 
 
 def test_all_three_on_eight_ranks_and_checkpoints_that_change_layout(recipes, tmp_path):
