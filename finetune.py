@@ -1,7 +1,8 @@
-"""Fine-tune an encoder to classify or to answer questions, or an encoder-decoder to rewrite text.
-For decoders, see `python finetune.py --task instruction --help`, or `--task gpt`.
+"""Fine-tune an encoder to classify, score, label or tag texts or to answer questions, or an
+encoder-decoder to rewrite them. For decoders, see `--task instruction --help`, or `--task gpt`.
 
 python finetune.py --task classify --base_model answerdotai/ModernBERT-base --train_data train.csv
+python finetune.py --task tag --base_model google-bert/bert-base-cased --train_data train.conll
 python finetune.py --task qa --base_model runs/wiki --train_data train.json --valid_data dev.json
 python finetune.py --task seq2seq --base_model runs/ul2 --train_data pairs.jsonl
 """
@@ -26,6 +27,8 @@ from lmsprint.tasks.classify import Classify
 from lmsprint.tasks.examples import ExampleReader
 from lmsprint.tasks.qa import QuestionAnswering
 from lmsprint.tasks.seq2seq import Seq2Seq
+from lmsprint.tasks.tag import Tag
+from lmsprint.tasks.vectors import Multilabel, Regress
 from lmsprint.text.labelled import TaskFlags
 from lmsprint.tokenizer import Tokenizer, load_tokenizer
 from lmsprint.training.checkpoint import checksum
@@ -46,8 +49,13 @@ from lmsprint.training.warmup import warm_up
 from model import Batch, Dropout, StepOptions, Transformer
 from optim import Optimizer
 
-TaskName = Literal["classify", "qa", "seq2seq", "gpt", "instruction"]
-Metric = Literal["accuracy", "f1", "matthews", "exact", "rouge_l", "val_loss"]
+TaskName = Literal[
+    "classify", "regress", "multilabel", "tag", "qa", "seq2seq", "gpt", "instruction"
+]
+Metric = Literal[
+    "accuracy", "f1", "matthews", "exact", "rouge_l", "val_loss",
+    "pearson", "spearman", "mse", "micro_f1", "precision", "recall",
+]  # fmt: skip
 MAX_VALIDATIONS = 4  # in a run, unless --valid_loss_every is given
 FEW_STEPS = 30
 RATES = "lr_hidden", "lr_embed", "lr_head", "lr_scalar"
@@ -56,14 +64,14 @@ AUX_LOSS = 0.001  # keeps the experts of a model that has them in use
 
 @dataclass(frozen=True)
 class Finetune(TrainingFlags, TaskFlags):
-    task: TaskName = "classify"  # classify, qa or seq2seq; for a decoder, gpt or instruction
+    task: TaskName = "classify"  # what to learn; gpt and instruction are a decoder's
     row_length: int = 512  # tokens in a row, which holds whole examples
     tokenizer: str | None = None  # only checked: the base model brings its own
     valid_loss_every: int | None = None  # steps between validations; by default up to four a run
-    metric: Metric | None = None  # that picks the export; by default accuracy, F1 or ROUGE-L
+    metric: Metric | None = None  # that picks the export; else accuracy, Pearson, F1 or ROUGE-L
     dropout: float = 0.0  # seq2seq: as in train_ul2.py
     head_dropout: float = 0.0  # before the head
-    label_smoothing: float = 0.0  # classify: share of each label that is spread over all classes
+    label_smoothing: float = 0.0  # classify, tag: share of a label that is spread over all
 
     def __post_init__(self) -> None:
         TrainingFlags.__post_init__(self)
@@ -104,7 +112,14 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
 }
 # fmt: on
-TASKS: dict[str, type[Task]] = {"classify": Classify, "qa": QuestionAnswering, "seq2seq": Seq2Seq}
+TASKS: dict[str, type[Task]] = dict(
+    classify=Classify,
+    regress=Regress,
+    multilabel=Multilabel,
+    tag=Tag,
+    qa=QuestionAnswering,
+    seq2seq=Seq2Seq,
+)
 
 COMMAND = Command(__doc__, {"train": Finetune}, ALIASES, REFUSED, other_groups=["model"])
 
@@ -113,17 +128,18 @@ def configure(words: Sequence[str]) -> Finetune:
     """The preset, overridden by what the user gave."""
     given = COMMAND.parse(words)
     preset = PRESETS[given.setdefault("preset", default_preset())]
-    earlier = inherited(given)
-    values = preset | lengths(preset, earlier | given) | earlier | given
+    earlier, name = inherited(given), given.get("base_model")
+    positions = loading.load_config(name).learned_positions if name else 0
+    values = preset | lengths(preset, earlier | given, positions) | earlier | given
     COMMAND.exit_if_help(words, dict.fromkeys(RATES, "(fits the base model)") | values)
     if {"num_steps", "epochs"} & set(given):  # the user's length replaces the preset's
         values |= {"epochs": None, "max_epochs": None} | given
     refuse_together(given, "num_steps", "epochs")
     check_optimizer_flags(given, preset)
     flags = build(Finetune, values)
-    base = base_for_task(flags, given, TASKS[flags.task].metrics)
-    rates = {} if "lr_hidden" in preset else default_rates(*base)
-    return build(Finetune, rates | values)
+    name, config = base_for_task(flags, given, TASKS[flags.task].metrics)
+    rates = {} if "lr_hidden" in preset else default_rates(name, config)
+    return build(Finetune, rates | values | ({"pooling": "cls"} if config.bert_heads else {}))
 
 
 def steps_between_validations(flags: Finetune, task: Task, num_steps: int) -> int:
@@ -153,9 +169,8 @@ def validate(run: Run, task: Task, metric: str) -> None:
     for name, scores in sets.items() if len(sets) > 1 else []:
         logged |= {f"{name}/{key}": scores[key] for key in ("val_loss", *task.metrics)}
     run.log_validation(first["val_loss"], **logged)
-    run.keep_if_best(
-        -first[metric] if metric == "val_loss" else first[metric], first | {"sets": sets}
-    )
+    sign = -1 if metric in ("val_loss", "mse") else 1
+    run.keep_if_best(sign * first[metric], first | {"sets": sets})
 
 
 def training_loss(model: Transformer, batch: Batch, options: StepOptions) -> Tensor:
@@ -214,12 +229,14 @@ def load_start(flags: Finetune) -> tuple[Transformer, Tokenizer, Task, dict[str,
         tokenizer.require_same(load_tokenizer(flags.tokenizer))
     task = TASKS[flags.task](flags, tokenizer, model.task)
     digests = {
-        "training data": digest(task.train, task.head.labels),
+        "training data": digest(task.train, (*task.head.labels, *task.targets)),
         "validation data": " ".join(digest(examples) for examples in task.valid.values()),
         "tokenizer": tokenizer.fingerprint,
         "base model": checksum(model.state_dict()),
     }
-    if fit_head(model, task.head, bool(flags.label_names), flags.seed) and flags.num_steps == 0:
+    new_head = fit_head(model, task.head, bool(flags.label_names), flags.seed, flags.base_model)
+    task.start(model, new_head)
+    if new_head and flags.num_steps == 0:
         say("warning: with no steps, the head that is scored and exported is a random one")
     return model, tokenizer, task, digests
 
@@ -256,8 +273,9 @@ def finetune(flags: Finetune, world: World) -> int:
         if run.stopping:
             return run.report_stop()
         best = run.restore_best()
-        threshold = best.get("no_answer_threshold")
-        model.task = dataclasses.replace(task.head, no_answer_threshold=threshold)
+        tuned = {name: best[name] for name in ("no_answer_threshold", "threshold") if name in best}
+        model.task = dataclasses.replace(task.head, **tuned)
+        task.finish(model)
         for name, scores in best["sets"].items():
             say(f"{name}, at step {best['best_step']}:\n{task.describe(scores)}")
         flops = reader.flops_per_token(model, flags.options) if plan else 0.0

@@ -105,6 +105,7 @@ def peer_steps(
     """The same weights in transformers."""
     model = require_transformers().AutoModelForSequenceClassification.from_pretrained(folder)
     peer = Rival(model, world, PRECISIONS[dtype], RATE, num_steps=1, betas=BETAS, weight_decay=0)
+    model.eval()  # which only turns BERT's dropout off, as we apply none
     for chosen in shuffled_batches(examples, EXAMPLES[world.device.type]):
         labels = torch.tensor([e.value for e in chosen]).to(world.device, non_blocking=True)
         peer.run_padded(peer.padded([e.tokens for e in chosen]), labels).loss.backward()

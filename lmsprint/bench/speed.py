@@ -48,7 +48,7 @@ class Speed(DataFlags):
     num_layers: int = 3  # one global and two local, repeated
     batch_sizes: tuple[int, ...] = (32768, 8192)  # tokens a step, at each length
     labelled_data: tuple[str, ...] = ()  # for the classifier
-    base_model: str | None = None  # a ModernBERT for it; by default a random one of the size above
+    base_model: str | None = None  # an encoder for it; by default a random ModernBERT of that size
     instruction_data: tuple[str, ...] = ()  # conversations
     base_decoder: str | None = None  # to tune on them; by default a random Llama of the size above
     rounds: int = 3  # turns that each side takes
@@ -171,9 +171,10 @@ def classify(flags: Speed, corpus: Corpus, world: World) -> Iterator[dict[str, A
     else:
         tokenizer = corpus.tokenizer
         model = finetuning.random_modernbert(tokenizer, flags.num_layers, flags.model_dim)
-    if family_of(model.config) != "modernbert":
-        raise InputError("--base_model must be a ModernBERT, which transformers has a class for")
-    task = Classify(TaskFlags(train_data=flags.labelled_data), tokenizer, None)
+    if model.config.causal or not family_of(model.config):
+        raise InputError("--base_model must be a ModernBERT, BERT or RoBERTa, as transformers has")
+    pooling: Any = "cls" if model.config.bert_heads else None
+    task = Classify(TaskFlags(train_data=flags.labelled_data, pooling=pooling), tokenizer, None)
     yield from finetuning.classify_speed(
         model, tokenizer, task.head, task.train, flags.precision, flags.rounds, world
     )

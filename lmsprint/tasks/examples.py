@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,10 +16,11 @@ INFERENCE_TOKENS = {"cpu": 2**11, "cuda": 2**15}
 
 
 class Example(NamedTuple):
-    """One framed document and its one target, as `Batch` describes it."""
+    """One framed document and its one target, as `Batch` describes it. An array of values stands
+    for as many targets, from `place` on."""
 
     tokens: np.ndarray
-    value: int = 0
+    value: Any = 0
     place: int = 0
     weight: float = 1.0
 
@@ -101,13 +102,17 @@ class ExampleReader:
             at = 0
             for tokens, value, place, weight in self.chosen(row):
                 made.tokens[i, at : at + len(tokens)], made.opens[i, at] = tokens, True
-                made.labels[i, at + place], made.weights[i, at + place] = value, weight
+                targets = slice(at + place, at + place + np.size(value))
+                made.labels[i, targets], made.weights[i, targets] = value, weight
                 at += len(tokens)
             made.opens[i, at : at + 1] = True  # the unused tail is a document too
         return made
 
     def shape(self, rows: int) -> BatchShape:
-        return BatchShape(rows, self.row_length, (self.most_per_row,))
+        by_token = self.examples and isinstance(self.examples[0].value, np.ndarray)
+        return BatchShape(
+            rows, self.row_length, (self.row_length if by_token else self.most_per_row,)
+        )
 
     def flops_per_token(self, model: Transformer, options: StepOptions) -> float:
         length = float(np.average(self.lengths, weights=self.lengths))  # that a token lies in

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -17,9 +17,10 @@ from data import ShardWriter, open_shard
 from lmsprint.errors import InputError, refuse_newer, say
 from lmsprint.files import read_json, write_json
 from lmsprint.flags import Signed, require_positive
+from lmsprint.text.cells import has_content
 from lmsprint.text.paths import suffix
 from lmsprint.text.spool import Spool
-from lmsprint.text.tables import Record, Table, TableFlags, open_table
+from lmsprint.text.tables import HEAD_ROWS, ID_COLUMN, Record, Table, TableFlags, open_table
 from lmsprint.tokenizer import Tokenizer
 
 PAIR_FIELDS = [
@@ -60,6 +61,11 @@ LABEL_FIELDS = [
     "is_duplicate",
     "quality",
 ]
+NUMBER_FIELDS = "score", "rating", "stars", "similarity", "similarity_score", "relatedness_score"
+WORD_FIELDS = "tokens", "words"
+ENTITY_TAG = re.compile(r"O|[BIMELSU]-\S+")
+MARKS = dict.fromkeys(["1", "true", "yes", "y", "x"], True)  # in a column that stands for one label
+MARKS |= dict.fromkeys(["0", "false", "no", "n", ""], False)
 KNOWN_FIELDS = [*itertools.chain(*PAIR_FIELDS), *TEXT_FIELDS, *LABEL_FIELDS]
 FIELD_FLAGS = "--text_field, --pair_field or --label_field"
 PRINTED_LIST = re.compile(r"""[\[{(] ?('[^']*'|"[^"]*"|[\d.]+)[, ]+['"\d].*[\]})]""")
@@ -74,23 +80,32 @@ class TaskFlags(TableFlags):
     train_data: tuple[str, ...] = ()  # labelled files, folders, globs or hf://datasets/ addresses
     valid_data: tuple[str, ...] = ()  # one or more sets, each PATH or NAME=PATH; else rows held out
     max_length: int = 512  # tokens in an example or a window, its marks included
-    label_field: str | None = None  # of the label, answers or target; by default a guess
-    label_names: tuple[str, ...] = ()  # classify: the classes in order; they also name 0, 1, 2...
-    ignore_labels: tuple[str, ...] = ()  # classify: further spellings of "no label"
-    num_labels: int | None = None  # classify: refuse data with another number of classes
+    label_field: str | None = None  # of the labels, number, tags, answers or target; else a guess
+    label_names: tuple[str, ...] = ()  # the labels in order; they also name 0, 1, 2...
+    ignore_labels: tuple[str, ...] = ()  # further spellings of "no label"
+    num_labels: int | None = None  # refuse data with another number of classes or labels
     class_weights: tuple[str, ...] = ()  # classify: one a class, NAME=WEIGHT, or `balanced`
-    pooling: Literal["cls", "mean"] | None = None  # classify: by default the head's own, or mean
-    doc_stride: int = 128  # qa: tokens that a window shares with the one before it
+    pooling: Literal["cls", "mean"] | None = (
+        None  # of a text's tokens; by default the head's, or mean
+    )
+    doc_stride: int = 128  # qa, tag: tokens that a window shares with the one before it
     crop_length: int | None = None  # qa: train on one stretch of this many tokens of each context
     max_answer_length: int = 30  # in tokens, of an answer or of a seq2seq target
     no_answer_threshold: Signed | None = None  # qa: by default, the first validation set's best
     cache_dir: str | None = None  # of tokenized files; else $LMSPRINT_CACHE or ~/.cache/lmsprint
+    threshold: float | None = field(default=None, kw_only=True)  # multilabel: by default, the best
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "max_answer_length", "crop_length")
+        check_threshold(self.threshold)
         if self.max_length < 8:
             raise InputError("--max_length must be at least 8, to hold two texts and their marks")
+
+
+def check_threshold(threshold: float | None) -> None:
+    if threshold is not None and not 0 < threshold < 1:
+        raise InputError("--threshold is a probability, between 0 and 1")
 
 
 def count(counts: dict[str, int], name: str, places: Sequence[str], what: str) -> None:
@@ -120,6 +135,8 @@ class Keyed(NamedTuple):
 
 
 LabelsAndRows = tuple[Iterable[str], Iterator[Labelled]]  # of one file
+# Of one table: its columns of text and of labels, all its labels, and how to find a row's.
+Labelling = tuple[list[str], list[str], Iterable[str], Callable[[Record], str]]
 
 
 def tidy_label(label: str) -> str:
@@ -137,7 +154,7 @@ def label_key(label: str) -> str:
     return unicodedata.normalize("NFKC", tidy_label(label)).casefold()
 
 
-def _no_label(labels: Iterable[str], flags: TaskFlags) -> set[str]:
+def no_label(labels: Iterable[str], flags: TaskFlags) -> set[str]:
     """Those of a file's labels that mean that there is none."""
     keys = set(map(label_key, labels))
     missing = {"", "nan", *map(label_key, flags.ignore_labels)}
@@ -192,7 +209,7 @@ def _label(record: Record, column: str) -> str:
     return record.text(column)
 
 
-def _several(labels: Collection[str]) -> set[str]:
+def several_labels(labels: Collection[str]) -> set[str]:
     """Those that hold several labels: printed lists, and joined labels if most that look joined
     are made of parts that others have too. So `Arts, Culture` and `very good` are one each."""
     keys = {label: label_key(label) for label in labels}
@@ -211,6 +228,36 @@ def _several(labels: Collection[str]) -> set[str]:
     return found
 
 
+def total_line(table: Table) -> int | None:
+    """Of a spreadsheet's last row, if that says that it sums the others."""
+    line, cells = table.rows[-1]
+    return line if {label_key(str(x)).rstrip(":") for x in cells} & {"total", "sum"} else None
+
+
+def indicator_columns(table: Table) -> list[str]:
+    """Those that start with nothing but ones and zeros, or their like, if there are several."""
+    head = replace(table, rows=list(itertools.islice(table.rows, HEAD_ROWS)))
+    found = [
+        column
+        for column in table.columns
+        if not ID_COLUMN.search(column)
+        and all(cell is None or label_key(str(cell)) in MARKS for cell in head.cells(column))
+        and any(map(has_content, table.cells(column)))
+    ]
+    return found if found[1:] else []
+
+
+def _other_task(table: Table) -> str:
+    """Advice for a table in which classify finds no text or no label."""
+    ends = [str(cells[-1]).split()[-1:] for _, cells in itertools.islice(table.rows, HEAD_ROWS)]
+    tagged = sum(any(map(ENTITY_TAG.fullmatch, end)) for end in ends) > len(ends) / 2
+    if tagged or table.find(*WORD_FIELDS):
+        return ". For a tag on each word, give --task tag"
+    if indicator_columns(table):
+        return ". For a column of 0 and 1 for each label, give --task multilabel"
+    return ". To predict a number, give --task regress" if table.find(*NUMBER_FIELDS) else ""
+
+
 @dataclass
 class LabelledReader:
     """Reads a run's files in turn. The first decides the columns, and may name the classes."""
@@ -223,6 +270,7 @@ class LabelledReader:
     counts: dict[str, int] = field(default_factory=dict)
     first_number: int | None = None  # that the first of --label_names stands for
     unused: set[str] = field(default_factory=set)  # columns that a warning has named
+    usual_labels: ClassVar[Sequence[str]] = LABEL_FIELDS
 
     def read(self, paths: Iterable[Path]) -> list[Labelled]:
         return list(self.stream(paths))
@@ -231,7 +279,7 @@ class LabelledReader:
         """`apply` is the map that tokenizes."""
         for path in paths:
             labels, rows = self._shard(path) if suffix(path) == ".bin" else self._table(path, apply)
-            blank, kept = _no_label(labels, self.flags), 0
+            blank, kept = no_label(labels, self.flags), 0
             unlabelled, empty = Spool[str](), Spool[str]()
             for row in rows:
                 if label_key(row.label) in blank:
@@ -296,61 +344,71 @@ class LabelledReader:
             )
         return self.first_number or 0
 
-    def _columns(self, table: Table) -> tuple[list[str], str]:
+    def _columns(self, table: Table, indicators: Sequence[str] = ()) -> tuple[list[str], str]:
         flags = self.flags
         texts = text_columns(table, flags, self.fields)
-        usual = *filter(None, [self.label_field]), *LABEL_FIELDS
-        label = table.choose(flags.label_field, "--label_field", *usual)
+        usual = *filter(None, [self.label_field]), *self.usual_labels
+        label = (
+            indicators[0]
+            if indicators
+            else table.choose(flags.label_field, "--label_field", *usual)
+        )
         if not (texts and label):
             second = table.find(flags.pair_field) if flags.pair_field else None
             texts, label = guess_by_content(table, texts, label, second)
             texts += [second] if second and len(texts) == 1 else []
         if not texts:
-            raise table.lacks("obvious column of text", "--text_field (and --pair_field)")
+            advice = "--text_field (and --pair_field)" + _other_task(table)
+            raise table.lacks("obvious column of text", advice)
         if not label or label in texts:
-            raise table.lacks("obvious column of labels", "--label_field")
+            raise table.lacks("obvious column of labels", "--label_field" + _other_task(table))
         self._settle(table.path, texts)
         self.label_field = self.label_field or label
-        found = f"text in {' and '.join(map(repr, texts))} and labels in {label!r}"
+        labels = ", ".join(map(repr, indicators or [label]))
+        found = f"text in {' and '.join(map(repr, texts))} and labels in {labels}"
         say(f"{table.path}: {len(table.rows):,} rows, with {found}")
-        table.name_unused([*texts, label], FIELD_FLAGS, self.unused)
+        table.name_unused([*texts, label, *indicators], FIELD_FLAGS, self.unused)
         return texts, label
 
     def _refuse_several(self, table: Table, column: str, cells: Collection[str]) -> None:
         stated = (*self.flags.label_names, *self.flags.ignore_labels, *self.class_names)
         keys = set(map(label_key, stated))
-        several = {cell for cell in _several(cells) if label_key(cell) not in keys}
+        several = {cell for cell in several_labels(cells) if label_key(cell) not in keys}
         for record in table.records([column]) if several else []:
             if (cell := _label(record, column)) in several:
                 raise InputError(
-                    f"{record.where}: {cell[:60]!r} holds several labels, and a row can have one. "
-                    "Give each label a column of 0 and 1, and train a classifier on each with "
-                    "--label_field. Or make each combination a class, by listing all classes in "
-                    "--label_names; or leave its rows out with --ignore_labels"
+                    f"{record.where}: {cell[:60]!r} holds several labels, which is for --task "
+                    f"{'tag' if table.find(*WORD_FIELDS) else 'multilabel'}. To classify, make "
+                    "each combination a class by listing all classes in --label_names, or leave "
+                    "its rows out with --ignore_labels"
                 )
 
-    def _table(self, path: Path, apply: Callable[..., Any]) -> LabelsAndRows:
-        table = open_table(path, self.flags, [self.flags.label_field or "", *KNOWN_FIELDS])
+    def _labelling(self, table: Table) -> Labelling:
         texts, label = self._columns(table)
         sizes = Counter(_label(record, label) for record in table.records([label]))
         end, total = replace(table, rows=table.rows[-1:]), None
-        if {label_key(str(cell)).rstrip(":") for cell in end.rows[0][1]} & {"total", "sum"}:
+        if total_line(table):
             last = _label(next(end.records([label])), label)
             if tidy_label(last).isdigit() and sizes[last] == 1:  # a spreadsheet's sum of the labels
                 total = last
         cells = [cell for cell in sizes if cell != total]
-        named = self._named(path, cells, table.class_names.get(label, []))
+        named = self._named(table.path, cells, table.class_names.get(label, []))
         self._refuse_several(table, label, cells)
+        return texts, [label], named.values(), lambda record: named.get(_label(record, label), "")
+
+    def _table(self, path: Path, apply: Callable[..., Any]) -> LabelsAndRows:
+        expected = [self.flags.label_field or "", *KNOWN_FIELDS, *self.usual_labels]
+        table = open_table(path, self.flags, expected)
+        texts, columns, labels, label_of = self._labelling(table)
 
         def rows() -> Iterator[tuple[Sequence[str], str, str]]:
-            for record in table.records([label, *texts]):
-                pair = [record.text(column) for column in texts]
-                yield pair, named.get(_label(record, label), ""), record.where
+            for record in table.records([*columns, *texts]):
+                yield [record.text(column) for column in texts], label_of(record), record.where
 
         def encoded(row: tuple[Sequence[str], str, str]) -> Labelled:
             return Labelled(tuple(self.tokenizer.encode(text.strip()) for text in row[0]), *row[1:])
 
-        return named.values(), apply(encoded, rows())
+        return labels, apply(encoded, rows())
 
     def _shard(self, path: Path) -> LabelsAndRows:
         shard, tokenizer = open_shard(path), self.tokenizer

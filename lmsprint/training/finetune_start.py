@@ -10,6 +10,7 @@ import torch
 
 from lmsprint.errors import InputError, say
 from lmsprint.hf import loading
+from lmsprint.hf.weights import Naming, WeightFiles
 from lmsprint.training import kbert_flags
 from lmsprint.training.optimizer_flags import gentle_rate
 from model import ModelConfig, Role, TaskHead, Transformer
@@ -26,11 +27,17 @@ REFUSED = {
     "softcap": "a classifier's logits are not capped",
     **dict.fromkeys(vars(ModelConfig()), "the architecture comes from --base_model"),
 }
+POOLED = "classify", "regress", "multilabel"
 ONLY_FOR = {
-    **dict.fromkeys(["label_names", "ignore_labels", "num_labels", "class_weights"], ("classify",)),
-    **dict.fromkeys(["pooling", "label_smoothing"], ("classify",)),
-    **dict.fromkeys(["doc_stride", "crop_length", "no_answer_threshold"], ("qa",)),
-    "head_dropout": ("classify", "qa"),
+    **dict.fromkeys(["ignore_labels", "pooling"], POOLED),
+    **dict.fromkeys(["crop_length", "no_answer_threshold"], ("qa",)),
+    "label_names": ("classify", "multilabel", "tag"),
+    "num_labels": ("classify", "multilabel"),
+    "class_weights": ("classify",),
+    "label_smoothing": ("classify", "tag"),
+    "threshold": ("multilabel",),
+    "doc_stride": ("qa", "tag"),
+    "head_dropout": (*POOLED, "tag", "qa"),
     "max_answer_length": ("qa", "seq2seq"),
     "dropout": ("seq2seq",),
 }
@@ -58,19 +65,28 @@ def base_for_task(
         raise InputError(f"{base} is a decoder; give --task gpt or --task instruction")
     if bool(config.encoder_layers) != (task == "seq2seq"):
         needed = "an encoder-decoder" if task == "seq2seq" else "an encoder"
-        fitting = "seq2seq" if config.encoder_layers else "classify or qa"
+        fitting = "seq2seq" if config.encoder_layers else f"{', '.join(POOLED)}, tag or qa"
         raise InputError(
             f"--task {task} needs {needed}, which {base} is not; its --task is {fitting}"
+        )
+    if 0 < config.learned_positions < flags.max_length:
+        raise InputError(f"{base} reads {config.learned_positions} tokens; lower --max_length")
+    if config.bert_heads and flags.pooling == "mean":
+        raise InputError(
+            f"transformers' class for {base} reads the first token; give --pooling cls"
         )
     return base, config
 
 
-def lengths(values: dict[str, Any], given: dict[str, Any]) -> dict[str, int]:
-    """Those of the sizes that the user left out follow those that were given."""
+def lengths(values: dict[str, Any], given: dict[str, Any], positions: int = 0) -> dict[str, int]:
+    """Those of the sizes that the user left out follow those that were given, and the number of
+    `positions` that the base model has learned, if any."""
     task, usual = given.get("task"), given.get("row_length") or values["row_length"]
     target = given.get("max_answer_length", min(128, usual // 4)) if task == "seq2seq" else 0
     room = usual - (target if "row_length" in given else min(target, usual // 4))
-    longest = given.get("max_length", min(max(8, room), 384 if task == "qa" else 512))
+    longest = given.get(
+        "max_length", min(max(8, room), 384 if task == "qa" else 512, positions or 512)
+    )
     row = given.get("row_length") or max(longest + target, usual)
     batch = given.get("batch_size") or row * math.ceil(values["batch_size"] / row)
     if batch < longest + target:
@@ -115,7 +131,7 @@ def default_rates(name: str, config: ModelConfig) -> dict[str, float]:
     }
 
 
-def fit_head(model: Transformer, head: TaskHead, named: bool, seed: int) -> bool:
+def fit_head(model: Transformer, head: TaskHead, named: bool, seed: int, base: str = "") -> bool:
     """Returns whether the head is new. A base model that was tuned for the same task and classes
     keeps its own. `named` says that the user gave the classes' names in order."""
     if head.kind == "seq2seq":
@@ -136,4 +152,8 @@ def fit_head(model: Transformer, head: TaskHead, named: bool, seed: int) -> bool
         say("the base model's head is for another task or other classes, so a new one starts")
     torch.manual_seed(seed)
     model.replace_head(head)
+    if base and model.head_pooler is not None:  # BERT's was pretrained, and is used if it is there
+        wanted = "head_pooler.weight", "head_pooler.bias"
+        stored = Naming(model).from_theirs(WeightFiles(base), wanted)
+        model.load_state_dict(dict(stored), strict=False)
     return True

@@ -98,7 +98,7 @@ def test_held_out_rows_share_no_text_with_training(tmp_path, tokenizer):
     [
         (["a"] * 9, {}, "two labels or more"),
         (range(99), {}, "look like ids"),
-        ([i % 20 / 4 for i in range(99)], {}, "amounts"),
+        ([i % 20 / 4 for i in range(99)], {}, "--task regress"),
         ("abc" * 3, {"num_labels": 2}, "--num_labels is 2"),
         ("abc" * 3, {"label_names": ("a", "b")}, "line 4: the label 'c'"),
         ("01" * 3, {"valid": [("x", "yes")]}, "give --label_names"),
@@ -146,3 +146,9 @@ def test_the_report_on_thousands_of_classes_is_small(tmp_path, tokenizer):
     ]
     assert (scores["accuracy"], scores["f1"]) == pytest.approx((2 / 5, (2 / 3 + 1) / 5))
     assert len(json.dumps(scores)) < 500 and "mistakes" in made.describe(scores)
+
+
+def test_two_classes_also_get_the_second_ones_f1(tokenizer, tmp_path):
+    path = str(write_tsv(tmp_path / "a.tsv", [("a", label) for label in "00111"]))
+    task = Classify(TaskFlags(train_data=(path,), valid_data=(path,)), tokenizer, None)
+    assert task.score({"a": list(np.eye(2)[[0, 1, 1, 1, 0]])})["a"]["binary_f1"] == 2 / 3

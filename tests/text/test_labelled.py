@@ -366,7 +366,7 @@ def test_fasttexts_lines_are_read(tmp_path, tokenizer, layout):
 def test_several_labels_in_a_cell_are_refused_with_advice_that_works(tmp_path, tokenizer, spell):
     labels = [spell(tags.split()) for tags in ("red", "blue", "red blue", "wet", "wet red")]
     path = write_records(tmp_path / "t.jsonl", [{"text": "a", "label": x} for x in labels])
-    with pytest.raises(InputError, match=r"line 3: .* holds several labels"):
+    with pytest.raises(InputError, match=r"line 3: .* holds several labels.*--task multilabel"):
         read(tokenizer, path)
     joined = str(labels[2]), str(labels[4])
     assert len(read(tokenizer, path, ignore_labels=joined)) == 3

@@ -1,0 +1,130 @@
+import json
+import random
+
+import numpy as np
+import pytest
+from helpers import SHARED, needs_shared
+
+from lmsprint.errors import InputError
+from lmsprint.tasks.tag import Tag, entities, tokenized
+from lmsprint.text.labelled import TaskFlags
+from lmsprint.text.tables import TableFlags
+from lmsprint.text.tagged import sentences_in
+
+ROWS = [(["#", "Red", "fox"], ["O", "B-X", "I-X"]), (["words", '"', "a,b"], ["B-Y", "O", "O"])]
+
+
+def conll(line, end="\n"):
+    return "".join("".join(map(line.format, *row)) + end for row in ROWS)
+
+
+def task_of(path, tokenizer, **flags):
+    return Tag(
+        TaskFlags(train_data=(str(path),), valid_data=(str(path),), **flags), tokenizer, None
+    )
+
+
+def test_entities_are_seqevals():
+    from seqeval.metrics.sequence_labeling import get_entities
+
+    rng, tags = random.Random(0), ["O", *(f"{p}-{x}" for p in "BIES" for x in ("a", "b-c"))]
+    for _ in range(500):
+        row = rng.choices(tags, k=8)
+        assert entities(row) == [(name, a, b + 1) for name, a, b in get_entities(row)]
+    assert entities(["U-a", "b-a", "L-a", "NOUN", "NOUN"]) == [
+        ("a", 0, 1), ("a", 1, 3), ("NOUN", 3, 4), ("NOUN", 4, 5),
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.conll", conll("{}\t{}\n", "\t\n")),
+        ("a.txt", "-DOCSTART- -X- -X- O\n\n" + conll("{} NN B-NP {}\r\n", "\r\n\r\n")),
+        ("eng.train", "\ufeff# id 12\n# text = a\n" + conll("{}  {} \n").strip()),
+        ("a.tsv", "word\ttag\n" + conll("{}\t{}\n")),
+        ("a.jsonl", "".join(json.dumps({"tokens": a, "ner_tags": b}) + "\n" for a, b in ROWS)),
+        ("b.tsv", "tokens\tner_tags\n" + "".join(f"{a}\t{np.array(b)}\n" for a, b in ROWS)),
+        ("c.tsv", "words\ttags\n" + "".join(f"{' '.join(a)}\t{' '.join(b)}\n" for a, b in ROWS)),
+    ],
+    ids=range(7),
+)
+def test_each_layout_gives_the_same_sentences(name, content, tmp_path):
+    (tmp_path / name).write_bytes(content.encode())
+    assert [row[:2] for row in sentences_in(tmp_path / name, TableFlags(), None)] == ROWS
+
+
+def test_numbers_take_their_names_from_parquet_or_the_flag(tokenizer, tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    names = ["O", "B-X", "I-X", "B-Y"]
+    table = pa.table({"tokens": [a for a, _ in ROWS], "ner_tags": [[0, 1, 2], [3, 0, 0]]})
+    features = {"ner_tags": {"_type": "List", "feature": {"_type": "ClassLabel", "names": names}}}
+    stated = {"huggingface": json.dumps({"info": {"features": features}})}
+    pq.write_table(table.replace_schema_metadata(stated), named := tmp_path / "a.parquet")
+    pq.write_table(table, bare := tmp_path / "b.parquet")
+    with pytest.raises(InputError, match=r"row 1: the tag '0' has no name.*--label_names"):
+        task_of(bare, tokenizer)
+    for task in (task_of(named, tokenizer), task_of(bare, tokenizer, label_names=tuple(names))):
+        assert task.head.labels == (*names, "I-Y") and task.train[1].value[0] == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.conll", "a O\nb\nc O\n", "line 2: 1 column"),
+        ("a.conll", "a\nb\n", "has 1 column"),
+        ("a.conll", "1\ta\tO\n2\tb\tB-X\n", "--text_field 2"),
+        ("a.conll", "a O\nb O\n", "no tag but O"),
+        ("a.conll", "a O\n\nb B-X\n", "no sentence of two words"),
+        ("a.jsonl", '{"tokens": ["a", "b"], "tags": ["O"]}', "line 1: 2 word.* and 1 tag"),
+        ("a.csv", "text,label\na b,O\n", "no column of a sentence's words"),
+    ],
+)
+def test_bad_files_are_refused(name, content, expected, tokenizer, tmp_path):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=expected.replace("line 1", "(line|record) 1")):
+        task_of(tmp_path / name, tokenizer)
+
+
+def test_words_get_the_tokens_of_running_text(tokenizer, tmp_path):
+    (tmp_path / "a.conll").write_text("The O\nred S-X\n🦊zq B-Y\nfox E-Y\n")
+    task = task_of(tmp_path / "a.conll", tokenizer)
+    (example,), pieces = task.train, len(tokenizer.encode(" 🦊zq"))
+    assert example.tokens.tolist() == tokenizer.frame(tokenizer.encode("The red 🦊zq fox")).tolist()
+    tags = [task.head.labels[i] for i in example.value]
+    assert tags == ["O", "B-X", "B-Y", "B-Y", *["I-Y"] * (pieces - 1)]  # the space is a token too
+    text = "The  fox's\nmill, 中文"
+    words = [text[a:b] for a, b in tokenized(tokenizer, text).words]
+    assert words == ["The", "fox", "'", "s", "mill", ",", "中", "文"]
+
+
+@needs_shared
+def test_wnuts_sentences_are_all_read():
+    found = list(sentences_in(SHARED / "wnut17/train.conll", TableFlags(), None))
+    assert (len(found), sum(len(row.words) for row in found)) == (3394, 62730)
+    assert sum(len(entities(row.tags)) for row in found) == 1975
+
+
+@pytest.mark.parametrize("stride", [0, 3, 4])
+def test_long_texts_are_scored_as_seqeval_would(stride, tokenizer, tmp_path):
+    """The logits give each token's true tag, but for the words `fox`, which they call O."""
+    from seqeval import metrics
+
+    rng = random.Random(stride)
+    words = [rng.choices(["red", "fox", "zqzq", "mill"], k=rng.randint(1, 40)) for _ in range(20)]
+    tags = [rng.choices(["O", "B-X", "I-X", "I-Y"], k=len(row)) for row in words]
+    rows = [json.dumps({"tokens": a, "tags": b}) for a, b in zip(words, tags, strict=True)]
+    (tmp_path / "a.jsonl").write_text("\n".join(rows))
+    task = task_of(tmp_path / "a.jsonl", tokenizer, max_length=10, doc_stride=stride)
+    assert max(len(example.tokens) for example in task.train) == 10
+    fox = [tokenizer.encode(x)[0] for x in ("fox", " fox")]
+    logits = [np.eye(5)[np.pad(x.value, 1) * ~np.isin(x.tokens, fox)] for x in task.valid["a"]]
+    said = [
+        ["O" if word == "fox" else task.names[i] for word, i in zip(row, truth[0], strict=True)]
+        for row, truth in zip(words, task.truths["a"], strict=True)
+    ]
+    scores = task.score({"a": logits})["a"]
+    for name in ("f1", "precision", "recall"):
+        assert 0.3 < scores[name] == pytest.approx(getattr(metrics, f"{name}_score")(tags, said))
