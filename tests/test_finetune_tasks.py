@@ -221,6 +221,15 @@ def test_answers_lie_past_robertas_two_separators(bases, tmp_path, capsys):
     assert ours["answer"] == "deep river"
 
 
+def test_a_row_may_be_longer_than_the_learned_positions(bases, files, tmp_path):
+    """Even its unused tail is."""
+    write_tsv(tmp_path / "a.tsv", [("a", 1), ("b", 2)])
+    flags = *words("regress", bases["bert"], files, tmp_path / "a"), "--row_length", 128
+    data = "--train_data", tmp_path / "a.tsv", "--valid_data", tmp_path / "a.tsv"
+    run_main(finetune, *flags, *data, "--lr", 0.005)
+    assert result_of(tmp_path / "a")["mse"] < 0.1
+
+
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
