@@ -235,15 +235,14 @@ def total_line(table: Table) -> int | None:
 
 
 def indicator_columns(table: Table) -> list[str]:
-    """Those that start with nothing but ones and zeros, or their like, if there are several."""
+    """Those that start mostly with ones and zeros, or their like, if there are several. So a stray
+    cell is refused by its line, and does not cost its column."""
     head = replace(table, rows=list(itertools.islice(table.rows, HEAD_ROWS)))
-    found = [
-        column
-        for column in table.columns
-        if not ID_COLUMN.search(column)
-        and all(cell is None or label_key(str(cell)) in MARKS for cell in head.cells(column))
-        and any(map(has_content, table.cells(column)))
-    ]
+    found = []
+    for column in itertools.filterfalse(ID_COLUMN.search, table.columns):
+        marks = [label_key(str(cell)) in MARKS for cell in head.cells(column) if has_content(cell)]
+        if 2 * sum(marks) >= len(marks) and any(map(has_content, table.cells(column))):
+            found.append(column)
     return found if found[1:] else []
 
 

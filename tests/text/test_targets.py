@@ -68,6 +68,15 @@ def test_a_column_for_each_label(marks, tokenizer, tmp_path):
         read(LabelledReader, tokenizer, first)
 
 
+def test_a_stray_cell_or_a_total_does_not_cost_a_label_its_column(tokenizer, tmp_path):
+    rows = [("a", 1, 0, 1), ("b", "n/a", 1, 0), ("c", 1, 1, 0), ("Total", 2, 2, 1)]
+    path = write_tsv(tmp_path / "a.tsv", rows, ("text", *NAMES))
+    with pytest.raises(InputError, match="line 3: 'blue' holds 'n/a', not 0 or 1"):
+        read(LabelSetReader, tokenizer, path)
+    kept = read(LabelSetReader, tokenizer, path, ignore_labels=("n/a",))
+    assert kept == [["blue", "wet"], ["blue", "red"]]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "task"),
     [
