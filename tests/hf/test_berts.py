@@ -11,6 +11,7 @@ from released import save_encoder
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
+import finetune
 import predict
 import train_mlm
 from lmsprint.errors import InputError
@@ -107,6 +108,22 @@ def test_other_berts_are_refused_by_the_field(fields, tokenizer, tmp_path):
     save_encoder(tmp_path, "bert", tokenizer, **fields)
     with pytest.raises(InputError, match=next(iter(fields))):
         loading.load_model(str(tmp_path))
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta"])
+def test_a_released_classifier_runs_in_predict(family, tokenizer, tmp_path, capsys):
+    theirs = save_encoder(tmp_path, family, tokenizer, HEADS[1], id2label=dict(enumerate("abc")))
+    odds = theirs(**padded_by_hand(family, tokenizer)).logits[0].softmax(dim=0).tolist()
+    (ours,) = predicted(capsys, "--model", tmp_path, "--text", PAIRS[0][0], "--pair", PAIRS[0][1])
+    assert ours["scores"] == pytest.approx(dict(zip("abc", odds, strict=True)), abs=1e-5)
+
+
+@pytest.mark.parametrize(("family", "ours"), [("t5", True), ("deberta-v2", False)])
+def test_another_familys_refusal_says_what_does_the_job(family, ours, tmp_path, capsys):
+    transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
+    said = refusal(capsys, finetune, "--base_model", tmp_path, "--train_data", "a.csv")
+    assert f"a {family} model, which transformers' Trainer can tune" in said
+    assert ("train_ul2.py" in said) == ours
 
 
 def test_pretraining_goes_on_from_a_roberta(tokenizer, shard_folder, tmp_path, capsys):
