@@ -12,7 +12,6 @@ from helpers import (
     ROUNDING,
     SHARED,
     VERBS,
-    exported_weights,
     launch,
     losses,
     needs_shared,
@@ -182,17 +181,12 @@ def test_the_packed_loss_is_that_of_transformers_class(task, bases, files, tmp_p
 
 
 def test_three_ranks_and_a_resume_equal_one_straight_run(bases, files, tmp_path):
+    """They leave no export, whose check would cost a new process the import of transformers."""
+
     def flags(task, name):
         own = words(task, bases["modernbert"], files, tmp_path / task / name)
-        return [
-            *map(str, own),
-            "--batch_size",
-            "256",
-            "--num_steps",
-            "4",
-            "--valid_loss_every",
-            "2",
-        ]
+        own += "--batch_size", 256, "--num_steps", 4, "--valid_loss_every", 2, "--export", "false"
+        return list(map(str, own))
 
     for task in KINDS:
         run_main(finetune, *flags(task, "alone"))
@@ -202,7 +196,7 @@ def test_three_ranks_and_a_resume_equal_one_straight_run(bases, files, tmp_path)
         assert result_of(ranks)["resumed_from"] == 2
         for name in ("train_loss", "val_loss"):
             assert_close(losses(ranks, name), losses(alone, name), atol=ROUNDING, rtol=0)
-        assert_close(exported_weights(ranks), exported_weights(alone), atol=1e-3, rtol=1e-3)
+        assert result_of(ranks)["best_step"] == result_of(alone)["best_step"]
 
 
 def test_answers_lie_past_robertas_two_separators(bases, tmp_path, capsys):

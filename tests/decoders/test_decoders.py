@@ -75,7 +75,8 @@ def test_logits_gradients_and_cached_generation_are_transformers(
 
 
 @pytest.mark.parametrize(
-    "name", ["gpt", "llama", "llama2", "llama3", "codellama", "mistral", "gemma", "falcon"]
+    "name",
+    ["gpt", "llama", "llama2", "llama3", "codellama", "mistral", "gemma", "falcon", "qwen3"],
 )
 def test_a_new_model_of_each_name_trains_and_exports_natively(name, shard_folder, tmp_path):
     more = {"llama3": ["--rope_scaling_factor", 8], "mistral": ["--sliding_window_size", 5]}

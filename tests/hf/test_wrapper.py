@@ -1,6 +1,5 @@
 """Our own architecture in transformers, and in the libraries that build on it."""
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -142,24 +141,23 @@ def test_peft_trains_and_saves_lora_with_the_new_head(folder, targets, tmp_path)
     assert_close(merged(IDS, MASK).logits, expected)
 
 
-@pytest.mark.parametrize("head", ["", "ForSequenceClassification"])
-def test_onnxruntime_gives_the_same_on_other_shapes(head, tokenizer, tmp_path):
+def test_onnxruntime_gives_the_same_on_other_shapes(tokenizer, tmp_path):
+    """One export, as that is slow, gives a pooled head's logits and every token's states."""
     import onnxruntime
 
     export(tmp_path, tokenizer, TaskHead("classify", 64, ("a", "b")), kv_heads=1)
-    model, free = (
-        load(tmp_path, head),
-        {0: torch.export.Dim("batch"), 1: torch.export.Dim("length")},
-    )
+    model = load(tmp_path, "ForSequenceClassification", output_hidden_states=True)
+    free = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}
     program = torch.export.export(model, (IDS, MASK), dynamic_shapes=(free, free))
     # Reading a tensor on the host would leave a symbol of its own, or an operator of ours.
     assert len(program.range_constraints) == 2 and "lmsprint_" not in program.graph_module.code
     torch.onnx.export(program, f=tmp_path / "model.onnx", verbose=False)
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    session, traced = onnxruntime.InferenceSession(tmp_path / "model.onnx"), program.module()
     for shape in [(1, 1), (1, 5), (4, 150)]:
         ids = torch.randint(300, shape, generator=torch.Generator().manual_seed(0))
         mask = ((ids > 60) | (ids == ids.max(dim=1, keepdim=True).values)).long()
-        expected = model(ids, mask)[0].detach()
-        (out,) = session.run(None, {"input_ids": ids.numpy(), "attention_mask": mask.numpy()})
-        np.testing.assert_allclose(out, expected, atol=1e-4)
-        assert_close(program.module()(ids, mask)[0], expected, atol=1e-4, rtol=0)
+        expected = model(ids, mask)
+        out = session.run(None, {"input_ids": ids.numpy(), "attention_mask": mask.numpy()})
+        flat = [expected.logits, *expected.hidden_states]
+        assert_close(list(map(torch.from_numpy, out)), flat, atol=1e-4, rtol=0)
+        assert_close(traced(ids, mask), expected, atol=1e-4, rtol=0)
