@@ -13,6 +13,7 @@ from helpers import (
     write_jsonl,
     write_records,
     write_squad,
+    write_tsv,
 )
 from store import current_commands
 
@@ -70,6 +71,9 @@ def users_files(tmp_path, monkeypatch):
         (tmp_path / f"{name}.csv").write_text("text,label\n" + rows)
     for seed, name in enumerate(["train.json", "dev.json"]):
         write_squad(tmp_path / name, 10, seed)
+    write_tsv(tmp_path / "similar.tsv", [(text, i / 7) for i, (text, _) in enumerate(reviews(20))])
+    write_tsv(tmp_path / "topics.tsv", [(text, f"{label}|news") for text, label in reviews(20)])
+    (tmp_path / "train.conll").write_text("".join(f"Ada B-PER\nwon O\n{i} O\n\n" for i in range(9)))
     write_records(tmp_path / "chats.jsonl", chats(30))
     write_records(tmp_path / "pairs.jsonl", [{"source": a, "target": b} for a, b in reviews(20)])
 
@@ -82,7 +86,7 @@ def test_the_commands_run_at_smoke_size(pages, users_files, modernbert, llama, c
     """Small models stand in for released ones. Commands that take minutes at any size (the default
     corpus, a whole sweep and its fit) are left to the tests of their own."""
     text = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages.split())
-    text = text.replace("answerdotai/ModernBERT-base", str(modernbert))
+    text = re.sub(r"answerdotai/ModernBERT-base|google-bert/\S+", str(modernbert), text)
     text = re.sub(r"HuggingFaceTB/SmolLM2-135M|openai-community/gpt2| llama/", f" {llama}", text)
     lines = re.findall(r"^(?:python|torchrun \S+) (\w+)\.py (.*)$", text.replace("\\\n", " "), re.M)
     ran = 0
