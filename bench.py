@@ -1,7 +1,8 @@
 """Measure, race and compare. Each command prints tables, and with --json FILE the same figures.
 
     python bench.py speed       throughput and memory beside transformers
-    python bench.py race        time to the same loss, against tuned rivals
+    python bench.py race        time to as good an encoder, against tuned rivals
+    python bench.py score       is this encoder any good?
     python bench.py compare     is a change a real gain?
     python bench.py gpu         check and time the GPU code
     python bench.py roofline    count what a step would cost on an H100, with no GPU
@@ -19,7 +20,7 @@ from typing import Any
 
 import torch
 
-from lmsprint.bench import compare, gpu, race, roofline, speed
+from lmsprint.bench import compare, gpu, race, roofline, score, speed
 from lmsprint.devices import device_name, start_world
 from lmsprint.errors import InputError, clean_exit
 from lmsprint.files import write_json
@@ -28,6 +29,7 @@ from lmsprint.flags import HELP, Command, build
 COMMANDS: dict[str, tuple[Any, type]] = {
     "speed": (speed, speed.Speed),
     "race": (race, race.Race),
+    "score": (score, score.Score),
     "compare": (compare, compare.Compare),
     "gpu": (gpu, gpu.Gpu),
     "roofline": (roofline, roofline.Roofline),
@@ -85,12 +87,12 @@ def main(words: Sequence[str]) -> int:
             return 0
         raise InputError(f"usage: python bench.py {'|'.join(COMMANDS)} [flags]; see --help")
     name, (module, flags_class) = words[0], COMMANDS[words[0]]
-    own = words.index("--") if name == "roofline" and "--" in words else len(words)
+    own = words.index("--") if name in ("roofline", "score") and "--" in words else len(words)
     words, recipe_words = words[:own], words[own + 1 :]
     command = Command(
         module.__doc__,
         {name: flags_class, "output": Output},
-        positional="sides" if name == "compare" else None,
+        positional={"compare": "sides", "score": "model"}.get(name),
     )
     command.exit_if_help(words)
     given = command.parse(words[1:])
@@ -116,9 +118,11 @@ def main(words: Sequence[str]) -> int:
         if world.size > 1 and name != "gpu":
             raise InputError(f"bench.py {name} measures one device; run it without torchrun")
         heading["hardware"] = f"{world.size} x {device_name(world.device)}"
-        rows = getattr(module, name)(flags, world)
+        rows = getattr(module, name)(flags, world, *([recipe_words] if recipe_words else []))
         if world.rank == 0:
             rows = report(rows, heading, path)
+            if path and name == "score":
+                write_json(Path(path), module.figures(rows) | heading | {"rows": rows})
             print(f"on {heading['hardware']}, torch {torch.__version__}")
         passed = [row.get("passed", True) for row in rows]
     return 0 if all(passed) else 1

@@ -37,6 +37,7 @@ NAMESPACE = "lmsprint_" + re.sub(r"\W", "_", __name__)
 FLEX_BLOCK = 128
 BAND_BLOCK = 16
 MAX_BANDED_WINDOW = 129  # past this, a band wastes too much work on keys of other documents
+SHORT_ROW = 128  # up to this, all of a row's scores cost a CPU less than even a narrow band
 QUERY_CHUNK = 512
 SLIDING_CHUNK = 128  # where keys end with their query, a long chunk is half masked
 
@@ -110,6 +111,14 @@ def in_rows(layout: Layout, rows: int, length: int) -> Layout:
     return Layout(layout.first, layout.stop, row_mask=(key >= first) & (key < stop))
 
 
+def row_layout(
+    doc_start: Tensor, doc_stop: Tensor, window: int, causal: bool, length: int
+) -> Layout:
+    """`make_layout` for documents that lie within rows of this length."""
+    bounds = make_layout(doc_start, doc_stop, window, max_window=2**30, causal=causal)  # no band
+    return in_rows(bounds, len(doc_start) // length, length)
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, dropout: float = 0.0) -> Tensor:
     """Softmax attention over packed documents. Takes and returns (T, H, D). Keys and values may
     have fewer heads, each of which serves a run of the queries' heads."""
@@ -134,9 +143,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, dropout: float = 0.0
 
 
 def _attend_rows(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float) -> Tensor:
-    q, k, v = (x.unflatten(0, (mask.shape[0], mask.shape[2])).transpose(1, 2) for x in (q, k, v))
+    dtype, inputs = q.dtype, map(widened, (q, k, v)) if q.is_cpu else (q, k, v)  # faster than bf16
+    q, k, v = (x.unflatten(0, (mask.shape[0], mask.shape[2])).transpose(1, 2) for x in inputs)
     out = F.scaled_dot_product_attention(q, k, v, mask, dropout, enable_gqa=q.size(1) > k.size(1))
-    return out.transpose(1, 2).flatten(0, 1)
+    return out.transpose(1, 2).flatten(0, 1).to(dtype)
 
 
 def _attend_flex(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:

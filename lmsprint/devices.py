@@ -1,6 +1,7 @@
 """Devices, ranks and the collectives between them."""
 
 import ctypes
+import gc
 import getpass
 import os
 import platform
@@ -166,6 +167,18 @@ def keep_compile_caches_on_node() -> None:
     except (KeyError, OSError):  # a container's uid may have no name
         user = str(os.getuid())
     os.environ.setdefault("TRITON_CACHE_DIR", str(Path(tempfile.gettempdir(), f"triton_{user}")))
+
+
+@contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """The compiler makes millions of objects, and Python's collector would take a third as long
+    again to look them over."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def tune_cpu() -> None:

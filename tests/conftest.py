@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import tempfile
@@ -9,6 +10,7 @@ os.environ["TRITON_INTERPRET"] = "1"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["LMSPRINT_CACHE"] = f"{SCRATCH.name}/cache"
 os.environ["HF_MODULES_CACHE"] = f"{SCRATCH.name}/modules"
+gc.set_threshold(100_000)  # as in warm-up
 
 import pytest  # noqa: E402
 import torch  # noqa: E402

@@ -3,6 +3,7 @@
 Unlike eager flex attention they read the block lists. This patches torch, so it is a process.
 """
 
+import gc
 import inspect
 
 import torch
@@ -16,6 +17,7 @@ import ops
 from lmsprint.training import warmup
 from model import ModelConfig
 
+gc.set_threshold(100_000)  # as in warm-up
 torch._inductor.config.cpu_backend = "triton"
 torch._inductor.config.force_disable_caches = True
 torch.utils._triton.triton_hash_with_backend = lambda: "interpreter"

@@ -1,5 +1,6 @@
 """forked_ranks.py RANKS SCRIPT FLAG...: torchrun's job, with one import of torch for all ranks."""
 
+import gc
 import os
 import runpy
 import signal
@@ -11,6 +12,7 @@ import finetune_decoder  # noqa: F401  (and with it, torch's parallel engines)
 
 _, count, *sys.argv = sys.argv
 ranks = set()
+gc.freeze()  # or each rank would look over, and so copy, all that was imported
 for rank in range(int(count)):
     if not (child := os.fork()):
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))

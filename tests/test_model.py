@@ -64,6 +64,40 @@ def kbert(w, tokens, layers, heads, window):
     return 15 * torch.tanh(norm(x) @ w["embedding.weight"].T / 15)
 
 
+@pytest.mark.parametrize("heads", [{}, {"kv_heads": 1}, {"head_size": 24}])
+def test_a_fresh_global_layer_adds_the_tokens_that_it_sees(heads):
+    sizes = dict(vocab_size=9, num_layers=2, model_dim=32, num_attention_heads=2, unet=False)
+    model = Transformer(ModelConfig(**sizes | heads, layer_pattern="LG", copy_tokens=True))
+    for linear in (model.blocks[1].attention.query, model.blocks[1].attention.value):
+        linear.weight.data.zero_()  # it looks everywhere alike, and has no values of its own
+    own = F.rms_norm(model.embedding.weight, [32], eps=1e-6)
+    seen = own.mean(dim=0)[:16].repeat(2) if "kv_heads" in heads else own.mean(dim=0)
+    expected = F.rms_norm(own + seen / 4, [32], eps=1e-6) @ model.embedding.weight.T
+    assert_close(logits(model, torch.arange(9)), 15 * torch.tanh(expected / 15))
+
+
+def test_global_layers_mix_in_each_token_as_it_was_before_its_neighbours():
+    model = random_model(torch.float64, **MIXING, copy_tokens=True, value_residual=False)
+    seen = {}
+    for i, block in enumerate(model.blocks):
+        block.attention.register_forward_hook(lambda _, x, y, i=i: seen.update({i: (x[0], y[1])}))
+    logits(model, tokens := torch.arange(9))
+    own = F.rms_norm(model.embedding.weight[tokens], [32], eps=1e-6)
+    for i, block in enumerate(model.blocks):
+        (a, b), values = block.attention.value_mix, block.attention.value(seen[i][0])
+        assert_close(seen[i][1].flatten(1), a * values + b * (own if i % 2 else values))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_by_rows_changes_nothing(causal):
+    model = random_model(torch.float64, layer_pattern="LG", local_window=4, causal=causal)
+    (batch,) = as_batches(random_rows([20, 30, 9]), 3)
+    expected = torch.autograd.grad(model(batch), list(model.parameters()))
+    model.by_rows = True
+    assert model.geometry(batch)["G"].layout.row_mask.shape == (3, 1, 48, 48)
+    assert_close(torch.autograd.grad(model(batch), list(model.parameters())), expected)
+
+
 @pytest.mark.parametrize("window", [7, 8192])
 def test_loss_and_gradients_equal_kberts_description(window):
     model = random_model(torch.float64, num_layers=8, global_window=window)

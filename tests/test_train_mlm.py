@@ -15,9 +15,9 @@ from train_mlm import configure, corrupt, global_window, rates, target_capacitie
 @pytest.mark.parametrize(
     "words",
     [
-        "--preset gpu",
+        "--preset gpu --window_start 128",
         "--preset base",
-        "--preset gpu --global_window 1000 --mask_prob 0.1 --mask_prob_end 0.255",
+        "--preset gpu --window_start 9 --global_window 1000 --mask_prob 0.1 --mask_prob_end 0.255",
     ],
 )
 def test_every_schedule_reaches_its_end_well_before_the_last_step(words):
@@ -183,15 +183,34 @@ def test_steps_with_nothing_to_predict_do_no_harm(tmp_path, smoke, capsys):
 
 
 def test_depth_is_one_dial_and_flags_override_it():
-    assert configure(["--preset", "gpu", "--depth", "20"])[1] == configure(["--preset", "gpu"])[1]
-    (full, _), (flags, config) = (
-        configure(["--preset", "gpu", "--depth", d]) for d in ("20", "10")
-    )
-    assert (config.num_layers, config.model_dim, config.head_dim, config.intermediate_dim) == (
-        10,
-        384,
-        128,
-        1024,
-    )
+    assert configure(["--preset", "gpu", "--depth", "12"])[1] == configure(["--preset", "gpu"])[1]
+    (full, _), (flags, config) = (configure(["--preset", "gpu", "--depth", d]) for d in ("12", "6"))
+    sizes = config.layer_kinds, config.model_dim, config.head_dim, config.intermediate_dim
+    assert sizes == ("LGLLGL", 384, 128, 1024) and config.copy_tokens
     assert (flags.batch_size, flags.num_steps) == (full.batch_size // 4, full.num_steps // 2)
     assert configure(["--depth", "4", "--num_steps", "7"])[0].num_steps == 7
+
+
+def test_the_two_speedrun_models_differ_only_in_size():
+    cpu, gpu = (vars(configure(["--preset", name])[1]) for name in ("cpu", "gpu"))
+    sizes = "num_layers model_dim num_attention_heads intermediate_dim local_window global_window"
+    assert {name for name in cpu if cpu[name] != gpu[name]} == set(sizes.split())
+
+
+def test_only_the_default_text_shortens_the_cpu_preset():
+    own, default = (configure(words)[0].num_steps for words in (["--train_data", "a"], []))
+    assert own == train_mlm.PRESETS["cpu"]["num_steps"] > 3 * default
+
+
+def test_a_low_mask_rate_does_not_rise():
+    flags, _ = configure(["--mask_prob", "0.15"])
+    assert rates(flags, 0) == rates(flags, 1) == (0.15, 0)
+
+
+@pytest.mark.parametrize(
+    ("words", "layers"),
+    [("--kv_heads 4", 1), ("--keep_replace_prob 0.3", 1), ("--preset gpu --mask_prob_end 0", 20)],
+)
+def test_a_command_that_fits_only_0_1s_preset_takes_that_and_says_so(words, layers, capsys):
+    assert configure(words.split())[1].num_layers == layers
+    assert "release 0.1's weaker preset" in capsys.readouterr().err

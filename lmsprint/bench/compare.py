@@ -2,30 +2,37 @@
 
     python bench.py compare "python train_mlm.py" "python train_mlm.py --lr_hidden 0.02"
     python bench.py compare runs/before runs/after
+    python bench.py compare runs/before runs/after --figure blimp --blimp blimp/data
 
-The verdict is on validation loss, by Welch's t-test at p < 0.01. Time stands beside it.
+The verdict is on validation loss, or on any --figure of result.json or of `bench.py score`, by
+Welch's t-test at p < 0.01. Time stands beside it.
 """
 
 import glob
+import importlib.util
 import json
 import math
 import os
+import re
 import shlex
 import shutil
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lmsprint.errors import InputError, RunError, say
+from lmsprint.bench.glue import task_folders
+from lmsprint.bench.measure import finished_run
+from lmsprint.bench.score import MEAN_OF_TASKS, Score, figures, score
+from lmsprint.devices import World, start_world
+from lmsprint.errors import InputError, say
 from lmsprint.files import read_json
 from lmsprint.flags import require_positive
+from lmsprint.mup.reports import plot
 from lmsprint.t_distribution import t_quantile, t_tail
-from lmsprint.training.folder import SOURCE_CHANGED
 
 ALPHA = 0.01
 POWER = 0.8
@@ -44,8 +51,12 @@ MUST_MATCH = [
 class Compare:
     sides: tuple[str, ...] = ()  # A and B
     seeds: int = 3  # runs of each command
-    smallest_gain: float = 0.02  # the least difference in loss that is worth more seeds
-    output_dir: str | None = None  # for the commands' runs; name it again to add seeds
+    smallest_gain: float = 0.02  # the least difference in the figure that is worth more seeds
+    output_dir: str | None = None  # for the picture and the runs; name it again to add seeds
+    figure: str = "val_loss"  # that is judged, such as far_context, blimp or a task's name
+    blimp: str | None = None  # these three are for `bench.py score`, where the figure is its own
+    blimp_pairs: int = Score.blimp_pairs
+    tasks: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         require_positive(self, "smallest_gain")
@@ -55,6 +66,14 @@ class Compare:
             )
         if self.seeds < 2:
             raise InputError("--seeds must be at least 2, to tell a gain from noise")
+        if self.figure.startswith("blimp") != bool(self.blimp):
+            raise InputError("--figure blimp and --blimp PATH go together")
+        if self.tasks and self.figure not in (names := [*task_folders(self.tasks), MEAN_OF_TASKS]):
+            raise InputError(f"with --tasks, --figure takes one of {', '.join(names)}")
+
+    @property
+    def home(self) -> Path:
+        return Path(self.output_dir or time.strftime("runs/compare-%Y%m%d-%H%M%S")).expanduser()
 
 
 def welch(a: Sequence[float], b: Sequence[float]) -> tuple[float, float, float]:
@@ -109,20 +128,12 @@ def collect(flags: Compare) -> list[list[Path]]:
     """Each side's run folders. Commands take turns, so that both meet the same machine."""
     folders = [finished_runs(side) for side in flags.sides]
     commands = {i: as_command(side) for i, side in enumerate(flags.sides) if not folders[i]}
-    home = Path(flags.output_dir or time.strftime("runs/compare-%Y%m%d-%H%M%S")).expanduser()
+    home = flags.home
     for seed in range(flags.seeds):
         for i, words in commands.items():
             folder = home / "AB"[i] / f"seed_{seed}"
             say(f"running {'AB'[i]} with seed {seed} into {folder}")
-            command = [*words, "--seed", str(seed), "--output_dir", str(folder)]
-            done = subprocess.run(command, capture_output=True, text=True, check=False)
-            if done.returncode or not (folder / "result.json").exists():
-                failure = InputError if done.returncode == 2 else RunError
-                raise failure(
-                    f"{shlex.join(command)} did not finish:\n{done.stderr[-2000:].strip()}"
-                )
-            if SOURCE_CHANGED in done.stderr:
-                raise InputError(f"{folder} was run with other code; choose another --output_dir")
+            finished_run(words, seed, folder)
             folders[i].append(folder)
     return folders
 
@@ -141,8 +152,40 @@ def read_run(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder} is not a whole run ({error!r})") from None
 
 
+def figure_of(folder: Path, flags: Compare, world: World) -> float:
+    found = read_json(folder / "result.json")
+    if flags.figure not in found and (flags.blimp or flags.tasks or flags.figure == "far_context"):
+        checks = {name: getattr(flags, name) for name in ("blimp", "blimp_pairs", "tasks")}
+        found = figures(list(score(Score(model=(str(folder),), **checks), world)))
+    if not isinstance(found.get(flags.figure), int | float):
+        names = ", ".join(name for name, value in found.items() if isinstance(value, float))
+        raise InputError(f"{folder} has no figure {flags.figure}; it has {names}")
+    return found[flags.figure]
+
+
+def draw_curves(sides: list[list[Path]], path: Path) -> None:
+    """Each run's training and validation loss against its clock."""
+    if importlib.util.find_spec("matplotlib") is None:
+        return say("to have the loss curves drawn, run `pip install matplotlib`")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with plot(path, panels=2) as panels:
+        for axes, kind, mark in zip(panels, ("train_loss", "val_loss"), ",.", strict=True):
+            for side, folders in enumerate(sides):
+                logs = [log for folder in folders for log in folder.glob("metrics.jsonl")]
+                for log in logs:
+                    lines = map(json.loads, log.read_text().splitlines())
+                    points = [(line["train_seconds"], line[kind]) for line in lines if kind in line]
+                    style = dict(color=f"C{side}", marker=mark, linewidth=0.7, alpha=0.7)
+                    label = "AB"[side] if log == logs[0] else None
+                    axes.plot(*zip(*points, strict=True), label=label, **style)
+            axes.set(xlabel="seconds of training", title=kind)
+    say(f"drew {path}")
+
+
 def compare(flags: Compare) -> Iterator[dict[str, Any]]:
-    sides = [[read_run(folder) for folder in folders] for folders in collect(flags)]
+    flags = replace(flags, output_dir=str(flags.home))
+    folders = collect(flags)
+    sides = [[read_run(folder) for folder in side] for side in folders]
     for given, runs in zip(flags.sides, sides, strict=True):
         seeds = [run.get("--seed") for run in runs]
         if len(set(seeds)) < max(2, len(seeds)):
@@ -153,23 +196,27 @@ def compare(flags: Compare) -> Iterator[dict[str, Any]]:
             raise InputError(
                 f"the runs of {given} differ in settings or code, not only in the seed"
             )
-    (a, b), times = (
-        [[run[name] for run in runs] for runs in sides] for name in ("val_loss", "train_seconds")
-    )
-    for name, losses, seconds in zip("AB", (a, b), times, strict=True):
+    draw_curves(folders, flags.home / "compare.png")
+    with start_world() as world:
+        a, b = ([figure_of(folder, flags, world) for folder in side] for side in folders)
+    times = [[run["train_seconds"] for run in runs] for runs in sides]
+    figure = flags.figure.removeprefix("val_")
+    for name, values, seconds in zip("AB", (a, b), times, strict=True):
         yield {
             "side": name,
-            "seeds": len(losses),
-            "loss": statistics.fmean(losses),
-            "its deviation": statistics.stdev(losses),
+            "seeds": len(values),
+            figure: statistics.fmean(values),
+            "its deviation": statistics.stdev(values),
             "seconds": statistics.fmean(seconds),
             "their deviation": statistics.stdev(seconds),
         }
     difference, margin, p = welch(a, b)
-    verdict, more = f"{'B' if difference < 0 else 'A'} is better", 0
+    lower_is_better = bool(re.search("loss|seconds|perplexity|error|mse", figure))
+    verdict, more = f"{'B' if (difference < 0) == lower_is_better else 'A'} is better", 0
     if p >= ALPHA:
         needed = seeds_needed(a, b, max(abs(difference), flags.smallest_gain))
-        verdict, more = "equal within noise", max(0, needed - min(len(a), len(b)))
+        fewest = int(abs(difference) > flags.smallest_gain)  # what was seen is worth another
+        verdict, more = "equal within noise", max(fewest, needed - min(len(a), len(b)))
     if differing := [
         name
         for name in MUST_MATCH
@@ -178,7 +225,7 @@ def compare(flags: Compare) -> Iterator[dict[str, Any]]:
         verdict = f"void: the runs differ in {', '.join(differing)}"
     yield {
         "verdict": verdict,
-        "loss, B - A": difference,
+        f"{figure}, B - A": difference,
         "99% interval": [difference - margin, difference + margin],
         "p": p,
         "more seeds needed": more,

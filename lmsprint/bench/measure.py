@@ -1,15 +1,21 @@
-"""How bench.py takes a contestant's time and memory."""
+"""How bench.py takes a contestant's time and memory, or a command's result."""
 
 import itertools
+import shlex
 import statistics
+import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 
 from lmsprint.devices import World
+from lmsprint.errors import InputError, RunError
+from lmsprint.files import read_json
+from lmsprint.training.folder import SOURCE_CHANGED
 
 Name = TypeVar("Name")
 REPEATS = {"cpu": 1, "cuda": 10}  # steps in a turn
@@ -63,6 +69,20 @@ def peak_bytes(contestant: Any, world: World) -> int:
         if e.name() == "[memory]"
     )
     return contestant.held_bytes() + max(itertools.accumulate(size for _, size in changes))
+
+
+def finished_run(
+    words: Sequence[str], seed: int, folder: Path, environment: Mapping[str, str] | None = None
+) -> dict[str, Any]:
+    """Runs or resumes a recipe's command, and returns its result.json."""
+    command = [*words, "--seed", str(seed), "--output_dir", str(folder)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False, env=environment)
+    if done.returncode or not (folder / "result.json").exists():
+        failure = InputError if done.returncode == 2 else RunError
+        raise failure(f"{shlex.join(command)} did not finish:\n{done.stderr[-2000:].strip()}")
+    if SOURCE_CHANGED in done.stderr:
+        raise InputError(f"{folder} was run with other code; choose another --output_dir")
+    return read_json(folder / "result.json")
 
 
 def median_and_range(values: Sequence[float]) -> dict[str, float]:

@@ -10,12 +10,13 @@ import train_mup
 import train_ul2
 from data import to_device
 from lmsprint.devices import World
+from lmsprint.tasks.far_context import padded_logits
 from lmsprint.tasks.pairs import Pairs, PairShape
 from lmsprint.text.corpus import Corpus
 from lmsprint.training.pretraining import new_model
 from lmsprint.training.trials import Race
 from lmsprint.training.warmup import describe_path, warm_up
-from model import ModelConfig, unpadded_batch
+from model import ModelConfig
 from optim import Optimizer
 
 
@@ -67,9 +68,7 @@ class Ours(Recipe):
         return train_mlm.Objective(self.flags, config, self.corpus)
 
     def logits(self, ids: Tensor, real: Tensor, wanted: Tensor) -> Tensor:
-        model, batch = self.model, unpadded_batch(ids[real], real.sum(dim=1))
-        geometry = model.geometry(batch, flex=False)
-        return model.logits(model.encode(batch, geometry, keep=wanted[real].nonzero()[:, 0]))
+        return padded_logits(self.model, ids, real, wanted)
 
 
 class OursUl2(Recipe):

@@ -1,9 +1,10 @@
-"""Time to the same validation loss: our recipe, KBERT's, and transformers' ModernBERT with AdamW.
-With --recipe ul2, the one rival is transformers' T5.
+"""Time to as good an encoder: our recipe, KBERT's, and transformers' ModernBERT with AdamW and
+with Muon. The finishing line is both a rival's loss and its far-context gain. With --recipe ul2,
+the one rival is transformers' T5, and the line is its loss.
 
 Each rival tunes itself in trials of equal time, then trains for --peer_tokens, both as tuned and
 with settings that are known to do well. Ours trains for shorter and shorter budgets until it misses
-each loss. The smaller of our two leads counts. Every schedule ends at its budget.
+each line. The smaller of our two leads counts. Every schedule ends at its budget.
 """
 
 import importlib.util
@@ -27,11 +28,13 @@ from data import Rows
 from lmsprint.bench.measure import Contestant, interleaved, seconds
 from lmsprint.bench.ours import Ours, OursUl2
 from lmsprint.bench.peers import T5, Peer, PeerSettings, T5Settings, fastest_of, fastest_peer
+from lmsprint.bench.score import masked_loss
 from lmsprint.devices import World, device_name, has_fast_bf16
 from lmsprint.errors import InputError, say
 from lmsprint.files import read_json, write_json
 from lmsprint.flags import require_positive
 from lmsprint.mup.reports import plot
+from lmsprint.tasks.far_context import far_context
 from lmsprint.tasks.validation import validation_rows
 from lmsprint.tasks.validation_ul2 import validation_pairs
 from lmsprint.text.corpus import Corpus, DataFlags, load_corpus
@@ -39,8 +42,8 @@ from lmsprint.training.folder import source_files
 
 Settings = dict[str, Any]
 PEER, KBERT, OURS = "transformers ModernBERT", "KBERT's recipe", "lmsprint"
-T5_PEER = "transformers T5"
-RIVALS = {"mlm": (PEER, KBERT), "ul2": (T5_PEER,)}
+MUON_PEER, T5_PEER = "transformers ModernBERT with Muon", "transformers T5"
+RIVALS = {"mlm": (PEER, MUON_PEER, KBERT), "ul2": (T5_PEER,)}
 # KBERT's recipe at the peer's scale. Its layers come in fours, and all share one window.
 KBERT_START: Settings = {
     "preset": "base",
@@ -62,7 +65,13 @@ KBERT_START: Settings = {
 # Short trials favour narrow windows and few layers. These did best at 8M tokens of the cpu track.
 KNOWN_GOOD: dict[str, Settings] = {
     PEER: vars(PeerSettings()),
+    MUON_PEER: vars(PeerSettings(learning_rate=4e-3, lr_hidden=0.01)),
     KBERT: KBERT_START | dict(lr_hidden=0.0135, lr_embed=0.009, mask_prob=0.3, mask_prob_end=0.18),
+}
+TUNED: dict[str, Settings] = {  # what eight trials found on that track
+    PEER: KNOWN_GOOD[PEER] | dict(num_layers=2),
+    MUON_PEER: KNOWN_GOOD[MUON_PEER] | dict(num_layers=2, local_window=3),
+    KBERT: KNOWN_GOOD[KBERT],
 }
 # A knob scales those of these settings that a rival has: by its factor, or by the inverse.
 KNOBS = {
@@ -76,7 +85,9 @@ KNOBS = {
 MIN_GAIN = 0.02  # about the noise between seeds; a short trial's smaller gain means nothing
 BUDGET_STEP = 1.1
 MAX_ATTEMPTS = 5
-CURVE_POINTS = 8
+SHORT_RUN = 2500  # steps. In less, two layers learn sooner than three, as the rivals find too
+CURVE_POINTS = 6
+FAR_PER_LOSS = 4  # early in a run, far context rises about this much faster than the loss falls
 SCORED_ROWS = 16
 
 
@@ -85,7 +96,7 @@ class Race(DataFlags):
     recipe: Literal["mlm", "ul2"] = "mlm"  # which of ours runs
     peer_tokens: int = 8_000_000  # the length of each rival's final run
     trial_tokens: int = 1_000_000  # of its first trial; later trials get as much time
-    trials: int = 8  # for each rival
+    trials: int = 8  # for each rival; with 0, it takes what they found on the cpu track
     compile: bool = True  # in final runs; trials are never compiled
     output_dir: str | None = None  # of the picture and finished runs; by default runs/race_RECIPE
 
@@ -148,22 +159,8 @@ def budgets(first: int, reached: Callable[[int], float]) -> Iterator[int]:
             steps = max(steps, round(BUDGET_STEP * low))  # loss falls more slowly than guessed
 
 
-@torch.no_grad()
 def score(contestant: Any, valid: Rows, world: World) -> float:
-    """The one scorer: it shows each validation piece as a padded row, and takes the loss itself."""
-    starts = np.flatnonzero(valid.opens)
-    lengths = np.diff(starts, append=valid.opens.size)
-    columns, total = np.arange(valid.tokens.shape[1]), 0.0
-    for first in range(0, len(starts), 32):
-        real = columns < lengths[first : first + 32, None]
-        places = np.where(real, starts[first : first + 32, None] + columns, 0)
-        wanted = real & (valid.weights.flat[places] > 0)
-        if wanted.any():
-            arrays = valid.tokens.flat[places], real, wanted, valid.labels.flat[places][wanted]
-            ids, real_, wanted_, labels = (torch.from_numpy(a).to(world.device) for a in arrays)
-            logits = contestant.logits(ids.long(), real_, wanted_).float()
-            total += F.cross_entropy(logits, labels.long(), reduction="sum").item()
-    return total / float(valid.weights.sum())
+    return masked_loss(contestant.logits, valid, world)
 
 
 class Ul2Scorer:
@@ -212,6 +209,7 @@ class Racetrack:
         ]
         self.made: set[str] = set()
         self.trials: list[Settings] = []
+        self.our_runs: dict[int, Settings] = {}  # by their steps
         say(self.corpus.description)
 
     def remembered(self, what: list[Any], make: Callable[[], Any]) -> Any:
@@ -251,17 +249,32 @@ class Racetrack:
                 "seconds": clock,
                 "loss": curve[-1][1],
                 "curve": curve,
-            }
+            } | self.description(contestant)
 
         # A trial gives only a loss. A time holds only for the code that took it.
         result = self.remembered([settings, self.code if points > 1 else None], run)
         say(f"loss {result['loss']:.3f} in {result['seconds']:.0f} s: {json.dumps(settings)}")
         return result
 
+    def description(self, contestant: Any) -> Settings:
+        """Of a trained contestant: its size and, of an encoder, how far it reads."""
+        found: Settings = {"parameters": sum(p.numel() for p in contestant.model.parameters())}
+        if self.flags.recipe == "mlm":
+            logits, most = contestant.logits, self.flags.valid_tokens
+            found |= far_context(logits, self.corpus, most, self.world)
+        if isinstance(contestant, Ours):
+            config = contestant.model.config
+            reach = sum(config.window(kind) - 1 for kind in config.layer_kinds) + config.neighbours
+            found["model"] = f"{config.layer_kinds} x {config.model_dim}"
+            found["reach"] = min(reach, contestant.flags.row_length - 1)
+        return found
+
     def tuned(self, name: str) -> Settings:
         """The settings that won a rival's trials."""
-        if name == PEER:
-            start = self.fastest_peer(vars(PeerSettings()), False)
+        if not self.flags.trials and name in TUNED:
+            return TUNED[name]
+        if name in (PEER, MUON_PEER):
+            start = self.fastest_peer(KNOWN_GOOD[name], False)
         else:
             start = KBERT_START if name == KBERT else self.fastest_t5(vars(T5Settings()), False)
         start = start | {
@@ -300,7 +313,7 @@ class Racetrack:
         best = best | {"num_steps": math.ceil(self.flags.peer_tokens / best["batch_size"])}
         if name == KBERT:
             return self.train(best | {"compile": self.flags.compile}, CURVE_POINTS)
-        fastest = self.fastest_peer if name == PEER else self.fastest_t5
+        fastest = self.fastest_t5 if name == T5_PEER else self.fastest_peer
         return self.train(fastest(best, self.flags.compile), CURVE_POINTS)
 
     def fastest_peer(self, settings: Settings, may_compile: bool) -> Settings:
@@ -320,25 +333,31 @@ class Racetrack:
 
         return self.remembered(["fastest T5", settings, may_compile], choose)
 
-    def chase(self, target: float, first_tokens: int) -> Settings | None:
-        """Our shortest run that ends at or under the target."""
-        runs: dict[int, Settings] = {}
+    def chase(self, target: float, first_tokens: int, far: float | None = None) -> Settings | None:
+        """Our shortest run that ends at or under the target, with at least the gain `far`."""
+
+        def excess(steps: int) -> float:
+            run = self.our_runs[steps]
+            lacking = -math.inf if far is None else far - run["far_context"]
+            return max(run["loss"] - target, lacking / FAR_PER_LOSS)
+
         first = math.ceil(first_tokens / self.ours.script.PRESETS["cpu"]["batch_size"])
-        for steps in budgets(first, lambda steps: runs[steps]["loss"] - target):
-            runs[steps] = self.train(
-                {"preset": "cpu", "compile": self.flags.compile, "num_steps": steps}, CURVE_POINTS
-            )
-        return min(
-            (run for run in runs.values() if run["loss"] <= target),
-            key=lambda run: run["seconds"],
-            default=None,
-        )
+        first = min(self.our_runs, key=lambda steps: abs(excess(steps)), default=first)
+        for steps in budgets(first, excess):
+            settings = {"preset": "cpu", "compile": self.flags.compile, "num_steps": steps}
+            if self.flags.recipe == "mlm" and steps < SHORT_RUN:
+                settings["num_layers"] = 2
+            self.our_runs[steps] = self.train(settings, CURVE_POINTS)
+        enough = [run for steps, run in self.our_runs.items() if excess(steps) <= 0]
+        return min(enough, key=lambda run: run["seconds"], default=None)
 
 
 def draw(runs: dict[str, Settings], path: Path, title: str) -> None:
     with plot(path) as (axes,):
         for name, run in runs.items():
             label = f"{name}: {run['loss']:.2f} in {run['seconds']:.0f} s"
+            if "far_context" in run:
+                label += f", far context {run['far_context']:.2f}"
             (line,) = axes.plot(*zip(*run["curve"], strict=True), ".-", label=label)
             if not name.startswith(OURS):
                 axes.axhline(run["loss"], color=line.get_color(), linestyle=":", linewidth=1)
@@ -347,13 +366,16 @@ def draw(runs: dict[str, Settings], path: Path, title: str) -> None:
 
 
 def against(track: Racetrack, name: str, kind: str, rival: Settings) -> dict[str, Any]:
-    ours = track.chase(rival["loss"], track.flags.peer_tokens // 5)
-    row = {"rival": name, "settings": kind, "loss": rival["loss"], "its seconds": rival["seconds"]}
+    far = rival.get("far_context")
+    ours = track.chase(rival["loss"], track.flags.peer_tokens // 6, far)
+    row = {"rival": name, "settings": kind, "loss": rival["loss"]}
+    row |= ({} if far is None else {"far context": far}) | {"its seconds": rival["seconds"]}
     if ours:
-        row |= {"our loss": ours["loss"], "our seconds": ours["seconds"]}
+        shown = "loss", "far_context", "seconds", "model", "parameters", "reach"
+        row |= {f"our {name}".replace("_", " "): ours[name] for name in shown if name in ours}
         row["times sooner"] = rival["seconds"] / ours["seconds"]
     else:
-        row["note"] = "we did not reach its loss"
+        row["note"] = "we did not reach its line"
     trials = [trial for trial in track.trials if trial["rival"] == name and kind == "tuned"]
     return row | {"details": {"its run": rival, "its trials": trials, "our run": ours}}
 

@@ -14,6 +14,7 @@ from lmsprint.decoders.lora import LoraFlags, add_lora
 from lmsprint.decoders.parallel import Engine
 from lmsprint.decoders.stage import Stage
 from lmsprint.decoders.start import tensors_of
+from lmsprint.devices import collecting_rarely
 from lmsprint.errors import InputError
 from lmsprint.training.warmup import rows_that_work
 from model import Batch, uncompiled
@@ -51,6 +52,7 @@ def _examples(stage: Stage, shape: BatchShape) -> list[Batch]:
     return shape.examples()[-1 if stage.compiled is uncompiled else 0 :]
 
 
+@collecting_rarely()
 def rehearse(engine: Engine, flags: LoraFlags, shape: BatchShape) -> BatchShape:
     """Returns the shape that fits. If even one row fails, the real step decides."""
     real, world = engine.stage, engine.world
@@ -69,6 +71,7 @@ def rehearse(engine: Engine, flags: LoraFlags, shape: BatchShape) -> BatchShape:
     return replace(shape, rows=rows or 1)
 
 
+@collecting_rarely()
 def first_steps(engine: Engine, shape: BatchShape, count: int) -> None:
     """The real passes, which compile. A rank that fails here ends, and torchrun ends the others."""
     count = count if engine.grid.pipeline > 1 else min(2, count)

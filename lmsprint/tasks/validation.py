@@ -19,16 +19,22 @@ MASK_RATE = 0.15
 SEED = 1234
 
 
-def validation_rows(corpus: Corpus, max_tokens: int, length: int, keep_tails: bool) -> Rows:
-    """Framed pieces of at most `length` tokens, each from one document, masked by a fixed seed."""
+def validation_pieces(corpus: Corpus, max_tokens: int, room: int) -> list[np.ndarray]:
+    """Runs of at most `room` tokens, each from one document."""
     tokenizer, stream = corpus.tokenizer, corpus.valid.read(0, max_tokens)
-    room = length - tokenizer.marks(1)
     marks = np.flatnonzero((stream == tokenizer.opener) | (stream == tokenizer.closer)).tolist()
-    pieces = [
+    return [
         stream[start : min(start + room, stop)]
         for before, stop in itertools.pairwise([-1, *marks, len(stream)])
         for start in range(before + 1, stop, room)
     ]
+
+
+def validation_rows(corpus: Corpus, max_tokens: int, length: int, keep_tails: bool) -> Rows:
+    """Framed pieces of at most `length` tokens, masked by a fixed seed."""
+    tokenizer = corpus.tokenizer
+    room = length - tokenizer.marks(1)
+    pieces = validation_pieces(corpus, max_tokens, room)
     if not keep_tails:
         whole = [piece for piece in pieces if len(piece) == room]
         if 2 * room * len(whole) >= sum(map(len, pieces)):

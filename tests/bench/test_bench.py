@@ -62,6 +62,7 @@ def fake_runs(folder, losses, **more):
         identity = {"--seed": seed, "the validation data": more.get("data", "same")}
         result = {
             "val_loss": loss,
+            "far_context": loss - 4,
             "train_seconds": more.get("seconds", 10),
             "hardware": more.get("hardware", "cpu"),
         }
@@ -74,6 +75,7 @@ def fake_runs(folder, losses, **more):
     ("losses", "more", "verdict"),
     [
         ([4.70, 4.72, 4.69], {}, "equal within noise"),
+        ([3.70, 3.80], {}, "equal within noise"),
         ([4.60, 4.61, 4.59], {}, "B is better"),
         ([4.80, 4.81, 4.79], {}, "A is better"),
         (
@@ -83,12 +85,22 @@ def fake_runs(folder, losses, **more):
         ),
     ],
 )
-def test_compare_judges_folders(tmp_path, losses, more, verdict):
+def test_compare_judges_folders(tmp_path, losses, more, verdict, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     a = fake_runs(tmp_path / "a", [4.70, 4.72, 4.69])
     b = fake_runs(tmp_path / "b", losses, seconds=5, **more)
     row = rows_of(tmp_path, "compare", a, f"{b}/*")[-1]
     assert (row["verdict"], row["time, B / A"]) == (verdict, 0.5)
     assert (row["more seeds needed"] > 0) == (verdict == "equal within noise")
+
+
+def test_compare_knows_which_way_a_figure_is_better(tmp_path, capsys):
+    a, b = fake_runs(tmp_path / "a", [4.7, 4.72, 4.69]), fake_runs(tmp_path / "b", [5, 5.01, 4.99])
+    words = "compare", a, b, "--output_dir", tmp_path, "--figure"
+    row = rows_of(tmp_path, *words, "far_context")[-1]
+    assert row["verdict"] == "B is better"
+    assert row["far_context, B - A"] == pytest.approx(0.29667, abs=1e-4)
+    assert "it has val_loss, far_context" in refusal(capsys, bench, *words, "accuracy")
 
 
 def test_compare_runs_a_command_with_each_seed(tmp_path, smoke, capsys):
@@ -100,6 +112,7 @@ def test_compare_runs_a_command_with_each_seed(tmp_path, smoke, capsys):
     ]
     assert len(set(results)) == 2 and b["loss"] == pytest.approx(sum(results) / 2)
     assert verdict["verdict"].startswith("void")
+    assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
     capsys.readouterr()
     assert "two or more" in refusal(capsys, bench, "compare", a, a / "0")
     assert "neither a command nor" in refusal(capsys, bench, "compare", a, tmp_path / "absent")
@@ -160,14 +173,16 @@ def test_scaling_times_the_recipes_own_loss(corpus, monkeypatch):
     assert sizes[-4:] == [64, 640, 64, 640]
 
 
-def test_the_gpu_preset_is_kberts_size_at_no_more_than_085_gflop_a_token(tmp_path):
+def test_the_gpu_preset_takes_three_minutes_of_8_h100s_at_an_mfu_near_38_percent(tmp_path):
     flags, config = train_mlm.configure(["--preset", "gpu"])
     synthetic = bench_gpu.synthetic_corpus(tmp_path, 50_257)
     objective = train_mlm.Objective(flags, config, synthetic)
     with torch.device("meta"):
         model = train_mlm.Transformer(config)
-    assert sum(p.numel() for p in model.parameters()) == pytest.approx(148_832_346, rel=0.02)
-    assert 0.66e9 < objective.flops_per_token(model) <= 0.85e9
+    tokens = flags.num_steps * flags.batch_size
+    assert tokens / sum(p.numel() for p in model.parameters()) == pytest.approx(10, rel=0.05)
+    seconds = tokens * objective.flops_per_token(model) / (0.38 * 8 * 989e12)
+    assert seconds == pytest.approx(180, rel=0.1)
 
 
 @pytest.mark.parametrize("passed", [True, False])
@@ -229,13 +244,14 @@ def test_the_search_for_a_budget_ends_just_past_the_target(first, slope):
     assert 1000 <= min(s for s in bench_race.budgets(first, excess) if excess(s) <= 0) <= 1100
 
 
-def test_a_race_reports_both_rivals_draws_and_resumes(tmp_path, shard_folder, monkeypatch):
+def test_a_race_reports_each_rival_draws_and_resumes(tmp_path, shard_folder, monkeypatch):
     words = "race", "--train_data", shard_folder, "--output_dir", tmp_path, "--compile", "false"
-    words += "--peer_tokens", 16_000, "--trial_tokens", 4000, "--trials", 2, "--valid_tokens", 2000
+    words += "--peer_tokens", 10_000, "--trial_tokens", 2000, "--trials", 2, "--valid_tokens", 2000
     rows = rows_of(tmp_path, *words)
-    assert [row["rival"] for row in rows] == 2 * [bench_race.PEER] + 2 * [bench_race.KBERT]
-    assert [len(row["details"]["its trials"]) for row in rows] == [2, 0, 2, 0]
-    for pair in (rows[:2], rows[2:]):
+    rivals = bench_race.PEER, bench_race.MUON_PEER, bench_race.KBERT
+    assert [row["rival"] for row in rows] == [name for name in rivals for _ in range(2)]
+    assert [len(row["details"]["its trials"]) for row in rows] == 3 * [2, 0]
+    for pair in (rows[:2], rows[2:4], rows[4:]):
         closer, other = sorted(pair, key=lambda row: row["times sooner"])
         assert closer["counts"] and not other["counts"]
     for row in rows:
@@ -244,6 +260,36 @@ def test_a_race_reports_both_rivals_draws_and_resumes(tmp_path, shard_folder, mo
     assert (tmp_path / "race.png").read_bytes().startswith(b"\x89PNG")
     monkeypatch.setattr(bench_race, "score", lambda *_, **__: pytest.fail("it trained again"))
     assert rows_of(tmp_path, *words) == rows
+
+
+@pytest.mark.parametrize(("far", "steps"), [(None, 1000), (0.5, 1000), (2.0, 2000)])
+def test_the_finishing_line_is_both_the_loss_and_the_far_context(
+    tmp_path, shard_folder, monkeypatch, far, steps
+):
+    def train(settings, points):
+        length = settings["num_steps"] / 1000
+        return {"loss": 5 - 0.7 * math.log(length), "far_context": length}
+
+    flags = bench_race.Race(train_data=[str(shard_folder)], output_dir=str(tmp_path))
+    track = bench_race.Racetrack(flags, CPU)
+    monkeypatch.setattr(track, "train", train)
+    assert steps <= 1000 * track.chase(5, 10**6, far)["far_context"] <= 1.1 * steps
+
+
+def test_the_muon_rival_takes_torchs_own_step_without_its_rounding(corpus):
+    settings = {"num_layers": 1, "model_dim": 32, "batch_size": 256, "lr_hidden": 0.01}
+    exact, rounded = (Peer(settings, corpus, CPU) for _ in range(2))
+    start = exact.model.model.layers[0].mlp.Wo.weight.detach().clone()
+    for peer in (exact, rounded):
+        peer._backward()
+    rounded.precision = "bf16"
+    changes = []
+    for peer in (exact, rounded):
+        peer.update()
+        changes.append(peer.model.model.layers[0].mlp.Wo.weight.detach() - start)
+    assert 0.002 < (changes[0] - changes[1]).norm() / changes[1].norm() < 0.2
+    rate = 0.01 / 50  # at the first of 50 steps of warm-up
+    assert torch.linalg.svdvals(changes[0])[0] == pytest.approx(rate, rel=0.3)
 
 
 def test_a_race_trains_equal_settings_once_whatever_their_order(tmp_path, shard_folder):

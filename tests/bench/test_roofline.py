@@ -39,7 +39,7 @@ def test_the_masked_lms_counts_equal_formulas(tmp_path, capfd):
     figures, rows = counted(
         tmp_path, capfd, "--assemble", "false", "--kernels_shown", 99, "--", *ONE_LAYER,
         "--num_attention_heads", 2, "--intermediate_dim", inner, "--batch_size", 8 * tokens,
-        "--layer_pattern", "L", "--mask_prob", 0.25, "--mask_prob_end", 0.25,
+        "--layer_pattern", "L", "--neighbours", 0, "--mask_prob", 0.25, "--mask_prob_end", 0.25,
         "--keep_replace_prob", 0, "--keep_replace_prob_end", 0,
         "--optimizer", "adamw", "--lr_hidden", 0.001,
     )  # fmt: skip

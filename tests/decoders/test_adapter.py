@@ -32,3 +32,11 @@ def test_peft_makes_the_export_of_the_base_and_the_adapter(
     adapted = peft.PeftModel.from_pretrained(model, tmp_path / "run/adapter")
     torch.testing.assert_close(adapted(ids).logits, merged(ids).logits, atol=1e-4, rtol=0)
     assert adapted.peft_config["default"].base_model_name_or_path == str(base)
+
+
+def test_a_new_run_in_the_folder_leaves_no_old_adapter(llama, shard_folder, tmp_path):
+    flags = "--task", "gpt", "--base_model", llama, "--preset", "smoke", "--num_steps", 1
+    flags += "--train_data", shard_folder, "--output_dir", tmp_path, "--overwrite_output_dir"
+    for more, files in [(["--lora_rank", 2], 2), ([], 0)]:
+        run_main(finetune, *flags, *more)
+        assert len(list(tmp_path.glob("adapter/*"))) == files

@@ -139,3 +139,15 @@ def test_pretraining_goes_on_from_a_roberta(tokenizer, shard_folder, tmp_path, c
     assert predicted(capsys, "--model", tmp_path / "run", "--text", "The red [MASK]")[0]["masks"]
     long = "--model", tmp_path / "run", "--text", "The [MASK]" * 30
     assert "this model reads 40" in refusal(capsys, predict, *long)
+
+
+def test_pretraining_gives_an_embedder_a_head_and_fits_its_positions(
+    tokenizer, shard_folder, tmp_path, capsys
+):
+    old = save_encoder(tmp_path / "base", "bert", tokenizer, "", max_position_embeddings=32)
+    flags = "--base_model", tmp_path / "base", "--train_data", shard_folder, "--preset", "smoke"
+    assert "passes the 32 learned" in refusal(capsys, train_mlm, *flags, "--valid_length", 33)
+    run_main(train_mlm, *flags, "--output_dir", tmp_path / "run")
+    assert "has no head, so a new one starts" in capsys.readouterr().err
+    new = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "run/model")
+    assert_close(new.bert.encoder.state_dict(), old.encoder.state_dict(), atol=0.02, rtol=0)

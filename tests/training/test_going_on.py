@@ -59,6 +59,21 @@ def test_a_run_of_0_1_keeps_its_slower_ramps(tmp_path):
     assert train_mlm.configure([*words, "--overwrite_output_dir"])[0].ramp_fraction == 0.8
 
 
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("--preset cpu", ("L", 128, 4000, 0.4, 0.4)),
+        ("--preset cpu --depth 2 --mask_prob 0.3", ("LL", 256, 8000, 0.3, 0.3)),
+        ("--preset gpu --mask_prob 0.1", (6 * "GLL" + "GL", 768, 2000, 0.1, 0.15)),
+    ],
+)
+def test_a_run_of_0_1_keeps_its_preset(words, expected):
+    flags, config = train_mlm.configure([*words.split(), "--output_dir", str(STORED / "0.1/mlm")])
+    schedule = flags.num_steps, flags.mask_prob, flags.mask_prob_end
+    assert (config.layer_kinds, config.model_dim, *schedule) == expected
+    assert not config.copy_tokens
+
+
 def test_a_replaced_shard_stops_the_run_saved(
     smoke, shard_folder, finished_run, tmp_path, monkeypatch
 ):
