@@ -74,7 +74,7 @@ def test_a_learning_rate_means_adamw_and_says_so(capsys):
 
 
 def test_flags_do_what_they_say_or_say_that_they_do_nothing(capsys):
-    words = "--mask_prob 0.15 --tie_head false --lr_head 0 --max_length 64"
+    words = "--mask_prob 0.15 --tie_head false --lr_head 0 --max_length 64 --layer_pattern L"
     flags, _ = configure(words.split())
     assert (flags.mask_prob_end, flags.rate("head")) == (0.15, 0)
     assert "--global_window has no effect" in capsys.readouterr().err

@@ -54,9 +54,9 @@ class Compare:
     smallest_gain: float = 0.02  # the least difference in the figure that is worth more seeds
     output_dir: str | None = None  # for the picture and the runs; name it again to add seeds
     figure: str = "val_loss"  # that is judged, such as far_context, blimp or a task's name
-    blimp: str | None = None  # these three are for `bench.py score`, where the figure is its own
-    blimp_pairs: int = Score.blimp_pairs
-    tasks: tuple[str, ...] = ()
+    blimp: str | None = None  # BLiMP's files, for a figure of `bench.py score`
+    blimp_pairs: int = Score.blimp_pairs  # of each paradigm
+    tasks: tuple[str, ...] = ()  # folders to fine-tune on, where the figure is a task's score
 
     def __post_init__(self) -> None:
         require_positive(self, "smallest_gain")

@@ -268,7 +268,7 @@ def test_the_finishing_line_is_both_the_loss_and_the_far_context(
 ):
     def train(settings, points):
         length = settings["num_steps"] / 1000
-        return {"loss": 5 - 0.7 * math.log(length), "far_context": length}
+        return {"loss": 5 - 0.7 * math.log(length), "far_context": length, "seconds": length}
 
     flags = bench_race.Race(train_data=[str(shard_folder)], output_dir=str(tmp_path))
     track = bench_race.Racetrack(flags, CPU)
@@ -280,8 +280,9 @@ def test_the_muon_rival_takes_torchs_own_step_without_its_rounding(corpus):
     settings = {"num_layers": 1, "model_dim": 32, "batch_size": 256, "lr_hidden": 0.01}
     exact, rounded = (Peer(settings, corpus, CPU) for _ in range(2))
     start = exact.model.model.layers[0].mlp.Wo.weight.detach().clone()
+    gradient = torch.randn_like(start)
     for peer in (exact, rounded):
-        peer._backward()
+        peer.model.model.layers[0].mlp.Wo.weight.grad = gradient.clone()
     rounded.precision = "bf16"
     changes = []
     for peer in (exact, rounded):

@@ -236,4 +236,4 @@ def test_a_full_width_gpu_step_traces_whole_on_eight_ranks(tokenizer, monkeypatc
         code.count("higher_order.flex_attention(") == config.num_layers and "loss_and_grads" in code
     )
     assert not counters["graph_break"] and reached == set(model.roles())
-    assert ops.gram_kernel.__getitem__.call_count == 2 * 3 * 10  # steps, shapes, products
+    assert ops.gram_kernel.__getitem__.call_count == 2 * 4 * 10  # steps, shapes, products
