@@ -144,7 +144,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, dropout: float = 0.0
 
 def _attend_rows(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float) -> Tensor:
     dtype, inputs = q.dtype, map(widened, (q, k, v)) if q.is_cpu else (q, k, v)  # faster than bf16
-    q, k, v = (x.unflatten(0, (mask.shape[0], mask.shape[2])).transpose(1, 2) for x in inputs)
+    lengths = mask.shape[2], mask.shape[3], mask.shape[3]  # a cache holds more keys than queries
+    q, k, v = (
+        x.unflatten(0, (mask.shape[0], length)).transpose(1, 2)
+        for x, length in zip(inputs, lengths, strict=True)
+    )
     out = F.scaled_dot_product_attention(q, k, v, mask, dropout, enable_gqa=q.size(1) > k.size(1))
     return out.transpose(1, 2).flatten(0, 1).to(dtype)
 

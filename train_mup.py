@@ -2,6 +2,7 @@
 
 python train_mup.py                          # a CPU: minutes, on text already on the machine
 torchrun --nproc_per_node=8 train_mup.py     # GPUs, on FineWeb-Edu
+torchrun --nproc_per_node=8 train_mup.py --preset speedrun  # modded-nanogpt's track, with no muP
 python train_mup.py check                    # is the parametrisation right?
 python train_mup.py sweep --output_dir runs/sweep  # which learning rate is best?
 python train_mup.py fit runs/sweep --at 1e8  # what would a larger model score?
@@ -12,7 +13,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -27,7 +29,13 @@ from lmsprint.mup import check as mup_check
 from lmsprint.mup import fit as mup_fit
 from lmsprint.mup import sweep as mup_sweep
 from lmsprint.mup.commands import TOOLS, split_flags, tool_command
-from lmsprint.tasks.next_token import TextReader, documents_apart, perplexity, validation_rows
+from lmsprint.tasks.next_token import (
+    OrderedReader,
+    TextReader,
+    documents_apart,
+    perplexity,
+    validation_rows,
+)
 from lmsprint.tasks.validation import evaluate, validation_batches
 from lmsprint.text.corpus import Corpus, load_corpus
 from lmsprint.training import mu_scaling_flags as mu_scaling
@@ -41,6 +49,7 @@ from lmsprint.training.pretraining import (
     report_unused,
     shortlists,
 )
+from lmsprint.training.public_track import published_losses, resized
 from lmsprint.training.run import Run, default_preset
 from lmsprint.training.trainer_flags import TRAINER_GROUPS, from_trainer, without_trainers_blanks
 from lmsprint.training.warmup import warm_up
@@ -57,6 +66,9 @@ class Train(PretrainFlags):
     attn_pdrop: float = 0.0  # of attention's weights; on a GPU it needs a slower path
     max_lm_train_samples: int | None = None  # train on the first this many rows only
     exit_steps: int | None = None  # save, export and stop after this step; the schedule is kept
+    shuffle: bool = True  # the rows, anew in each epoch; else they are read in order
+    # smoke: seconds; cpu: minutes; gpu: GPT-2 small; base: the original; speedrun: the public track
+    preset: Literal["smoke", "cpu", "gpu", "base", "speedrun"] = "cpu"  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -96,6 +108,15 @@ PRESETS: dict[str, dict[str, Any]] = {
         optimizer="adamw", lr_hidden=1e-3, lr_embed=1e-3, lr_scalar=1e-3, adam_beta1=0.9,
         adam_beta2=0.999, max_grad_norm=1.0, warmup_fraction=0.01, cooldown_fraction=None,
     ),
+    "speedrun": dict(  # modded-nanogpt's record 12, from KBERT's block: see docs/gpt-speedrun.md
+        causal=True, num_layers=12, model_dim=768, size_per_head=128, global_window=1024,
+        rope="whole", rope_base=10_000.0, value_residual=False, first_values=True,
+        tie_head=False, logit_softcap=30.0, init="torch",
+        default_data="fineweb", shuffle=False, target_loss=3.28, valid_loss_every=125,
+        num_steps=1875, row_length=65_536, batch_size=524_288,
+        lr_hidden=0.04, lr_embed=0.6, lr_head=0.008, lr_scalar=0.04, adam_beta1=0.9,
+        warmup_fraction=0.0, cooldown_fraction=562 / 1875, momentum_warmup_fraction=500 / 1875,
+    ),
 }
 # fmt: on
 
@@ -103,17 +124,22 @@ GROUPS = {"train": Train, "model": ModelConfig, **TRAINER_GROUPS, "mu": mu_scali
 COMMAND = Command(__doc__, GROUPS, mu_scaling.ALIASES, mu_scaling.REFUSED)
 
 
+def preset_values(given: dict[str, Any]) -> dict[str, Any]:
+    preset = PRESETS[given["preset"]]
+    return preset | resized(preset, given) if given["preset"] == "speedrun" else GPT2 | preset
+
+
 def parse(words: Sequence[str], command: Command = COMMAND) -> dict[str, Any]:
     given = without_trainers_blanks(command, words)
     preset = PRESETS[given.setdefault("preset", default_preset())]
-    command.exit_if_help(words, GPT2 | preset | given)
+    command.exit_if_help(words, preset_values(given) | given)
     check_flags(given, preset, "size_per_head", "mlp_ratio", "config_name")
     return given
 
 
 def settle(given: dict[str, Any]) -> tuple[Train, ModelConfig]:
     """The preset, overridden by what the user gave."""
-    values = GPT2 | PRESETS[given["preset"]] | mu_scaling.from_mu_scaling(given) | given
+    values = preset_values(given) | mu_scaling.from_mu_scaling(given) | given
     base, gentler = from_base_model(given, "decoder")
     flags = build(Train, values | gentler | from_trainer(given, values))
     return flags, base or mu_scaling.new_config(flags, values, given)
@@ -134,12 +160,14 @@ class Objective:
             self.tokenizer = DecoderTokenizer.for_new_model(corpus.tokenizer)
         if rows := flags.max_lm_train_samples:
             stream, _ = stream.split(min(len(stream), rows * flags.row_length + 1))
-        self.reader = TextReader(stream, self.tokenizer, flags.row_length, flags.seed)
+        reader = TextReader if flags.shuffle else OrderedReader
+        self.reader = reader(stream, self.tokenizer, flags.row_length, flags.seed)
         self.first_row = first_row(flags, corpus.digests, self.reader.rows_per_epoch)
         self.plan = plan_steps(flags, self.reader.rows_per_epoch, self.first_row)
         self.target_counts = self.reader.token_counts
         counts, end = self.target_counts[: self.tokenizer.size], self.tokenizer.separator
         self.shortlists = shortlists(flags, self.tokenizer, counts, end)
+        self.published: dict[int, float] = {}  # validation losses by step, to show beside ours
 
     def rows(self, rows: range) -> Rows:
         return documents_apart(self.reader.read(rows), self.tokenizer)
@@ -162,8 +190,8 @@ class Objective:
         return enumerate(load(rows, shape, world.device), first)
 
     def flops_per_token(self, model: Transformer) -> float:
-        length = min(self.flags.row_length, self.reader.document_length())
-        return model.flops_per_token(1.0, length, self.options(0))
+        lengths, options = self.reader.document_lengths(), self.options(0)
+        return fmean(model.flops_per_token(1.0, length, options) for length in lengths)
 
 
 def training_loss(model: Transformer, batch: Batch, options: StepOptions) -> Tensor:
@@ -197,8 +225,13 @@ def train_step(
 
 def train(run: Run, objective: Objective, shape: BatchShape, valid: list[Batch]) -> None:
     flags, model, optimizer, world = objective.flags, run.model, run.optimizer, run.world
+
+    def validate() -> None:
+        known = objective.published.get(run.progress.step)
+        run.log_validation(evaluate(model, valid, world), **({"published": known} if known else {}))
+
     if run.progress.step == 0 and run.validation_due:
-        run.log_validation(evaluate(model, valid, world))
+        validate()
     with run.training():
         steps = objective.steps(run.progress.step, shape, world)
         for step, batches in run.unless_data_changes(steps):
@@ -207,7 +240,7 @@ def train(run: Run, objective: Objective, shape: BatchShape, valid: list[Batch])
             run.agree_on_stopping()
             if run.validation_due or step + 1 == flags.exit_steps:
                 with run.paused():
-                    run.log_validation(evaluate(model, valid, world))
+                    validate()
             run.save_if_due()
             if run.stopping:
                 break
@@ -227,6 +260,9 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
         if run.finished:
             return run.report_finished()
         say(corpus.description)
+        if flags.preset == "speedrun":
+            usual = settle({"preset": "speedrun"})
+            objective.published = published_losses(corpus, (flags, config), usual)
         mup = f"muP at {config.width_ratio:g} times the base width of {config.hp_tune_base_width}"
         run.announce(
             f"{epochs_of(plan, epoch):.1%} of the corpus, {mup if config.use_mup else 'no muP'}"

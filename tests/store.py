@@ -38,8 +38,9 @@ from lmsprint.mup import fit as mup_fit
 from lmsprint.mup import sweep as mup_sweep
 
 STORED = Path(__file__).parent / "stored"
-RELEASE = "0.1"
+RELEASE = "0.2"
 SMALL = "--model_dim 8 --num_attention_heads 2 --intermediate_dim 8 --num_layers 2"
+QUICK = "--train_data shards --batch_size 256 --compile false --precision fp32"
 RUNS = {  # from within a release's folder
     "mlm": (train_mlm, f"--train_data shards {SMALL}"),
     "ul2": (train_ul2, f"--train_data shards {SMALL} --num_experts 2 --sentinel_tokens 12"),
@@ -50,11 +51,18 @@ RUNS = {  # from within a release's folder
         "--model_name llama2 --data_type instruction --train_data chats.jsonl --tokenizer shards "
         f"{SMALL}",
     ),
+    # Since release 0.2. These two must resume as they began, whatever becomes of their presets.
+    "cpu": (train_mlm, f"--preset cpu {QUICK} {SMALL} --sampled_logits 64"),
+    "speedrun": (train_mup, f"--preset speedrun {QUICK} --model_dim 8 --num_layers 2"),
+    "regress": (finetune, "--task regress --base_model mlm --train_data scores.tsv"),
+    "multilabel": (finetune, "--task multilabel --base_model mlm --train_data topics.tsv"),
+    "tag": (finetune, "--task tag --base_model mlm --train_data names.conll"),
 }
 
 
 def words_of(name):
-    return *RUNS[name][1].split(), "--preset", "smoke", "--num_steps", 4
+    words = RUNS[name][1].split()
+    return *words, *([] if "--preset" in words else ["--preset", "smoke"]), "--num_steps", 4
 
 
 def current_commands():
@@ -126,6 +134,9 @@ def store_formats():
     """Each run is stored with its export of step 4, but its checkpoint of step 2."""
     text, table = write_jsonl(Path("a.jsonl"), documents(30)), write_tsv(Path("a.tsv"), reviews(40))
     write_records(Path("chats.jsonl"), chats(20))
+    write_tsv(Path("scores.tsv"), [(review, i / 7) for i, (review, _) in enumerate(reviews(40))])
+    write_tsv(Path("topics.tsv"), [(review, f"{label}|news") for review, label in reviews(40)])
+    Path("names.conll").write_text("".join(f"Ada B-PER\nwon O\n{i} O\n\n" for i in range(40)))
     run_main(prepare, text, "--output_dir", "shards", "--train_bpe", 270)
     run_main(
         prepare, table, "--output_dir", "labelled", "--tokenizer", "shards", "--task", "classify"

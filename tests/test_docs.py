@@ -80,7 +80,14 @@ def users_files(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "pages",
-    ["../README runs", "data pretraining", "finetuning", "decoders scaling", "ul2", "mup"],
+    [
+        "../README runs",
+        "data pretraining",
+        "finetuning",
+        "decoders scaling",
+        "ul2",
+        "mup gpt-speedrun",
+    ],
 )
 def test_the_commands_run_at_smoke_size(pages, users_files, modernbert, llama, capsys):
     """Small models stand in for released ones. Commands that take minutes at any size (the default
@@ -95,7 +102,10 @@ def test_the_commands_run_at_smoke_size(pages, users_files, modernbert, llama, c
         if script not in (prepare, predict):
             if "--train_data" not in words or words[0] == "sweep":
                 continue
-            words += ["--preset", "smoke", *([] if "--epochs" in words else ["--num_steps", 2])]
+            if "speedrun" in words:  # its sizes are small already
+                words += ["--compile", "false", "--num_steps", 2]
+            else:
+                words += ["--preset", "smoke", *([] if "--epochs" in words else ["--num_steps", 2])]
         assert not run_main(script, *words), line
         assert json.loads(capsys.readouterr().out.splitlines()[0]), line
         ran += 1

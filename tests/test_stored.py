@@ -57,10 +57,14 @@ def test_the_next_release_would_pin_all_that_the_root_files_define_and_no_more()
     assert not {"train_mlm.Transformer", "train_mlm.Command"} & current.keys()
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [path.parts[-3:-1] for path in sorted(STORED.glob("*/*/run.json"))],
+    indirect=["release"],
+)
 def test_a_stored_run_predicts_and_resumes_to_its_stored_end(release, name, capsys, tmp_path):
     (prediction,) = predicted(capsys, "--model", name, "--text", "The red [MASK] hides.")
-    assert prediction.keys() & {"text", "label"}
+    assert prediction.keys() & {"text", "label", "labels", "score", "entities"}
     folder = tmp_path / "copy" / name
     manifest = json.loads((folder / "run.json").read_text())
     (folder / "run.json").write_text(json.dumps(manifest | {"finished": False}))

@@ -8,7 +8,7 @@ from torch import Tensor
 import train_mlm
 import train_mup
 import train_ul2
-from data import to_device
+from data import Rows, to_device
 from lmsprint.devices import World
 from lmsprint.tasks.far_context import padded_logits
 from lmsprint.tasks.pairs import Pairs, PairShape
@@ -83,3 +83,8 @@ class OursUl2(Recipe):
 
 class OursGpt(Recipe):
     script = train_mup
+
+    def next_logits(self, rows: Rows) -> Tensor:
+        (batch,) = self.objective.shape(len(rows.tokens)).batches(rows)
+        model, batch = self.model, to_device(batch, self.world.device)
+        return model.logits(model.encode(batch, model.geometry(batch, flex=False)))

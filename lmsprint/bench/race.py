@@ -1,6 +1,6 @@
 """Time to as good an encoder: our recipe, KBERT's, and transformers' ModernBERT with AdamW and
 with Muon. The finishing line is both a rival's loss and its far-context gain. With --recipe ul2,
-the one rival is transformers' T5, and the line is its loss.
+the one rival is transformers' T5, and with gpt its GPT-2. There the line is the loss alone.
 
 Each rival tunes itself in trials of equal time, then trains for --peer_tokens, both as tuned and
 with settings that are known to do well. Ours trains for shorter and shorter budgets until it misses
@@ -25,8 +25,9 @@ import torch.nn.functional as F
 
 import train_ul2
 from data import Rows
+from lmsprint.bench.gpt_race import SMALL_SPEEDRUN, Gpt2Peer, Gpt2Settings, GptScorer
 from lmsprint.bench.measure import Contestant, interleaved, seconds
-from lmsprint.bench.ours import Ours, OursUl2
+from lmsprint.bench.ours import Ours, OursGpt, OursUl2
 from lmsprint.bench.peers import T5, Peer, PeerSettings, T5Settings, fastest_of, fastest_peer
 from lmsprint.bench.score import masked_loss
 from lmsprint.devices import World, device_name, has_fast_bf16
@@ -43,7 +44,9 @@ from lmsprint.training.folder import source_files
 Settings = dict[str, Any]
 PEER, KBERT, OURS = "transformers ModernBERT", "KBERT's recipe", "lmsprint"
 MUON_PEER, T5_PEER = "transformers ModernBERT with Muon", "transformers T5"
-RIVALS = {"mlm": (PEER, MUON_PEER, KBERT), "ul2": (T5_PEER,)}
+GPT2_PEER = "transformers GPT-2"
+RIVALS = {"mlm": (PEER, MUON_PEER, KBERT), "ul2": (T5_PEER,), "gpt": (GPT2_PEER,)}
+SIDES: dict[str, Any] = {"mlm": (Ours, Peer), "ul2": (OursUl2, T5), "gpt": (OursGpt, Gpt2Peer)}
 # KBERT's recipe at the peer's scale. Its layers come in fours, and all share one window.
 KBERT_START: Settings = {
     "preset": "base",
@@ -93,12 +96,13 @@ SCORED_ROWS = 16
 
 @dataclass(frozen=True)
 class Race(DataFlags):
-    recipe: Literal["mlm", "ul2"] = "mlm"  # which of ours runs
+    recipe: Literal["mlm", "ul2", "gpt"] = "mlm"  # which of ours runs
     peer_tokens: int = 8_000_000  # the length of each rival's final run
     trial_tokens: int = 1_000_000  # of its first trial; later trials get as much time
     trials: int = 8  # for each rival; with 0, it takes what they found on the cpu track
     compile: bool = True  # in final runs; trials are never compiled
     output_dir: str | None = None  # of the picture and finished runs; by default runs/race_RECIPE
+    seed: int = 0  # of the final runs; races with other seeds in one folder share their trials
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -189,12 +193,14 @@ class Racetrack:
     def __init__(self, flags: Race, world: World):
         self.flags, self.world = flags, world
         self.corpus = load_corpus(flags, flags.peer_tokens)
-        self.ours = OursUl2 if flags.recipe == "ul2" else Ours
+        self.ours, self.peer = SIDES[flags.recipe]
         self.precisions = ["fp32", "bf16"] if has_fast_bf16(world.device) else ["fp32"]
         self.repeats = min(10, flags.peer_tokens // 10**5 + 1)  # steps that a path is timed by
         self.score: Callable[[Contestant], float]
         if flags.recipe == "ul2":
             self.score = Ul2Scorer(self.corpus, flags.valid_tokens)
+        elif flags.recipe == "gpt":
+            self.score = GptScorer(self.corpus, flags.valid_tokens)
         else:
             valid = validation_rows(self.corpus, flags.valid_tokens, 128, keep_tails=False)
             self.score = partial(score, valid=valid, world=world)
@@ -229,11 +235,11 @@ class Racetrack:
         return known()[key]
 
     def enter(self, settings: Settings) -> Contestant:
-        peer = T5 if self.flags.recipe == "ul2" else Peer
-        return (self.ours if "preset" in settings else peer)(settings, self.corpus, self.world)
+        return (self.ours if "preset" in settings else self.peer)(settings, self.corpus, self.world)
 
     def train(self, settings: Settings, points: int) -> Settings:
         """The clock leaves out warm-up and scoring."""
+        settings = settings | ({"seed": self.flags.seed} if points > 1 else {})
 
         def run() -> Settings:
             contestant, curve, clock, done = self.enter(settings), [], 0.0, 0
@@ -273,10 +279,8 @@ class Racetrack:
         """The settings that won a rival's trials."""
         if not self.flags.trials and name in TUNED:
             return TUNED[name]
-        if name in (PEER, MUON_PEER):
-            start = self.fastest_peer(KNOWN_GOOD[name], False)
-        else:
-            start = KBERT_START if name == KBERT else self.fastest_t5(vars(T5Settings()), False)
+        starts = {T5_PEER: vars(T5Settings()), GPT2_PEER: vars(Gpt2Settings()), KBERT: KBERT_START}
+        start = self.fastest(name, (KNOWN_GOOD | starts)[name], False)
         start = start | {
             "compile": False,
             "num_steps": math.ceil(self.flags.trial_tokens / start["batch_size"]),
@@ -311,10 +315,13 @@ class Racetrack:
     def final(self, name: str, best: Settings) -> Settings:
         """A rival's whole run, on its fastest path."""
         best = best | {"num_steps": math.ceil(self.flags.peer_tokens / best["batch_size"])}
+        return self.train(self.fastest(name, best, self.flags.compile), CURVE_POINTS)
+
+    def fastest(self, name: str, settings: Settings, may_compile: bool) -> Settings:
         if name == KBERT:
-            return self.train(best | {"compile": self.flags.compile}, CURVE_POINTS)
-        fastest = self.fastest_t5 if name == T5_PEER else self.fastest_peer
-        return self.train(fastest(best, self.flags.compile), CURVE_POINTS)
+            return settings | {"compile": may_compile}
+        own = {T5_PEER: self.fastest_t5, GPT2_PEER: self.fastest_gpt2}
+        return own.get(name, self.fastest_peer)(settings, may_compile)
 
     def fastest_peer(self, settings: Settings, may_compile: bool) -> Settings:
         def choose() -> Settings:
@@ -325,13 +332,24 @@ class Racetrack:
         return self.remembered(["fastest", settings, may_compile], choose)
 
     def fastest_t5(self, settings: Settings, may_compile: bool) -> Settings:
+        return self.fastest_way("fastest T5", settings, may_compile, [{}])
+
+    def fastest_gpt2(self, settings: Settings, may_compile: bool) -> Settings:
+        kinds = [{"attention": "sdpa"}, {"attention": "eager"}]
+        return self.fastest_way("fastest GPT-2", settings, may_compile, kinds)
+
+    def fastest_way(
+        self, key: str, settings: Settings, may_compile: bool, kinds: list[Settings]
+    ) -> Settings:
         def choose() -> Settings:
             ways: list[Settings] = [{"precision": precision} for precision in self.precisions]
             ways = [{}, {"compile": True}] if may_compile else ways  # the trials chose a precision
-            peers = [T5(settings | way, self.corpus, self.world) for way in ways]
-            return vars(fastest_of(peers, self.world, self.repeats).settings)
+            ways = [way | kind | {"num_steps": 1000} for way in ways for kind in kinds]
+            peers = [self.enter(settings | way) for way in ways]
+            best: Any = fastest_of(peers, self.world, self.repeats)
+            return vars(replace(best.settings, num_steps=settings["num_steps"]))
 
-        return self.remembered(["fastest T5", settings, may_compile], choose)
+        return self.remembered([key, settings, may_compile], choose)
 
     def chase(self, target: float, first_tokens: int, far: float | None = None) -> Settings | None:
         """Our shortest run that ends at or under the target, with at least the gain `far`."""
@@ -344,7 +362,8 @@ class Racetrack:
         first = math.ceil(first_tokens / self.ours.script.PRESETS["cpu"]["batch_size"])
         first = min(self.our_runs, key=lambda steps: abs(excess(steps)), default=first)
         for steps in budgets(first, excess):
-            settings = {"preset": "cpu", "compile": self.flags.compile, "num_steps": steps}
+            settings = SMALL_SPEEDRUN if self.flags.recipe == "gpt" else {"preset": "cpu"}
+            settings = settings | {"compile": self.flags.compile, "num_steps": steps}
             if self.flags.recipe == "mlm" and steps < SHORT_RUN:
                 settings["num_layers"] = 2
             self.our_runs[steps] = self.train(settings, CURVE_POINTS)

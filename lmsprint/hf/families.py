@@ -37,7 +37,7 @@ class Family:
 PLAIN: dict[str, Any] = dict(
     norm_gain=True, qk_norm=False, input_mix=False, value_residual=False, unet=False, neighbours=0,
     logit_softcap=0.0, scale_scores=True, num_experts=1, encoder_layers=0, post_norm=False,
-    qkv_bias=False, qk_gain=False, bert_heads=False,
+    qkv_bias=False, qk_gain=False, bert_heads=False, first_values=False,
 )
 ENCODER = PLAIN | dict(
     causal=False, norm="layer", embedding_norm=True, head_projection=True, head_gelu=True,

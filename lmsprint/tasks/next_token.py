@@ -21,6 +21,18 @@ class TextReader(RowReader):
     def read(self, rows: range) -> np.ndarray:
         return self.stream.read_rows(self.starts(rows), self.row_length + 1)
 
+    def document_lengths(self) -> list[int]:
+        """Of the documents that 64 evenly spaced tokens of the first rows lie in."""
+        opens = self.read(range(max(16, 2**18 // self.row_length)))[:, :-1] == self.tokenizer.opener
+        opens[:, 0] = True
+        lengths = np.diff(np.flatnonzero(opens), append=opens.size)
+        return np.sort(lengths.repeat(lengths))[opens.size // 128 :: opens.size // 64].tolist()
+
+
+class OrderedReader(TextReader):
+    def starts(self, rows: range) -> np.ndarray:
+        return np.arange(rows.start, rows.stop) % self.rows_per_epoch * self.row_length
+
 
 def documents_apart(text: np.ndarray, tokenizer: Tokenizer) -> Rows:
     """A document starts at its opener, and its last target is the token that ends it."""

@@ -20,6 +20,7 @@ from lmsprint.errors import InputError, say
 from lmsprint.text.read_flags import ReadFlags
 from lmsprint.tokenizer import Tokenizer, load_tokenizer
 
+DefaultData = Literal["docstrings", "fineweb-edu", "kbert", "fineweb"]
 HELD_OUT_SHARE = 0.02
 
 
@@ -41,6 +42,13 @@ HUB_CORPORA = {
         "finewebedu_val_000000.bin",
         "gpt2",
     ),
+    "fineweb": HubShards(
+        "kjj0/fineweb10B-gpt2",
+        "fineweb_train_{:06}.bin",
+        range(1, 104),
+        "fineweb_val_000000.bin",
+        "gpt2",
+    ),
     # Training shard 0 is left out: KBERT's packer starts it with the validation documents.
     "kbert": HubShards(
         "lapp0/packed_fineweb_edu",
@@ -56,7 +64,7 @@ HUB_CORPORA = {
 class DataFlags(ReadFlags):
     train_data: tuple[str, ...] = ()  # shards or raw files: paths, folders, globs, hf://datasets/
     valid_data: tuple[str, ...] = ()  # the same; by default the last documents are held out
-    default_data: Literal["docstrings", "fineweb-edu", "kbert"] = "docstrings"  # if none is given
+    default_data: DefaultData = "docstrings"  # if none is given
     tokenizer: str | None = None  # a tiktoken name, a Hub id, a tokenizer.json or its folder
     train_bpe: int | None = None  # instead, train a byte-level BPE of this size on the raw files
     token_dtype: Literal["uint16", "uint32"] | None = None  # of .bin files that have no header

@@ -47,7 +47,7 @@ def gentle_rate(config: ModelConfig) -> float:
 def for_trained_weights(config: ModelConfig, given: Mapping[str, Any]) -> dict[str, Any]:
     """A preset's rates and shortcuts are for random weights, and would wreck a trained model."""
     rates = dict.fromkeys(["lr_hidden", "lr_embed", "lr_scalar"], gentle_rate(config))
-    settings = FOR_TUNING | rates | {"sampled_logits": 0} | dict(given)
+    settings = FOR_TUNING | rates | {"sampled_logits": 0, "lr_head": None} | dict(given)
     if not given.get("learning_rate"):
         chosen = " ".join(f"--{name} {settings[name]}" for name in ("optimizer", *rates))
         say(f"going on from trained weights with {chosen}")

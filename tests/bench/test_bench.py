@@ -17,6 +17,7 @@ from lmsprint.bench import gpu as bench_gpu
 from lmsprint.bench import race as bench_race
 from lmsprint.bench import speed as bench_speed
 from lmsprint.bench.compare import seeds_needed, t_quantile, t_tail, welch
+from lmsprint.bench.gpt_race import SMALL_SPEEDRUN, Gpt2Peer, Gpt2Settings, GptScorer
 from lmsprint.bench.measure import peak_bytes
 from lmsprint.bench.ours import Ours, OursGpt, OursUl2
 from lmsprint.bench.peers import Peer, peer_of_same_shape
@@ -313,6 +314,32 @@ def test_ul2_races_t5_under_one_scorer(tmp_path, corpus, shard_folder):
         tmp_path, *words.split(), "--train_data", shard_folder, "--output_dir", tmp_path
     )
     assert row["rival"] == bench_race.T5_PEER and row["our loss"] <= row["loss"]
+
+
+def test_the_speedruns_gpt_races_gpt2_of_its_size_under_one_scorer(tmp_path, corpus, shard_folder):
+    ours = OursGpt(SMALL_SPEEDRUN | {"compile": False, "precision": "fp32"}, corpus, CPU)
+    for _ in range(3):
+        ours.step()
+    scorer, peer = GptScorer(corpus, 512), Gpt2Peer(vars(Gpt2Settings(num_steps=2)), corpus, CPU)
+    own = evaluate(ours.model, validation_batches(scorer.rows, 512, CPU), CPU)
+    assert scorer(ours) == pytest.approx(own, rel=1e-5)
+    ids = torch.from_numpy(scorer.rows.tokens)
+    assert scorer(peer) == pytest.approx(peer.model(ids, labels=ids).loss.item(), rel=3e-3)
+    theirs, config = peer.model.config, ours.model.config
+    assert (theirs.n_layer, theirs.n_embd) == (config.num_layers, config.model_dim)
+    words = "race --recipe gpt --compile false --peer_tokens 8000 --trial_tokens 2000 --trials 2"
+    (row,) = rows_of(
+        tmp_path,
+        *words.split(),
+        "--seed",
+        3,
+        "--train_data",
+        shard_folder,
+        "--output_dir",
+        tmp_path,
+    )
+    assert row["rival"] == bench_race.GPT2_PEER and row["our loss"] <= row["loss"]
+    assert [row["details"][side]["settings"]["seed"] for side in ("its run", "our run")] == [3, 3]
 
 
 def test_speed_measures_every_part(tmp_path, shard_folder, chat_file, capsys, monkeypatch):

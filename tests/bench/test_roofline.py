@@ -78,6 +78,14 @@ def test_the_gpt_lowers_and_its_heads_of_64_do_not_spill(tmp_path, capfd):
     }
 
 
+def test_the_speedruns_gpt_takes_the_masked_lms_kernels(tmp_path, capfd):
+    words = "--preset speedrun --num_layers 2 --model_dim 128 --batch_size 16384"
+    own = "--recipe", "gpt", "--assemble", "false"
+    figures, rows = counted(tmp_path, capfd, *own, "--", *words.split())
+    assert figures["details"]["path"].endswith("Triton kernels (heads mlp loss muon)")
+    assert rows["attention"]["launches"] == 4
+
+
 def test_ul2_lowers_with_experts(tmp_path, capfd):
     words = *ONE_LAYER, "--num_attention_heads", 1, "--num_experts", 2, "--aux_loss"
     own = "--recipe", "ul2", "--assemble", "false", "--kernels_shown", 99
