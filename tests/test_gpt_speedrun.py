@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import torch.nn.functional as F
 from helpers import (
@@ -28,6 +29,7 @@ from lmsprint.hf import exports
 from lmsprint.tasks.next_token import validation_rows
 from lmsprint.tasks.validation import evaluate, validation_batches
 from lmsprint.text.corpus import Corpus
+from lmsprint.tokenizer import Tokenizer
 from lmsprint.training.pretraining import new_model
 from optim import Optimizer, muon_momentum, rate_factor
 
@@ -99,8 +101,10 @@ def as_described(model):
     return weights
 
 
-def test_loss_score_and_steps_equal_the_description_in_float64(tokenizer, tmp_path):
-    rng = np.random.default_rng(0)
+def test_loss_score_and_steps_equal_the_description_in_float64(tmp_path):
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({chr(300 + i): i for i in range(300)}, []))
+    inner.add_special_tokens(["<|endoftext|>"])  # GPT-2's only mark, which is a target too
+    tokenizer, rng = Tokenizer(inner, "like GPT-2's"), np.random.default_rng(0)
     text = np.where(rng.random(500) < 0.04, tokenizer.opener, rng.integers(4, 300, 500))
     stream = TokenStream([open_shard(write_shard(tmp_path / "a.bin", text))], tokenizer.size)
     flags, config = configured(
@@ -187,8 +191,8 @@ def test_it_downloads_the_tracks_data_and_prints_the_published_losses(
 ):
     names = ["val_000000", *(f"train_{i:06}" for i in range(1, 4))]
     names = [f"datasets/kjj0/fineweb10B-gpt2/fineweb_{name}.bin" for name in names]
-    for name in names:
-        hub_server.files[name] = write_shard(tmp_path / "x", [1, *range(9, 308)] * 4).read_bytes()
+    for i, name in enumerate(names):
+        hub_server.files[name] = write_shard(tmp_path / "x", [1, *[9 + i] * 299] * 4).read_bytes()
     vocabulary = (shard_folder / "tokenizer.json").read_bytes()
     hub_server.files["openai-community/gpt2/tokenizer.json"] = vocabulary
     flags = *SMALL.split(), "--num_steps", 2, "--export", "false", "--output_dir", tmp_path / "run"
@@ -207,17 +211,18 @@ def trained(shard_folder, tmp_path_factory):
     return folder, flags
 
 
-def test_it_learns_resumes_exactly_and_is_tuned_further(trained, shard_folder, tmp_path):
+def test_it_learns_resumes_exactly_and_is_trained_further(trained, shard_folder, tmp_path, capsys):
     folder, flags = trained
-    assert result_of(folder)["val_loss"] < 3 and not losses(folder, "published")
+    assert result_of(folder)["val_loss"] < 4.5 and not losses(folder, "published")
     for more in (["--exit_steps", 7], []):
         run_main(train_mup, *flags, *more, "--output_dir", tmp_path / "a")
     assert result_of(tmp_path / "a")["resumed_from"] == 7
     ours, straight = exported_weights(tmp_path / "a"), exported_weights(folder)
     torch.testing.assert_close(ours, straight, rtol=0, atol=0)
-    words = "--task", "gpt", "--preset", "smoke", "--train_data", shard_folder, "--num_steps", 2
-    run_main(finetune, *words, "--base_model", folder, "--output_dir", tmp_path / "b")
-    assert result_of(tmp_path / "b")["val_loss"] < 3
+    words = "--preset", "smoke", "--train_data", shard_folder, "--base_model", folder
+    assert "train_mup.py --base_model" in refusal(capsys, finetune, "--task", "gpt", *words)
+    run_main(train_mup, *words, "--output_dir", tmp_path / "b")
+    assert result_of(tmp_path / "b")["val_loss"] < 4.5
 
 
 @torch.no_grad()

@@ -382,6 +382,8 @@ def draw(runs: dict[str, Settings], path: Path, title: str) -> None:
                 axes.axhline(run["loss"], color=line.get_color(), linestyle=":", linewidth=1)
         axes.set(xlabel="seconds of training", ylabel="validation loss", title=title)
         axes.set_xlim(left=0)
+        axes.figure.set_figheight(5)  # the labels are too long to stand between the curves
+        axes.figure.legend(loc="outside lower left", frameon=False, fontsize="small")
 
 
 def against(track: Racetrack, name: str, kind: str, rival: Settings) -> dict[str, Any]:

@@ -44,6 +44,6 @@ def plot(path: Path, panels: int = 1, **scales: str) -> Iterator[list[Any]]:
     yield row
     for axes in row:
         axes.spines[["top", "right"]].set_visible(False)
-        if axes.get_legend_handles_labels()[0]:
+        if axes.get_legend_handles_labels()[0] and not figure.legends:
             axes.legend(frameon=False, fontsize="small")
     figure.savefig(path)
