@@ -110,7 +110,8 @@ def test_loss_score_and_steps_equal_the_description_in_float64(tmp_path):
     flags, config = configured(
         f"--num_layers {DEPTH} --model_dim 32 --size_per_head {HEAD} --global_window {WINDOW} "
         f"--row_length {ROW} --batch_size {2 * ROW} --shuffle false "
-        "--lr_hidden 0.04 --lr_embed 0.6 --lr_head 0.008 --lr_scalar 0.04"
+        "--lr_hidden 0.04 --lr_embed 0.6 --lr_head 0.008 --lr_scalar 0.04 "
+        "--adam_beta1 0.9 --adam_beta2 0.95"
     )
     objective = train_mup.Objective(flags, Corpus(tokenizer, stream, stream, "", {}))
     model = random_model(torch.float64, **vars(config) | {"vocab_size": tokenizer.padded_size})
@@ -142,7 +143,7 @@ def test_the_preset_has_the_published_sizes_schedules_and_initial_values(tokeniz
     assert (config.num_layers, config.num_attention_heads, config.head_dim) == (12, 6, 128)
     assert (config.intermediate_dim, config.global_window) == (3072, 1024)
     rates = [flags.rate(role) for role in ("embedding", "head", "hidden", "scalar")]
-    assert rates == [0.6, 0.008, 0.04, 0.04]
+    assert rates == [0.6, 0.008, 0.04, 0.04] and (flags.adam_beta1, flags.adam_beta2) == (0.9, 0.95)
     for step in range(1875):
         assert rate_factor(flags, step, 1875) == pytest.approx(min(1, (1875 - step) / 562))
         assert muon_momentum(flags, step, 1875) == pytest.approx(min(0.95, 0.85 + step / 5000))

@@ -18,7 +18,8 @@ from lmsprint.tasks.next_token import validation_rows
 from lmsprint.text.corpus import Corpus
 
 SIZES = "num_layers", "model_dim", "size_per_head", "row_length", "batch_size", "sampled_logits"
-SMALL_SPEEDRUN = {"preset": "speedrun"} | {name: train_mup.PRESETS["cpu"][name] for name in SIZES}
+SMALL_SPEEDRUN: dict[str, Any] = {"preset": "speedrun"}
+SMALL_SPEEDRUN |= {name: train_mup.PRESETS["cpu"][name] for name in SIZES}
 SCORED_ROWS = 16
 
 

@@ -27,7 +27,7 @@ from lmsprint.errors import InputError, RunError, say
 from lmsprint.flags import require_positive
 from lmsprint.text.corpus import DataFlags
 
-KNOWN_TORCH = "2.11", "2.13"
+KNOWN_TORCH = "2.11", "2.13", "2.14"
 WORKER = """
 import sys
 from lmsprint.bench.h100 import pretend
@@ -54,7 +54,7 @@ def roofline(flags: Roofline, words: Sequence[str]) -> list[dict[str, Any]]:
         raise InputError("the roofline needs g++ and Triton, which runs on Linux; install both")
     known = ".".join(torch.__version__.split(".")[:2]) in KNOWN_TORCH
     unknown = (
-        f"the roofline patches torch's private names, and knows torch {' and '.join(KNOWN_TORCH)}, "
+        f"the roofline patches torch's private names, and knows torch {', '.join(KNOWN_TORCH)}, "
         f"not {torch.__version__}"
     )
     if not known:

@@ -11,6 +11,7 @@ from lmsprint.training.run import run_identity
 # Validation losses by step, from the record's one log: see docs/gpt-speedrun.md.
 PUBLISHED = {0: 10.8258, 125: 4.4503, 250: 4.0085, 375: 3.8399, 500: 3.7415, 1875: 3.2783}
 ROWS_A_STEP = 8
+TINY_BATCH = 8192
 RATES = "lr_hidden", "lr_embed", "lr_head", "lr_scalar"
 
 
@@ -18,7 +19,9 @@ def resized(preset: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, An
     """What follows from the sizes and the data that the user gave."""
     batch, width = (given.get(name, preset[name]) for name in ("batch_size", "model_dim"))
     share = batch / preset["batch_size"]
-    values: dict[str, Any] = {name: preset[name] * share**0.25 for name in RATES}
+    values: dict[str, Any] = {name: preset[name] * share ** (1 / 6) for name in RATES}
+    if batch <= TINY_BATCH:  # as the masked LM's cpu preset finds too
+        values |= {"adam_beta1": 0.7, "adam_beta2": 0.99}
     values["row_length"] = min(preset["row_length"], batch // math.gcd(batch, ROWS_A_STEP))
     values["size_per_head"] = math.gcd(width, preset["size_per_head"])
     if given.get("train_data") or share < 1:  # in order, a step might see only a few documents
