@@ -182,7 +182,7 @@ def test_compiled_training_equals_uncompiled_and_resumes_exactly(tmp_path, shard
     torch.set_num_threads(2)  # with one, sums have only one order
     flags = (
         "--train_data", shard_folder, "--num_steps", 12, "--precision", "fp32",
-        "--valid_loss_every", 0,
+        "--valid_loss_every", 0, "--num_layers", 2,
     )  # fmt: skip
     run_main(train_mlm, *flags, "--output_dir", tmp_path / "plain", "--compile", "false")
     run_main(train_mlm, *flags, "--output_dir", tmp_path / "alone")
