@@ -130,8 +130,6 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, dropout: float = 0.0
     if layout.block_mask is not None or layout.flash is not None:
         assert not dropout, "only blocked SDPA has dropout"
         return (_attend_flex if layout.flash is None else _attend_flash)(q, k, v, layout)
-    # Blocked SDPA is written out in products and a softmax: on a CPU in bf16, torch's fused
-    # kernel is several times slower than that.
     q = q * q.shape[-1] ** -0.5
     if group > 1:
         k, v = (x[:, :, None].expand(-1, -1, group, -1).flatten(1, 2) for x in (k, v))
@@ -143,14 +141,24 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, dropout: float = 0.0
 
 
 def _attend_rows(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float) -> Tensor:
-    dtype, inputs = q.dtype, map(widened, (q, k, v)) if q.is_cpu else (q, k, v)  # faster than bf16
     lengths = mask.shape[2], mask.shape[3], mask.shape[3]  # a cache holds more keys than queries
     q, k, v = (
         x.unflatten(0, (mask.shape[0], length)).transpose(1, 2)
-        for x, length in zip(inputs, lengths, strict=True)
+        for x, length in zip((q, k, v), lengths, strict=True)
     )
-    out = F.scaled_dot_product_attention(q, k, v, mask, dropout, enable_gqa=q.size(1) > k.size(1))
-    return out.transpose(1, 2).flatten(0, 1).to(dtype)
+    group = q.shape[1] // k.shape[1]
+    if q.is_cpu and q.itemsize == 2:
+        k, v = (x.repeat_interleave(group, dim=1) for x in (k, v))
+        out = _written_out(q * q.shape[-1] ** -0.5, k, v, ~mask * -3e4, dropout)
+    else:
+        out = F.scaled_dot_product_attention(q, k, v, mask, dropout, enable_gqa=group > 1)
+    return out.transpose(1, 2).flatten(0, 1)
+
+
+def _written_out(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float) -> Tensor:
+    """SDPA of scaled queries. On a CPU in bf16, torch's fused kernel is several times slower."""
+    weights = (q @ k.mT + mask).softmax(dim=-1).to(v.dtype)
+    return (F.dropout(weights, dropout) if dropout else weights) @ v
 
 
 def _attend_flex(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
@@ -231,9 +239,7 @@ def _attend_banded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float
         return torch.cat([x[i : i + blocks] for i in range(runs)], dim=2)[:, :, :keys]
 
     q, k, v = in_blocks(q, 0, blocks), widened_by_reach(k), widened_by_reach(v)
-    weights = (q @ k.mT + mask).softmax(dim=-1).to(v.dtype)
-    out = (F.dropout(weights, dropout) if dropout else weights) @ v
-    return out.transpose(1, 2).flatten(0, 1)[:length]
+    return _written_out(q, k, v, mask, dropout).transpose(1, 2).flatten(0, 1)[:length]
 
 
 def _chunks(

@@ -45,6 +45,22 @@ def test_sdpa_in_bf16_is_finite_and_close(path):
     assert_close(with_grads(lambda *x: ops.attend(*x, layout), *qkv), want, atol=0.05, rtol=0.02)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("groups", [2, 4])
+def test_rows_in_bf16_are_close_to_dense_attention_in_float64(groups, causal):
+    q, k, v = torch.randn(3, 96, 4, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
+    qkv, lengths = (q, k[:, :groups], v[:, :groups]), [2, 46, 48]
+    layout = ops.row_layout(*bounds(lengths), 9, causal, 48)
+
+    def dense(q, k, v):
+        k, v = (x[:, torch.arange(4) * groups // 4] for x in (k, v))
+        allowed = allowed_pairs(lengths, 9, causal)
+        return dense_attention(q.double(), k.double(), v.double(), allowed).bfloat16()
+
+    got = with_grads(lambda *x: ops.attend(*x, layout), *qkv)
+    assert_close(got, with_grads(dense, *qkv), atol=0.05, rtol=0.02)
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("path", PATHS)

@@ -88,7 +88,8 @@ KNOBS = {
 MIN_GAIN = 0.02  # about the noise between seeds; a short trial's smaller gain means nothing
 BUDGET_STEP = 1.1
 MAX_ATTEMPTS = 5
-SHORT_RUN = 2500  # steps. In less, two layers learn sooner than three, as the rivals find too
+SHORT_RUN = 2500  # steps. In less, a smaller model learns sooner, as the rivals find too
+SHORT_RUN_SIZE: Settings = {"num_layers": 2, "intermediate_dim": 128}
 CURVE_POINTS = 6
 FAR_PER_LOSS = 4  # early in a run, far context rises about this much faster than the loss falls
 SCORED_ROWS = 16
@@ -365,7 +366,7 @@ class Racetrack:
             settings = SMALL_SPEEDRUN if self.flags.recipe == "gpt" else {"preset": "cpu"}
             settings = settings | {"compile": self.flags.compile, "num_steps": steps}
             if self.flags.recipe == "mlm" and steps < SHORT_RUN:
-                settings["num_layers"] = 2
+                settings |= SHORT_RUN_SIZE
             self.our_runs[steps] = self.train(settings, CURVE_POINTS)
         enough = [run for steps, run in self.our_runs.items() if excess(steps) <= 0]
         return min(enough, key=lambda run: run["seconds"], default=None)
