@@ -40,6 +40,7 @@ MAX_BANDED_WINDOW = 129  # past this, a band wastes too much work on keys of oth
 SHORT_ROW = 128  # up to this, all of a row's scores cost a CPU less than even a narrow band
 QUERY_CHUNK = 512
 SLIDING_CHUNK = 128  # where keys end with their query, a long chunk is half masked
+MASKED = -3e4  # finite, so that a query that only fills a block and sees no key gives no NaN
 
 
 class Layout(NamedTuple):
@@ -149,7 +150,7 @@ def _attend_rows(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float) 
     group = q.shape[1] // k.shape[1]
     if q.is_cpu and q.itemsize == 2:
         k, v = (x.repeat_interleave(group, dim=1) for x in (k, v))
-        out = _written_out(q * q.shape[-1] ** -0.5, k, v, ~mask * -3e4, dropout)
+        out = _written_out(q * q.shape[-1] ** -0.5, k, v, ~mask * MASKED, dropout)
     else:
         out = F.scaled_dot_product_attention(q, k, v, mask, dropout, enable_gqa=group > 1)
     return out.transpose(1, 2).flatten(0, 1)
@@ -211,8 +212,7 @@ def _block_mask(first: Tensor, stop: Tensor, keys: int) -> BlockMask:
 
 
 def _additive_mask(key: Tensor, first: Tensor, stop: Tensor, dtype: torch.dtype) -> Tensor:
-    """Finite, so that a query that only fills a block and sees no key gives no NaN."""
-    return ((key < first) | (key >= stop)).to(dtype) * -3e4
+    return ((key < first) | (key >= stop)).to(dtype) * MASKED
 
 
 def _band_mask(first: Tensor, stop: Tensor, reach: int) -> Tensor:
@@ -725,7 +725,7 @@ def sampled_cross_entropy(
         sample_bias, label_bias = F.embedding(wanted, bias[:, None])[:, 0].split(sizes)
         others, own = others + sample_bias, own + label_bias
     others, own = softcap(others, cap) - log_chances, softcap(own, cap)
-    log_sum = others.masked_fill(ids == labels[:, None], -3e4).logsumexp(dim=1)
+    log_sum = others.masked_fill(ids == labels[:, None], MASKED).logsumexp(dim=1)
     return (F.softplus(log_sum - own) * weights).sum()
 
 

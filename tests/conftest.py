@@ -2,6 +2,7 @@ import gc
 import json
 import os
 import tempfile
+from pathlib import Path
 
 # Set before the libraries read them. Kernels run in Triton's interpreter, and nothing that the
 # tests cache lands in the user's folders.
@@ -10,6 +11,9 @@ os.environ["TRITON_INTERPRET"] = "1"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["LMSPRINT_CACHE"] = f"{SCRATCH.name}/cache"
 os.environ["HF_MODULES_CACHE"] = f"{SCRATCH.name}/modules"
+os.environ["PYTHONPATH"] = str(Path(__file__).with_name("at_start"))
+# Else the compiler starts helpers and probes, each of which imports torch.
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 gc.set_threshold(100_000)  # as in warm-up
 
 import pytest  # noqa: E402

@@ -17,6 +17,7 @@ import threading
 import torch._dynamo  # noqa: F401  (imported once, and not by each fork)
 import transformers
 
+import finetune_decoder  # noqa: F401
 from lmsprint.errors import clean_exit
 
 fault, name, *words = sys.argv[1:]

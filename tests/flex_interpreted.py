@@ -3,8 +3,8 @@
 Unlike eager flex attention they read the block lists. This patches torch, so it is a process.
 """
 
-import gc
 import inspect
+from dataclasses import replace
 
 import torch
 import torch._inductor.config
@@ -12,12 +12,14 @@ import torch._inductor.kernel.flex.flex_attention as lowering
 import torch.nn.attention.flex_attention as flex
 import torch.utils._triton
 from helpers import allowed_pairs, bounds, dense_attention, with_grads
+from triton.runtime.interpreter import interpreter_builder
 
 import ops
 from lmsprint.training import warmup
 from model import ModelConfig
 
-gc.set_threshold(100_000)  # as in warm-up
+# A third of the interpreter's time goes to assertions that it then leaves out.
+interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 torch._inductor.config.cpu_backend = "triton"
 torch._inductor.config.force_disable_caches = True
 torch.utils._triton.triton_hash_with_backend = lambda: "interpreter"

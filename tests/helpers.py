@@ -115,7 +115,7 @@ def command(script, *words, ranks=None):
 
 def launch(script, *words, ranks=None, env=None, status=0, cwd=None, torchrun=False):
     """Without `torchrun`, ranks are forks, which start in a fraction of the time."""
-    env = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+    env = {**os.environ, "PYTHONPATH": f"{ROOT}:{ROOT}/tests/at_start", **(env or {})}
     line = command(script, *words, ranks=ranks)
     if ranks and not torchrun:
         store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)

@@ -99,10 +99,10 @@ class Speed(DataFlags):
         }
 
 
-def product_ceiling(dtype: torch.dtype, world: World) -> float:
+def product_ceiling(dtype: torch.dtype, world: World, on_cpu: int = 2048) -> float:
     """FLOP/s of the best of several large square products."""
     best = 0.0
-    for size in (4096, 8192) if world.device.type == "cuda" else (1024, 2048):
+    for size in (4096, 8192) if world.device.type == "cuda" else (on_cpu // 2, on_cpu):
         x = torch.randn(size, size, device=world.device).to(dtype)
         times = interleaved({0: partial(F.linear, x, x.clone())}, world, rounds=4, repeats=3)
         best = max(best, 2 * size**3 / min(times[0]))
@@ -115,9 +115,10 @@ def side_by_side(
     """A row for each, led by `recipe` if there is one. Speeds are for one device."""
     sides: dict[str, Contestant] = {"lmsprint": ours, "transformers": peer}
     memory = {name: peak_bytes(side, world) for name, side in sides.items()}
-    ceiling = product_ceiling(ours.model.compute_dtype, world)
+    size = min(2048, 8 * ours.model.config.model_dim)  # or a rehearsal would do little else
+    ceiling = product_ceiling(ours.model.compute_dtype, world, size)
     times = interleaved({name: side.step for name, side in sides.items()}, world, rounds, repeats)
-    ceiling = max(ceiling, product_ceiling(ours.model.compute_dtype, world))
+    ceiling = max(ceiling, product_ceiling(ours.model.compute_dtype, world, size))
     tokens = ours.flags.batch_size / world.size
     for name, side in sides.items():
         speed = median_and_range([tokens / t for t in times[name]])

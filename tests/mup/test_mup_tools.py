@@ -17,7 +17,7 @@ PNG = b"\x89PNG"
 @pytest.mark.parametrize("optimizer", [[], ["--learning_rate", 0.004]], ids=["muon", "adamw"])
 def test_the_check_passes_with_mup_only(shard_folder, tmp_path, optimizer, tied):
     flags = "check", "--preset", "smoke", "--train_data", shard_folder, "--output_dir", tmp_path
-    flags += "--widths", 64, 128, 512, "--hp_tune_base_width", 64, "--check_tokens", 128
+    flags += "--widths", 32, 64, 256, "--hp_tune_base_width", 32, "--check_tokens", 128
     for use_mup, status in [("true", 0), ("false", 1)]:
         assert (
             run_main(train_mup, *flags, *optimizer, "--tie_head", tied, "--use_mup", use_mup)

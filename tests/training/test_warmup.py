@@ -183,6 +183,7 @@ def test_compiled_training_equals_uncompiled_and_resumes_exactly(tmp_path, shard
     flags = (
         "--train_data", shard_folder, "--num_steps", 12, "--precision", "fp32",
         "--valid_loss_every", 0, "--num_layers", 2,
+        "--mask_prob", 0.3, "--mask_prob_end", 0.3,  # as each capacity of targets is a graph
     )  # fmt: skip
     run_main(train_mlm, *flags, "--output_dir", tmp_path / "plain", "--compile", "false")
     run_main(train_mlm, *flags, "--output_dir", tmp_path / "alone")
