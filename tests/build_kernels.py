@@ -8,7 +8,6 @@ from pathlib import Path
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
 
 import ops
 
@@ -44,16 +43,15 @@ def build(kernel, types, settings, arch):
     compiled = triton.compile(source, GPUTarget("cuda", arch, 32), options)
     ptx = compiled.asm["ptx"]
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_text(ptx)
-        target = re.search(r"\.target (\w+)", ptx)[1]
-        assemble = [get_ptxas(arch).path, "-v", "--gpu-name", target, "kernel.ptx"]
-        report = subprocess.check_output(assemble, cwd=folder, stderr=subprocess.STDOUT, text=True)
+        Path(folder, "kernel.cubin").write_bytes(compiled.asm["cubin"])
+        describe = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "kernel.cubin"]
+        report = subprocess.check_output(describe, cwd=folder, text=True)
     return {
         "kernel": kernel.__name__,
         "arch": arch,
         "shared": compiled.metadata.shared,
-        "registers": int(re.search(r"Used (\d+) registers", report)[1]),
-        "spilled": int(re.search(r"(\d+) bytes spill stores", report)[1]),
+        "registers": int(re.search(r"REG:(\d+)", report)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", report)[1]),
         "wgmma": "wgmma" in ptx,
         "async_loads": "cp.async" in ptx,
     }

@@ -2,7 +2,6 @@ import gc
 import json
 import os
 import tempfile
-from pathlib import Path
 
 # Set before the libraries read them. Kernels run in Triton's interpreter, and nothing that the
 # tests cache lands in the user's folders.
@@ -11,7 +10,6 @@ os.environ["TRITON_INTERPRET"] = "1"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["LMSPRINT_CACHE"] = f"{SCRATCH.name}/cache"
 os.environ["HF_MODULES_CACHE"] = f"{SCRATCH.name}/modules"
-os.environ["PYTHONPATH"] = str(Path(__file__).with_name("at_start"))
 # Else the compiler starts helpers and probes, each of which imports torch.
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 gc.set_threshold(100_000)  # as in warm-up
@@ -26,6 +24,11 @@ import prepare  # noqa: E402
 import train_mlm  # noqa: E402
 from lmsprint.errors import InputError  # noqa: E402
 from lmsprint.tokenizer import load_tokenizer  # noqa: E402
+
+
+def pytest_collection_modifyitems(items):
+    """The longest test goes first, so that no worker is left alone with it at the end."""
+    items.sort(key=lambda item: "test_compiled_training" not in item.name)
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import forks
 import numpy as np
 import pytest
 import torch
@@ -113,16 +114,19 @@ def command(script, *words, ranks=None):
     return [sys.executable, *(launcher if ranks else []), str(ROOT / script), *map(str, words)]
 
 
-def launch(script, *words, ranks=None, env=None, status=0, cwd=None, torchrun=False):
-    """Without `torchrun`, ranks are forks, which start in a fraction of the time."""
-    env = {**os.environ, "PYTHONPATH": f"{ROOT}:{ROOT}/tests/at_start", **(env or {})}
+def launch(script, *words, ranks=None, env=None, status=0, cwd=None, torchrun=False, fresh=False):
+    """Without `torchrun` or `fresh`, the script and its ranks are forks, which start at once."""
+    env = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
     line = command(script, *words, ranks=ranks)
     if ranks and not torchrun:
         store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
         env |= {"TORCHELASTIC_USE_AGENT_STORE": "True"}
         line = command("tests/forked_ranks.py", ranks, ROOT / script, *words)
-    done = subprocess.run(line, capture_output=True, text=True, env=env, cwd=cwd, timeout=600)
+    if torchrun or fresh:
+        done = subprocess.run(line, capture_output=True, text=True, env=env, cwd=cwd, timeout=600)
+    else:
+        done = forks.run(line[1:], env, cwd, timeout=600)
     assert done.returncode == status, done.stderr[-9000:]
     return done
 

@@ -267,7 +267,8 @@ def test_symmetric_products_equal_float64(shape, gram):
 
 @needs_triton
 def test_kernels_compile_for_three_gpu_generations_and_fit_them():
-    builds = json.loads(launch("tests/build_kernels.py", env={"TRITON_INTERPRET": "0"}).stdout)
+    built = launch("tests/build_kernels.py", env={"TRITON_INTERPRET": "0"}, fresh=True)
+    builds = json.loads(built.stdout)
     shared_limit = {80: 166_912, 89: 101_376, 90: 232_448}
     assert {(b["kernel"], b["arch"]) for b in builds} == set(
         itertools.product([name for name in vars(ops) if name.endswith("_kernel")], shared_limit)

@@ -19,7 +19,7 @@ OLD_PROGRAM = "import errors, lmsprint.errors as new; assert errors is new; prin
 
 
 def run(*words, cwd, status=0, **env):
-    env = os.environ | env  # whose PYTHONPATH does not lead to the checkout
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | env
     done = subprocess.run(list(map(str, words)), cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == status, done.stderr[-3000:]
     return done.stdout.strip()
