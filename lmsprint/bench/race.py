@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
@@ -65,11 +66,13 @@ KBERT_START: Settings = {
     "mask_prob_end": 0.12,
     "muon_momentum_warmup_steps": 300,
 }
-# Short trials favour narrow windows and few layers. These did best at 8M tokens of the cpu track.
+# Short trials favour narrow windows, few layers and small batches. These did best at 8M tokens of
+# the cpu track, and GPT-2's at 3M.
 KNOWN_GOOD: dict[str, Settings] = {
     PEER: vars(PeerSettings()),
     MUON_PEER: vars(PeerSettings(learning_rate=4e-3, lr_hidden=0.01)),
     KBERT: KBERT_START | dict(lr_hidden=0.0135, lr_embed=0.009, mask_prob=0.3, mask_prob_end=0.18),
+    GPT2_PEER: vars(Gpt2Settings()),
 }
 TUNED: dict[str, Settings] = {  # what eight trials found on that track
     PEER: KNOWN_GOOD[PEER] | dict(num_layers=2),
@@ -280,7 +283,7 @@ class Racetrack:
         """The settings that won a rival's trials."""
         if not self.flags.trials and name in TUNED:
             return TUNED[name]
-        starts = {T5_PEER: vars(T5Settings()), GPT2_PEER: vars(Gpt2Settings()), KBERT: KBERT_START}
+        starts = {T5_PEER: vars(T5Settings()), KBERT: KBERT_START}
         start = self.fastest(name, (KNOWN_GOOD | starts)[name], False)
         start = start | {
             "compile": False,
@@ -343,10 +346,11 @@ class Racetrack:
         self, key: str, settings: Settings, may_compile: bool, kinds: list[Settings]
     ) -> Settings:
         def choose() -> Settings:
-            ways: list[Settings] = [{"precision": precision} for precision in self.precisions]
-            ways = [{}, {"compile": True}] if may_compile else ways  # the trials chose a precision
-            ways = [way | kind | {"num_steps": 1000} for way in ways for kind in kinds]
-            peers = [self.enter(settings | way) for way in ways]
+            ways = product(self.precisions, {False, may_compile}, kinds)
+            peers = [
+                self.enter(settings | kind | dict(precision=p, compile=c, num_steps=1000))
+                for p, c, kind in ways
+            ]
             best: Any = fastest_of(peers, self.world, self.repeats)
             return vars(replace(best.settings, num_steps=settings["num_steps"]))
 

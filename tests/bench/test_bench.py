@@ -3,6 +3,7 @@ import math
 import os
 import queue
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -328,18 +329,28 @@ def test_the_speedruns_gpt_races_gpt2_of_its_size_under_one_scorer(tmp_path, cor
     theirs, config = peer.model.config, ours.model.config
     assert (theirs.n_layer, theirs.n_embd) == (config.num_layers, config.model_dim)
     words = "race --recipe gpt --compile false --peer_tokens 8000 --trial_tokens 2000 --trials 2"
-    (row,) = rows_of(
-        tmp_path,
-        *words.split(),
-        "--seed",
-        3,
-        "--train_data",
-        shard_folder,
-        "--output_dir",
-        tmp_path,
-    )
-    assert row["rival"] == bench_race.GPT2_PEER and row["our loss"] <= row["loss"]
-    assert [row["details"][side]["settings"]["seed"] for side in ("its run", "our run")] == [3, 3]
+    more = "--seed", 3, "--train_data", shard_folder, "--output_dir", tmp_path
+    rows = rows_of(tmp_path, *words.split(), *more)
+    assert [row["settings"] for row in rows] == ["tuned", "known good"]
+    for row in rows:
+        assert row["rival"] == bench_race.GPT2_PEER and row["our loss"] <= row["loss"]
+        assert {row["details"][side]["settings"]["seed"] for side in ("its run", "our run")} == {3}
+
+
+@pytest.mark.parametrize("name", [bench_race.GPT2_PEER, bench_race.T5_PEER])
+def test_a_rival_that_had_no_trials_still_gets_its_fastest_path(
+    name, tmp_path, shard_folder, monkeypatch
+):
+    def quickest(peers, *_):
+        return max(peers, key=lambda x: (x.settings.precision == "bf16", x.settings.compile))
+
+    kind = Gpt2Settings if name == bench_race.GPT2_PEER else bench_race.T5Settings
+    flags = bench_race.Race(train_data=[str(shard_folder)], output_dir=str(tmp_path))
+    track = bench_race.Racetrack(flags, CPU)
+    track.precisions = ["fp32", "bf16"]
+    monkeypatch.setattr(track, "enter", lambda settings: SimpleNamespace(settings=kind(**settings)))
+    monkeypatch.setattr(bench_race, "fastest_of", quickest)
+    assert track.fastest(name, vars(kind()), True) == vars(kind(precision="bf16", compile=True))
 
 
 def test_speed_measures_every_part(tmp_path, shard_folder, chat_file, capsys, monkeypatch):
