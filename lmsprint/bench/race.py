@@ -103,7 +103,7 @@ class Race(DataFlags):
     recipe: Literal["mlm", "ul2", "gpt"] = "mlm"  # which of ours runs
     peer_tokens: int = 8_000_000  # the length of each rival's final run
     trial_tokens: int = 1_000_000  # of its first trial; later trials get as much time
-    trials: int = 8  # for each rival; with 0, it takes what they found on the cpu track
+    trials: int = 8  # for each rival; with 0, it takes settings found on the cpu track
     compile: bool = True  # in final runs; trials are never compiled
     output_dir: str | None = None  # of the picture and finished runs; by default runs/race_RECIPE
     seed: int = 0  # of the final runs; races with other seeds in one folder share their trials
