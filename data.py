@@ -28,7 +28,7 @@ from lmsprint.devices import World
 from lmsprint.errors import InputError, RunError
 from lmsprint.flags import require_positive
 from lmsprint.tokenizer import Tokenizer
-from model import Batch, Shortlist
+from model import Batch, VocabSample
 
 # ------------------------------ 1. Shards
 
@@ -248,7 +248,7 @@ class TokenStream:
 # ------------------------------ 2. Steps
 
 Item = TypeVar("Item")
-SHUFFLE, NOISE, SHORTLIST, DROPOUT, DENOISER = range(5)  # independent uses of one seed
+SHUFFLE, NOISE, VOCAB_SAMPLE, DROPOUT, DENOISER = range(5)  # independent uses of one seed
 MAX_CAPACITIES = 3
 PREFETCHED_STEPS = 2
 
@@ -380,8 +380,9 @@ def share(rows: range, world: World) -> range:
     ]
 
 
-class Shortlists:
-    """Each step's sample of the vocabulary, for tokens that have these counts as targets."""
+class VocabSampler:
+    """Draws the `size` tokens of a sampled softmax (Jean et al., 2015), anew for each step.
+    `counts` (V,) say how often each token is a target; the token `always` is in every sample."""
 
     def __init__(self, counts: np.ndarray, always: int, size: int, seed: int):
         self.size, self.seed, weights = size, seed, counts**0.75
@@ -389,14 +390,15 @@ class Shortlists:
         weights[always] = weights.sum()
         descending = np.sort(weights)[::-1]
         scales = (size - np.arange(size)) / descending[::-1].cumsum()[::-1][:size]  # if i reach 1
-        self.chances = np.minimum(1, weights * scales.max())
+        q = np.minimum(1, weights * scales.max())  # each token's probability of being drawn
+        self.ends, self.log_q = q.cumsum()[:-1], np.log(q).astype(np.float32)
 
-    def draw(self, step: int) -> Shortlist:
-        """The chances lie end to end on a line of length `size`, and a comb at a random offset
-        picks from it, so no token is picked twice."""
-        offset = np.random.PCG64([self.seed, SHORTLIST, step]).random_raw() / 2**64
-        ids = np.searchsorted(self.chances.cumsum()[:-1], offset + np.arange(self.size), "right")
-        return Shortlist(torch.from_numpy(ids), torch.from_numpy(np.log(self.chances[ids])).float())
+    def draw(self, step: int) -> VocabSample:
+        """Systematic sampling: the probabilities lie end to end on a line of length `size`, and
+        points at a spacing of 1 pick from it, so no token is picked twice."""
+        offset = np.random.PCG64([self.seed, VOCAB_SAMPLE, step]).random_raw() / 2**64
+        ids = np.searchsorted(self.ends, offset + np.arange(self.size), "right")
+        return VocabSample(torch.from_numpy(ids), torch.from_numpy(self.log_q[ids]))
 
 
 class RowReader:

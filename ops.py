@@ -711,7 +711,7 @@ def sampled_cross_entropy(
     weights: Tensor,
     cap: float,
     ids: Tensor,
-    log_chances: Tensor,
+    log_q: Tensor,
 ) -> Tensor:
     """An estimate of `linear_cross_entropy` from each label and a shared sample of the vocabulary.
 
@@ -724,7 +724,7 @@ def sampled_cross_entropy(
     if bias is not None:
         sample_bias, label_bias = F.embedding(wanted, bias[:, None])[:, 0].split(sizes)
         others, own = others + sample_bias, own + label_bias
-    others, own = softcap(others, cap) - log_chances, softcap(own, cap)
+    others, own = softcap(others, cap) - log_q, softcap(own, cap)
     log_sum = others.masked_fill(ids == labels[:, None], MASKED).logsumexp(dim=1)
     return (F.softplus(log_sum - own) * weights).sum()
 

@@ -42,12 +42,12 @@ from lmsprint.training import mu_scaling_flags as mu_scaling
 from lmsprint.training.going_on import first_row
 from lmsprint.training.pretraining import (
     PretrainFlags,
+    SoftmaxSchedule,
     check_flags,
     from_base_model,
     load_start,
     new_model,
     report_unused,
-    shortlists,
 )
 from lmsprint.training.public_track import published_losses, resized
 from lmsprint.training.run import Run, default_preset
@@ -166,7 +166,7 @@ class Objective:
         self.plan = plan_steps(flags, self.reader.rows_per_epoch, self.first_row)
         self.target_counts = self.reader.token_counts
         counts, end = self.target_counts[: self.tokenizer.size], self.tokenizer.separator
-        self.shortlists = shortlists(flags, self.tokenizer, counts, end)
+        self.softmax = SoftmaxSchedule(flags, self.tokenizer, counts, end, len(self.plan))
         self.published: dict[int, float] = {}  # validation losses by step, to show beside ours
 
     def rows(self, rows: range) -> Rows:
@@ -178,7 +178,7 @@ class Objective:
     def options(self, step: int) -> StepOptions:
         flags = self.flags
         return StepOptions(
-            shortlist=self.shortlists.draw(step) if self.shortlists else None,
+            vocab_sample=self.softmax.draw(step),
             dropout=Dropout(flags.embd_pdrop, flags.resid_pdrop, attention=flags.attn_pdrop),
         )
 

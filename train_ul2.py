@@ -26,10 +26,10 @@ from lmsprint.training import rot5_flags as rot5
 from lmsprint.training.going_on import first_row
 from lmsprint.training.pretraining import (
     PretrainFlags,
+    SoftmaxSchedule,
     from_base_model,
     load_start,
     new_model,
-    shortlists,
 )
 from lmsprint.training.run import Run, default_preset
 from lmsprint.training.trainer_flags import TRAINER_GROUPS, from_trainer, without_trainers_blanks
@@ -137,7 +137,9 @@ class Objective:
         self.plan = plan_steps(flags, self.reader.rows_per_epoch, self.first_row)
         self.sample = self.pairs(range(max(4, SAMPLED_TOKENS // flags.row_length)))
         self.target_counts = np.bincount(self.sample.target, None, self.tokenizer.padded_size) + 0.5
-        self.shortlists = shortlists(flags, self.tokenizer, self.target_counts, self.control.start)
+        self.softmax = SoftmaxSchedule(
+            flags, self.tokenizer, self.target_counts, self.control.start, len(self.plan)
+        )
 
     def pairs(self, rows: range) -> Pairs:
         chosen = self.mixture.choose(self.flags.seed, rows)
@@ -150,7 +152,7 @@ class Objective:
     def options(self, step: int) -> StepOptions:
         flags = self.flags
         return StepOptions(
-            shortlist=self.shortlists.draw(step) if self.shortlists else None,
+            vocab_sample=self.softmax.draw(step),
             dropout=Dropout(flags.dropout, flags.dropout, flags.dropout),
             aux_loss=flags.aux_loss * flags.aux_loss_weight,
         )

@@ -8,7 +8,7 @@ from helpers import random_rows, write_shard
 from data import (
     BatchShape,
     RowReader,
-    Shortlists,
+    VocabSampler,
     StepFlags,
     TokenStream,
     capacities,
@@ -129,10 +129,10 @@ def test_a_shortlist_estimates_the_softmax_sum_without_bias(shard_folder, tokeni
         torch.ones(1),
         0.0,
     )
-    shortlists = Shortlists(reader.token_counts, tokenizer.mask, 64, seed=0)
+    shortlists = VocabSampler(reader.token_counts, tokenizer.mask, 64, seed=0)
     samples = [shortlists.draw(step) for step in range(500)]
     assert all(
-        len(set(sample.ids.tolist())) == 64 and sample.log_chances.max() == 0 for sample in samples
+        len(set(sample.ids.tolist())) == 64 and sample.log_q.max() == 0 for sample in samples
     )
     assert all(tokenizer.mask in sample.ids for sample in samples)
     sums = torch.stack([sampled_cross_entropy(*operands, *sample).exp() for sample in samples])

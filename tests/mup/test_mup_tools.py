@@ -32,7 +32,7 @@ def test_the_check_passes_with_mup_only(shard_folder, tmp_path, optimizer, tied)
 def test_the_check_follows_an_edit_to_the_recipes_loss(shard_folder, tmp_path, monkeypatch):
     def scaled_by(factor, original=train_mup.training_loss):
         def loss(model, batch, options):
-            assert options.shortlist is None and not any(options.dropout)
+            assert options.vocab_sample is None and not any(options.dropout)
             return factor * original(model, batch, options)
 
         monkeypatch.setattr(train_mup, "training_loss", loss)
