@@ -8,32 +8,19 @@ from typing import Any
 from lmsprint.errors import InputError
 from lmsprint.files import read_json
 
+RELEASE = "0.3"  # run.json records it; releases 0.1 and 0.2 recorded none
 MISREAD_BY_0_1 = (
     "Release 0.1 began this run. If the data is as it was, that release misread it (see "
-    "docs/upgrading.md): finish the run with 0.1, or start again in another --output_dir"
+    "CHANGELOG.md): finish the run with 0.1, or start again in another --output_dir"
 )
 
-# fmt: off
-MLM_PRESETS_0_1: dict[str, dict[str, Any]] = {  # those of train_mlm.py's that have changed since
-    "cpu": dict(
-        num_layers=1, model_dim=128, num_attention_heads=4, intermediate_dim=192, mlp="geglu",
-        layer_pattern="L", local_window=5, neighbours=1, head_bias=True,
-        logit_softcap=0.0, unet=False, value_residual=False,
-        num_steps=4000, row_length=128, batch_size=2048, sampled_logits=1024,
-        lr_hidden=0.015, lr_embed=0.007, lr_scalar=0.007, muon_momentum=0.85, muon_iterations=3,
-        adam_beta1=0.7, adam_beta2=0.99, warmup_fraction=0.0, cooldown_fraction=0.4,
-        mask_prob=0.4, mask_prob_end=0.4, keep_replace_prob=0.0, keep_replace_prob_end=0.0,
-        valid_length=128, valid_tails=False, valid_loss_every=1000,
-    ),
-    "gpu": dict(
-        layer_pattern="GLL", global_window=1024, window_start=128, head_bias=True,
-        default_data="fineweb-edu", num_steps=2000, row_length=1024, batch_size=262_144,
-        lr_hidden=0.01, momentum_warmup_fraction=0.1, cooldown_fraction=0.6,
-        mask_prob=0.3, mask_prob_end=0.15, keep_replace_prob=0.015,
-        valid_loss_every=250,
-    ),
+# A run.json that lacks one of these flags is older than the flag, and its run had this value.
+BEFORE_THE_FLAG = {
+    "ramp_fraction": 1.0,
+    "copy_tokens": False,
+    "sampled_logits_end": 0,
+    "full_softmax_fraction": 0.0,
 }
-# fmt: on
 
 
 def kept_run(path: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,6 +30,21 @@ def kept_run(path: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
         if not (flags.get("overwrite_output_dir") and (run["finished"] or not run["overwrite"])):
             return run
     return {}
+
+
+def earlier_settings(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """If an earlier release began the run in --output_dir, the settings that it began with. They
+    outrank the preset, which may have changed since. Otherwise there are none, so that a preset
+    that the user has edited is refused as another run."""
+    folder = flags.get("output_dir")
+    run = kept_run(Path(folder).expanduser() / "run.json", flags) if folder else {}
+    if run.get("release") == RELEASE or not isinstance(run.get("identity"), dict):
+        return {}
+    return BEFORE_THE_FLAG | {
+        name.removeprefix("--"): tuple(value) if isinstance(value, list) else value
+        for name, value in run["identity"].items()
+        if name.startswith("--")
+    }
 
 
 def resumes_0_1(flags: Mapping[str, Any]) -> bool:

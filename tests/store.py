@@ -1,9 +1,7 @@
 """Adds to tests/stored what every later release must still accept: flags, and for a new
-RELEASE its root files' names and small files of each format. Nothing that is there is replaced.
+RELEASE small files of each format. Nothing that is there is replaced.
 Run it from the checkout: python tests/store.py"""
 
-import importlib
-import inspect
 import json
 import os
 import shutil
@@ -13,7 +11,6 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from helpers import (
-    ROOT,
     chats,
     documents,
     losses,
@@ -90,46 +87,6 @@ def pinned_flags():
     return {name: set(flags.split()) for name, flags in stored.items()}
 
 
-def undecorated(value):
-    """The function under a property, a class method, a custom op, a kernel or a wrapper."""
-    for inner in ("fget", "func", "__func__", "_init_fn", "fn", "__wrapped__"):
-        if not inspect.isclass(value) and callable(getattr(value, inner, None)):
-            return undecorated(getattr(value, inner))
-    return value
-
-
-def arguments_of(name):
-    """A function's or method's arguments, or a class's own fields, in order, as an import finds
-    them. A method must stand in its class: an inherited one may be abstract."""
-    module, first, *members = name.split(".")
-    value = getattr(importlib.import_module(module), first)
-    for member in members:
-        value = vars(value)[member]
-    if inspect.isclass(value):
-        return list(inspect.get_annotations(value))
-    parameters = inspect.signature(undecorated(value)).parameters.values()
-    named = [x.name for x in parameters if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)]
-    return [name for name in named if name != "self"]
-
-
-def current_interface():
-    """What the root files define. Release 0.1 pinned every module, since all were at the root."""
-
-    def public(owner, prefix, module):
-        for name, value in vars(owner).items():
-            value = undecorated(value)
-            if name.startswith("_") and name != "__init__":
-                continue
-            if inspect.isclass(value) and value.__module__ == module.__name__:
-                yield from [prefix + name, *public(value, f"{prefix}{name}.", module)]
-            elif inspect.isfunction(value) and value.__code__.co_filename == module.__file__:
-                yield prefix + name
-
-    modules = [importlib.import_module(path.stem) for path in sorted(ROOT.glob("*.py"))]
-    names = [name for module in modules for name in public(module, f"{module.__name__}.", module)]
-    return {name: " ".join(arguments_of(name)) for name in names}
-
-
 def store_formats():
     """Each run is stored with its export of step 4, but its checkpoint of step 2."""
     text, table = write_jsonl(Path("a.jsonl"), documents(30)), write_tsv(Path("a.tsv"), reviews(40))
@@ -171,5 +128,4 @@ if __name__ == "__main__":
     if not (STORED / RELEASE).exists():
         (STORED / RELEASE).mkdir()
         os.chdir(STORED / RELEASE)
-        Path("interface.json").write_text(json.dumps(current_interface(), indent=0) + "\n")
         store_formats()

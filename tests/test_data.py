@@ -8,9 +8,9 @@ from helpers import random_rows, write_shard
 from data import (
     BatchShape,
     RowReader,
-    VocabSampler,
     StepFlags,
     TokenStream,
+    VocabSampler,
     capacities,
     noise,
     open_shard,

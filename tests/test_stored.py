@@ -1,18 +1,15 @@
 """What earlier releases offered and wrote."""
 
 import json
-import re
 import shutil
 
 import pytest
 import torch
-from helpers import ROOT, ROUNDING, exported_weights, losses, predicted, result_of, run_main
+from helpers import ROUNDING, exported_weights, losses, predicted, result_of, run_main
 from store import (
     RUNS,
     STORED,
-    arguments_of,
     current_flags,
-    current_interface,
     pinned_flags,
     words_of,
 )
@@ -32,29 +29,6 @@ def test_no_flag_is_lost_and_every_new_one_is_pinned():
 def release(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / request.param, tmp_path / "copy"))
     return STORED / request.param
-
-
-def test_no_function_class_or_argument_is_lost(release):
-    """New arguments and fields go last. A name that leaves its module needs a row in old_names."""
-    stored, changed = json.loads((release / "interface.json").read_text()), {}
-    assert "train_mlm.corrupt" in stored and (release.name != "0.1" or len(stored) == 904)
-    for name, arguments in stored.items():
-        try:
-            if arguments_of(name)[: len(arguments.split())] != arguments.split():
-                changed[name] = f"{arguments_of(name)} must begin with {arguments}"
-        except (ImportError, AttributeError, KeyError) as error:
-            changed[name] = f"lost: {error!r}"
-    assert changed == {}
-
-
-def test_the_next_release_would_pin_all_that_the_root_files_define_and_no_more():
-    current = current_interface()
-    assert {name.split(".")[0] for name in current} == {path.stem for path in ROOT.glob("*.py")}
-    for path in ROOT.glob("*.py"):
-        defined = re.findall(r"^(?:def|class) ([a-zA-Z]\w*)", path.read_text(), re.MULTILINE)
-        assert {f"{path.stem}.{name}" for name in defined} <= current.keys()
-    assert current["model.Transformer.__init__"].startswith("config")
-    assert not {"train_mlm.Transformer", "train_mlm.Command"} & current.keys()
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,6 @@ from pathlib import Path
 import pytest
 from helpers import ROOT
 
-from lmsprint.old_names import MODULES
-
 ORDER = [  # a module imports only from its own line and those above
     "lmsprint",
     "ops",
@@ -50,10 +48,10 @@ def imports(source, package):
 
 
 def wrong_imports(path, source):
-    """Those that go upward, and those by an old name, which would hide their direction."""
+    """Those that go upward."""
     own = rank_of(".".join(path.with_suffix("").parts))
     found = imports(source, ".".join(path.parent.parts))
-    return [name for name in found if (rank_of(name) or 0) > own or name.split(".")[0] in MODULES]
+    return [name for name in found if (rank_of(name) or 0) > own]
 
 
 def test_the_root_has_twelve_files_and_every_folder_has_its_rank_and_ships():
@@ -78,7 +76,6 @@ def test_imports_go_one_way():
         ("lmsprint/hf/weights.py", "from ..training.run import Run"),
         ("lmsprint/mup/sweep.py", "importlib.import_module('train_mup')"),
         ("train_mlm.py", "import lmsprint.bench.speed"),
-        ("train_mlm.py", "from errors import say"),
     ],
 )
 def test_each_way_to_write_a_wrong_import_is_seen(path, source):

@@ -205,12 +205,3 @@ def test_only_the_default_text_shortens_the_cpu_preset():
 def test_a_low_mask_rate_does_not_rise():
     flags, _ = configure(["--mask_prob", "0.15"])
     assert rates(flags, 0) == rates(flags, 1) == (0.15, 0)
-
-
-@pytest.mark.parametrize(
-    ("words", "layers"),
-    [("--kv_heads 4", 1), ("--keep_replace_prob 0.3", 1), ("--preset gpu --mask_prob_end 0", 20)],
-)
-def test_a_command_that_fits_only_0_1s_preset_takes_that_and_says_so(words, layers, capsys):
-    assert configure(words.split())[1].num_layers == layers
-    assert "release 0.1's weaker preset" in capsys.readouterr().err

@@ -232,7 +232,9 @@ def race_kernels(optimizer: Optimizer, batch: Batch, options: StepOptions) -> It
     trials = {
         "heads": fusing and block.attention.fusable and partial(layers, "heads"),
         "mlp": fusing and fusable_mlp and partial(layers, "mlp"),
-        "loss": model.takes("loss") and not options.vocab_sample and partial(loss_trial, model, batch),
+        "loss": model.takes("loss")
+        and not options.vocab_sample
+        and partial(loss_trial, model, batch),
         "muon": model.takes("muon") and partial(muon_trial, optimizer),
     }
     for name, trial in trials.items():

@@ -3,6 +3,7 @@ import socket
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -26,6 +27,7 @@ from lmsprint.decoders.sharded_adamw import AdamFlags, ShardedAdamW
 from lmsprint.decoders.stage import Stage, local
 from lmsprint.devices import World
 from lmsprint.errors import InputError
+from lmsprint.training.warmup import start_compiling
 
 TENSOR, PIPELINE = ["--tensor_model_parallel_size", 2], ["--pipeline_model_parallel_size", 2]
 STEPS = [
@@ -197,9 +199,9 @@ def test_the_flags_that_a_refusal_names_would_fit():
     assert one.parts()["state"] == pytest.approx(16 * 8_030_261_248, rel=1e-4)
     with pytest.raises(InputError, match=r"checkpointing --lora_rank 16; or with .* on \d ranks"):
         one.require_fit(72 * GIB)
-    for cure in (dict(lora_rank=16), dict(layout=Grid(data=4))):
+    for cure in (dict(lora_rank=16), dict(grid=Grid(data=4))):
         replace(one, recompute=True, **cure).require_fit(72 * GIB)
-    assert replace(one, layout=Grid(data=8), rows=4).cures(72 * GIB) == ["--micro_batch_size 1"]
+    assert replace(one, grid=Grid(data=8), rows=4).cures(72 * GIB) == ["--micro_batch_size 1"]
 
 
 def test_the_documented_estimates_are_current():
@@ -229,7 +231,7 @@ def test_the_llama_3_8b_step_traces_on_eight_ranks(layout, monkeypatch):
         graphs.append(graph.code)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    stage.compile_blocks(backend)
+    start_compiling(stage, partial(torch.compile, fullgraph=True, dynamic=False, backend=backend))
     (batch,) = BatchShape(1, 4096, (4096,)).examples()
     dist.init_process_group("fake", store=FakeStore(), rank=5, world_size=8)
     try:

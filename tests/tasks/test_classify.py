@@ -10,7 +10,7 @@ from helpers import reviews, write_tsv
 from lmsprint.errors import InputError
 from lmsprint.tasks import base, cores
 from lmsprint.tasks.cache import Stored
-from lmsprint.tasks.classify import Classify, class_weights, classification_metrics, framed
+from lmsprint.tasks.classify import Classify, _metrics, class_weights, framed
 from lmsprint.text import spool
 from lmsprint.text.labelled import TaskFlags
 
@@ -32,10 +32,11 @@ def test_metrics_equal_their_definitions():
         for c in range(3)
     ]
     correlation = (x * y).sum() / np.sqrt((x * x).sum() * (y * y).sum())
-    assert classification_metrics(confusion) == pytest.approx(
+    counts = np.array([confusion.sum(axis=1), confusion.sum(axis=0), confusion.diagonal()])
+    assert _metrics(counts) == pytest.approx(
         {"accuracy": np.mean(truth == said), "f1": np.mean(f1), "matthews": correlation}
     )
-    assert classification_metrics(np.array([[3, 0], [1, 0]]))["matthews"] == 0
+    assert _metrics(np.array([[3, 1], [4, 0], [3, 0]]))["matthews"] == 0
 
 
 def test_pairs_are_cut_as_tokenizers_cuts_them(tokenizer):

@@ -1,9 +1,10 @@
 """A run after another, and a run whose data or precision changes."""
 
+import json
 import shutil
 
 import pytest
-from helpers import losses, result_of, run_main
+from helpers import losses, refusal, result_of, run_main
 from store import STORED
 
 import data
@@ -59,19 +60,28 @@ def test_a_run_of_0_1_keeps_its_slower_ramps(tmp_path):
     assert train_mlm.configure([*words, "--overwrite_output_dir"])[0].ramp_fraction == 0.8
 
 
-@pytest.mark.parametrize(
-    ("words", "expected"),
-    [
-        ("--preset cpu", ("L", 128, 4000, 0.4, 0.4)),
-        ("--preset cpu --depth 2 --mask_prob 0.3", ("LL", 256, 8000, 0.3, 0.3)),
-        ("--preset gpu --mask_prob 0.1", (6 * "GLL" + "GL", 768, 2000, 0.1, 0.15)),
-    ],
-)
-def test_a_run_of_0_1_keeps_its_preset(words, expected):
-    flags, config = train_mlm.configure([*words.split(), "--output_dir", str(STORED / "0.1/mlm")])
-    schedule = flags.num_steps, flags.mask_prob, flags.mask_prob_end
-    assert (config.layer_kinds, config.model_dim, *schedule) == expected
+def begun_with(folder, release, **settings):
+    """A half-finished run's folder, as that release wrote it under a preset of these settings."""
+    manifest = json.loads((STORED / release / "mlm/run.json").read_text())
+    manifest["identity"] |= {f"--{name}": value for name, value in settings.items()}
+    (folder / "run.json").write_text(json.dumps(manifest | {"finished": False}))
+    return ["--preset", "gpu", "--output_dir", str(folder)]
+
+
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
+def test_a_run_of_an_earlier_release_keeps_the_preset_that_it_began_with(release, tmp_path):
+    words = begun_with(tmp_path, release, num_layers=20, lr_embed=0.006, num_steps=2000)
+    flags, config = train_mlm.configure(words)
+    assert (config.num_layers, flags.lr_embed, flags.num_steps) == (20, 0.006, 2000)
+    assert flags.sampled_logits == flags.sampled_logits_end == flags.full_softmax_fraction == 0
     assert not config.copy_tokens
+
+
+def test_an_edited_preset_is_refused_as_another_run(smoke, tmp_path, monkeypatch, capsys):
+    flags = *smoke, "--output_dir", tmp_path
+    run_main(train_mlm, *flags, "--exit_steps", 1)
+    monkeypatch.setitem(train_mlm.PRESETS["smoke"], "lr_hidden", 0.01)
+    assert "--lr_hidden was 0.02, and is now 0.01" in refusal(capsys, train_mlm, *flags)
 
 
 def test_a_replaced_shard_stops_the_run_saved(

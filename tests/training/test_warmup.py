@@ -92,18 +92,6 @@ def test_a_gpu_takes_a_slower_path_and_says_so(monkeypatch, capsys, change, expe
     assert said in err and bool(said) == bool(err)
 
 
-@pytest.mark.parametrize(("compiler", "dtype"), [(None, torch.float32), (id, torch.bfloat16)])
-def test_a_loop_of_0_1_keeps_exact_weights(monkeypatch, compiler, dtype):
-    for name in ("reduce_scatter", "all_gather", "sum"):
-        monkeypatch.setattr(World, name, lambda _, x, *more: MagicMock() if more else x)
-    monkeypatch.setattr(World, "gather", lambda _, own: [own])
-    flags, model = TrainingFlags(precision="bf16", compile=False, batch_size=1024), random_model()
-    optimizer = Optimizer(model, flags, 1, World(CPU.device, 0, 2))
-    shape = partial(BatchShape, row_length=16, targets_per_row=(4,))
-    warmup.warm_up(optimizer, flags, shape, StepOptions(), compiler=compiler)
-    assert model.embedding.weight.dtype == dtype and model.skip_weights.dtype == torch.float32
-
-
 def test_a_fault_on_one_rank_turns_the_path_off_on_all(monkeypatch, capsys):
     monkeypatch.setattr(World, "gather", lambda self, own: [own, "it is off by 1"])
     assert not warmup._passes(lambda *_: 0.0, "a kernel", random_model(), CPU)
