@@ -29,6 +29,7 @@ from lmsprint.errors import InputError, RunError
 from lmsprint.flags import require_positive
 from lmsprint.tokenizer import Tokenizer
 from model import Batch, VocabSample
+from ops import Borders
 
 # ------------------------------ 1. Shards
 
@@ -369,7 +370,8 @@ def noise(seed: int, rows: range, row_length: int) -> np.ndarray:
 
 
 def seed_dropout(seed: int, step: int, world: World) -> None:
-    """So that a resumed run draws what it would have drawn."""
+    """So that a resumed run draws what it would have drawn. It seeds every device's generator,
+    which is slow, so call it only in a step that draws random numbers."""
     torch.manual_seed(int(np.random.PCG64([seed, DROPOUT, step, world.rank]).random_raw()))
 
 
@@ -536,7 +538,7 @@ class BatchShape:
         value[: len(targets)] = rows.labels.ravel()[targets]
         weight[: len(targets)] = rows.weights.ravel()[targets]
         arrays = tokens, positions, doc_start, doc_stop, index, value, weight
-        borders = torch.from_numpy(offsets), self.row_length
+        borders = Borders(torch.from_numpy(offsets), self.row_length, int(lengths.max()))
         return Batch._make([*map(torch.from_numpy, arrays), None, borders])
 
 

@@ -188,8 +188,9 @@ def compile_part(function: Any) -> Any:
 
 def train_step(flags: Finetune, optimizer: Optimizer, step: int, batches: list[Batch]) -> Tensor:
     """Returns the sums of the loss and of the targets' weights, over all ranks."""
-    seed_dropout(flags.seed, step, optimizer.world)
     options, world = flags.options, optimizer.world
+    if flags.dropout or flags.head_dropout:
+        seed_dropout(flags.seed, step, world)
     total_weight = world.sum(weight_of(batches, world.device))
     total_loss = torch.zeros_like(total_weight)
     for batch in optimizer.summing_gradients(batches):
@@ -266,7 +267,15 @@ def finetune(flags: Finetune, world: World) -> int:
         if 0 < len(plan) < FEW_STEPS and flags.preset != "smoke":
             say("warning: so few steps learn little; raise --epochs, or lower --batch_size")
         # Chooses precision, kernels and micro-batch, compiles, and holds a GPU's matrices in bf16.
-        shape = warm_up(optimizer, flags, reader.shape, flags.options, training_loss, compile_part)
+        shape = warm_up(
+            optimizer,
+            flags,
+            reader.shape,
+            reader.read,
+            [flags.options],
+            training_loss,
+            compile_part,
+        )
         run.rehearse_saving()
         run.start_or_resume()
         train(run, flags, task, reader, plan, shape)

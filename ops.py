@@ -7,8 +7,9 @@
     5. Muon's symmetric products
     6. The experts' products
 
-On a GPU, warm-up checks and times each kernel against its twin, and takes the twin if it differs
-or loses. Exports carry this file, so it imports nothing but torch and, where installed, Triton.
+On a GPU, warm-up checks and times each kernel against its twin. It takes the twin if the kernel
+differs or is slower, and whenever you have edited the twin: see lmsprint/training/edits.py.
+Exports carry this file, so it imports nothing but torch and, where installed, Triton.
 Shapes: T tokens, H heads, D channels a head, N targets, V vocabulary entries.
 """
 
@@ -31,6 +32,22 @@ except ImportError:
 
 # An export's copy of this file may be loaded beside the original: each needs its own operators.
 NAMESPACE = "lmsprint_" + re.sub(r"\W", "_", __name__)
+LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
+
+
+def kernel_operator(launch: Callable[..., Any], allocate: Callable[..., Any]) -> Any:
+    """Makes an operator that torch.compile calls as it is. `allocate` gives its empty outputs.
+    Unlike `torch.library.custom_op`, it adds no Python to each call, and has no gradient."""
+    name = launch.__name__.strip("_")
+    LIBRARY.define(name + torch.library.infer_schema(launch, mutates_args=()))
+    LIBRARY.impl(name, launch, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{NAMESPACE}::{name}", allocate, lib=LIBRARY)
+    return getattr(getattr(torch.ops, NAMESPACE), name).default
+
+
+def uncompiled(function: Any) -> Any:
+    return function
+
 
 # ------------------------------ 1. Attention
 
@@ -40,7 +57,23 @@ MAX_BANDED_WINDOW = 129  # past this, a band wastes too much work on keys of oth
 SHORT_ROW = 128  # up to this, all of a row's scores cost a CPU less than even a narrow band
 QUERY_CHUNK = 512
 SLIDING_CHUNK = 128  # where keys end with their query, a long chunk is half masked
-MASKED = -3e4  # finite, so that a query that only fills a block and sees no key gives no NaN
+MASKED = -1e30  # finite, so that a query that only fills a block and sees no key gives no NaN
+
+
+class Borders(NamedTuple):
+    """Where a batch's documents lie, for attention that takes them whole or row by row."""
+
+    offsets: Tensor  # (documents + 1,)
+    row_length: int  # no document crosses a multiple of this
+    longest: int  # tokens in the longest document
+
+
+class FlashLayout(NamedTuple):
+    """The documents and the window, as flash attention takes them."""
+
+    offsets: Tensor  # (documents + 1,)
+    longest: Tensor  # has the longest document's length; a plain number would be compiled in
+    window: tuple[int, int]  # the places that a token sees before and after it; -1 is all
 
 
 class Layout(NamedTuple):
@@ -50,7 +83,7 @@ class Layout(NamedTuple):
     stop: Tensor  # (T,)
     block_mask: BlockMask | None = None  # for flex attention
     band_mask: Tensor | None = None  # for banded SDPA: (blocks, 1, queries, keys)
-    flash: tuple[Tensor, int, tuple[int, int]] | None = None  # see `flash_layout`
+    flash: FlashLayout | None = None
     shift: int = 0  # the block mask counts this many filling queries at each end
     row_mask: Tensor | None = None  # see `in_rows`
 
@@ -64,44 +97,67 @@ def make_layout(
     causal: bool = False,
     flex: bool = False,
     slots: Tensor | None = None,
+    compiled: Callable[[Any], Any] = uncompiled,
 ) -> Layout:
     """Let each token see those of its own document that lie fewer than `window` places away.
 
     `doc_start` and `doc_stop` give each token the offsets of its document. Shapes depend on
     `max_window` alone, so a window that grows up to it causes no recompilation. With a cache of
-    keys, `slots` are the tokens' places in it.
+    keys, `slots` are the tokens' places in it. `compiled` gives a function's compiled form.
     """
-    index = torch.arange(doc_start.shape[0], device=doc_start.device, dtype=doc_start.dtype)
-    index = index if slots is None else slots.to(index.dtype)
-    first, stop = doc_start, index + 1 if causal else doc_stop
-    if window is not None:
-        first, stop = torch.maximum(first, index - window + 1), torch.minimum(stop, index + window)
     widest = max_window or window
     if flex:
         # A block of queries that sees half a block each way meets three blocks of keys, but only
         # two if it starts half a block early.
         shift = FLEX_BLOCK // 2 if widest and widest <= FLEX_BLOCK // 2 + 1 and not causal else 0
-        low, high = (
-            torch.cat([x[:1].expand(shift), x, x[-1:].expand(shift)]) for x in (first, stop)
-        )
-        return Layout(first, stop, _block_mask(low, high, len(first)), shift=shift)
+        # The window goes in as a tensor, since it may grow and a number would be compiled in.
+        now = None if window is None else doc_start.new_full((), window)
+        first, stop, lists = compiled(_flex_tensors)(doc_start, doc_stop, now, causal, shift)
+        length = doc_start.shape[0]
+        return Layout(first, stop, _block_mask(length + 2 * shift, length, *lists), shift=shift)
+    first, stop = _visible_keys(doc_start, doc_stop, window, causal, slots)
     if slots is None and widest is not None and widest <= MAX_BANDED_WINDOW:
         return Layout(first, stop, band_mask=_band_mask(first, stop, reach=widest - 1))
     return Layout(first, stop)
 
 
-def cross_layout(first: Tensor, stop: Tensor, keys: int, flex: bool) -> Layout:
-    """For queries that see runs of another sequence, which has `keys` tokens."""
-    return Layout(first, stop, block_mask=_block_mask(first, stop, keys) if flex else None)
+def _visible_keys(
+    doc_start: Tensor,
+    doc_stop: Tensor,
+    window: int | Tensor | None,
+    causal: bool,
+    slots: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """A `Layout`'s first and stop."""
+    index = torch.arange(doc_start.shape[0], device=doc_start.device, dtype=doc_start.dtype)
+    index = index if slots is None else slots.to(index.dtype)
+    first, stop = doc_start, index + 1 if causal else doc_stop
+    if window is None:
+        return first, stop
+    return torch.maximum(first, index - window + 1), torch.minimum(stop, index + window)
 
 
-def flash_layout(
-    doc_start: Tensor, offsets: Tensor, longest: int, reach: tuple[int, int]
+def cross_layout(
+    first: Tensor, stop: Tensor, keys: int, flex: bool, compiled: Callable[[Any], Any] = uncompiled
 ) -> Layout:
-    """For torch's flash attention, on CUDA. Documents lie between `offsets`, and a token sees as
-    many places before and after it as `reach` says."""
-    torch._dynamo.mark_dynamic(offsets, 0)  # their number changes from batch to batch
-    return Layout(doc_start, doc_start, flash=(offsets, longest, reach))
+    """For queries that see runs of another sequence, which has `keys` tokens."""
+    if not flex:
+        return Layout(first, stop)
+    lists = compiled(_block_lists)(first, stop, keys)
+    return Layout(first, stop, _block_mask(len(first), keys, *lists))
+
+
+def flash_layout(doc_start: Tensor, borders: Borders, window: int, causal: bool) -> Layout:
+    """`make_layout` for torch's flash attention, on CUDA."""
+    reach = window - 1 if window < borders.row_length else -1  # -1 takes a kernel with no mask
+    # It starts programs for every document as if each were the longest, so that must be true.
+    # torch.compile would specialise on a size of 1.
+    flash = FlashLayout(
+        borders.offsets, torch.empty(max(2, borders.longest)), (reach, 0 if causal else reach)
+    )
+    for varying in (flash.offsets, flash.longest):
+        torch._dynamo.mark_dynamic(varying, 0)
+    return Layout(doc_start, doc_start, flash=flash)
 
 
 def in_rows(layout: Layout, rows: int, length: int) -> Layout:
@@ -116,50 +172,26 @@ def row_layout(
     doc_start: Tensor, doc_stop: Tensor, window: int, causal: bool, length: int
 ) -> Layout:
     """`make_layout` for documents that lie within rows of this length."""
-    bounds = make_layout(doc_start, doc_stop, window, max_window=2**30, causal=causal)  # no band
+    bounds = Layout(*_visible_keys(doc_start, doc_stop, window, causal))
     return in_rows(bounds, len(doc_start) // length, length)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, dropout: float = 0.0) -> Tensor:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, layout: Layout, dropout: float = 0.0, qk_normed: bool = False
+) -> Tensor:
     """Softmax attention over packed documents. Takes and returns (T, H, D). Keys and values may
-    have fewer heads, each of which serves a run of the queries' heads."""
-    if layout.row_mask is not None:
-        return _attend_rows(q, k, v, layout.row_mask, dropout)
-    if len(q) - len(layout.first) not in (0, 2 * layout.shift):
+    have fewer heads, each of which serves a run of the queries' heads.
+
+    Scores are computed in fp32: some released models' reach 900, where bf16 counts in fours.
+    `qk_normed` promises that each query and key has an RMS of 1. No score then passes sqrt(D),
+    so a CPU may keep them in bf16, which is faster.
+    """
+    if layout.row_mask is None and len(q) - len(layout.first) not in (0, 2 * layout.shift):
         raise ValueError(f"the layout was made for {len(layout.first)} tokens, not {len(q)}")
-    group = q.shape[1] // k.shape[1]
-    if layout.block_mask is not None or layout.flash is not None:
-        assert not dropout, "only blocked SDPA has dropout"
-        return (_attend_flex if layout.flash is None else _attend_flash)(q, k, v, layout)
-    q = q * q.shape[-1] ** -0.5
-    if group > 1:
-        k, v = (x[:, :, None].expand(-1, -1, group, -1).flatten(1, 2) for x in (k, v))
-    if layout.band_mask is not None:
-        return _attend_banded(q, k, v, layout.band_mask, dropout)
-    q, k, v = (x.transpose(0, 1) for x in (q, k, v))
-    seed = torch.randint(2**31, (1,)) if dropout else layout.first[:0]
-    return _attend_chunks(q, k, v, layout.first, layout.stop, seed, dropout).transpose(0, 1)
-
-
-def _attend_rows(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float) -> Tensor:
-    lengths = mask.shape[2], mask.shape[3], mask.shape[3]  # a cache holds more keys than queries
-    q, k, v = (
-        x.unflatten(0, (mask.shape[0], length)).transpose(1, 2)
-        for x, length in zip((q, k, v), lengths, strict=True)
-    )
-    group = q.shape[1] // k.shape[1]
-    if q.is_cpu and q.itemsize == 2:
-        k, v = (x.repeat_interleave(group, dim=1) for x in (k, v))
-        out = _written_out(q * q.shape[-1] ** -0.5, k, v, ~mask * MASKED, dropout)
-    else:
-        out = F.scaled_dot_product_attention(q, k, v, mask, dropout, enable_gqa=group > 1)
-    return out.transpose(1, 2).flatten(0, 1)
-
-
-def _written_out(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float) -> Tensor:
-    """SDPA of scaled queries. On a CPU in bf16, torch's fused kernel is several times slower."""
-    weights = (q @ k.mT + mask).softmax(dim=-1).to(v.dtype)
-    return (F.dropout(weights, dropout) if dropout else weights) @ v
+    if layout.block_mask is None and layout.flash is None:
+        return _attend_plain(q, k, v, layout, dropout, qk_normed)
+    assert not dropout, "only blocked SDPA has dropout"
+    return (_attend_flex if layout.flash is None else _attend_flash)(q, k, v, layout)
 
 
 def _attend_flex(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
@@ -180,39 +212,111 @@ def _attend_flash(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Any:
     from torch.nn.attention.varlen import varlen_attn  # an export may meet a torch without it
 
     assert layout.flash is not None
-    offsets, longest, reach = layout.flash
-    return varlen_attn(q, k, v, offsets, offsets, longest, longest, window_size=reach)
+    offsets, longest = layout.flash.offsets, layout.flash.longest.shape[0]
+    return varlen_attn(q, k, v, offsets, offsets, longest, longest, window_size=layout.flash.window)
 
 
-def _in_blocks(bound: Tensor, block: int) -> Tensor:
-    """(T,) to (blocks, block). Queries that fill a ragged last block copy the last real one."""
-    return torch.cat([bound, bound[-1:].expand(-len(bound) % block)]).view(-1, block)
+def _in_blocks(bound: Tensor, block: int, shift: int = 0) -> Tensor:
+    """(T,) to (blocks, block), with `shift` more queries at each end. Those, and the queries that
+    fill a ragged last block, copy the nearest real one."""
+    length = bound.shape[0]
+    filled = length + 2 * shift + -(length + 2 * shift) % block
+    nearest = torch.arange(-shift, filled - shift, device=bound.device).clamp(0, length - 1)
+    return bound[nearest].view(-1, block)
 
 
-def _block_mask(first: Tensor, stop: Tensor, keys: int) -> BlockMask:
-    """Flex attention's block lists, in O(T + blocks^2) and with no host synchronisation."""
-    length = len(first)
-    first, stop = _in_blocks(first, FLEX_BLOCK), _in_blocks(stop, FLEX_BLOCK)
+def _flex_tensors(
+    doc_start: Tensor, doc_stop: Tensor, window: Tensor | None, causal: bool, shift: int
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """All of `make_layout`'s work for flex attention, so that it compiles as one function."""
+    first, stop = _visible_keys(doc_start, doc_stop, window, causal)
+    return first, stop, _block_lists(first, stop, len(first), shift)
+
+
+def _block_lists(first: Tensor, stop: Tensor, keys: int, shift: int = 0) -> list[Tensor]:
+    """The tensors of a `_block_mask`, in O(T + blocks^2) and with no host synchronisation."""
+    first, stop = _in_blocks(first, FLEX_BLOCK, shift), _in_blocks(stop, FLEX_BLOCK, shift)
     key_start = torch.arange(0, keys, FLEX_BLOCK, device=first.device)
     key_stop = key_start + FLEX_BLOCK
     touched = (key_stop > first[:, :1]) & (key_start < stop[:, -1:])  # (q blocks, key blocks)
-    full = (key_start >= first[:, -1:]) & (key_stop <= stop[:, :1])
-    first, stop = first.flatten(), stop.flatten()
+    full = (key_start >= first[:, -1:]) & (key_stop <= stop[:, :1])  # these need no mask
+    forward, backward = _list_blocks(touched, full), _list_blocks(touched.T, full.T)
+    return [first.flatten(), stop.flatten(), *forward, *backward]
 
+
+def _list_blocks(touched: Tensor, full: Tensor) -> list[Tensor]:
+    """For each row, the count and the columns of its partly masked blocks, and of its full ones.
+    The bounds never decrease, so the touched blocks are one run, with the full ones inside it."""
+    columns = touched.shape[1]
+    column = torch.arange(columns, device=touched.device)
+    touched_from, full_from = (  # past the last column, in a row that has none
+        torch.where(chosen, column, 2 * columns).amin(1, keepdim=True) for chosen in (touched, full)
+    )
+    num_full = full.sum(1)
+    partial = touched_from + column
+    partial = partial + (partial >= full_from) * num_full[:, None]  # steps over the full ones
+    lists = touched.sum(1) - num_full, partial % columns, num_full, (full_from + column) % columns
+    return [x.int().contiguous()[None, None] for x in lists]
+
+
+def _block_mask(queries: int, keys: int, first: Tensor, stop: Tensor, *lists: Any) -> BlockMask:
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key >= first[query]) & (key < stop[query])
 
-    def lists(chosen: Tensor) -> tuple[Tensor, Tensor]:
-        chosen_first = chosen.int().argsort(dim=1, descending=True, stable=True)
-        return chosen.sum(1).int()[None, None], chosen_first.int().contiguous()[None, None]
-
-    partial = touched & ~full
-    forward, backward = lists(partial) + lists(full), lists(partial.T) + lists(full.T)
-    return BlockMask((length, keys), *forward, *backward, (FLEX_BLOCK, FLEX_BLOCK), visible)
+    return BlockMask((queries, keys), *lists, (FLEX_BLOCK, FLEX_BLOCK), visible)  # type: ignore[call-arg]
 
 
-def _additive_mask(key: Tensor, first: Tensor, stop: Tensor, dtype: torch.dtype) -> Tensor:
-    return ((key < first) | (key >= stop)).to(dtype) * MASKED
+def _attend_plain(
+    q: Tensor, k: Tensor, v: Tensor, layout: Layout, dropout: float, qk_normed: bool
+) -> Tensor:
+    """Blocked SDPA, which runs on every device: row by row, in a band, or in chunks."""
+    if layout.row_mask is not None:
+        return _attend_rows(q, k, v, layout.row_mask, dropout, qk_normed)
+    if (group := q.shape[1] // k.shape[1]) > 1:
+        k, v = (x[:, :, None].expand(-1, -1, group, -1).flatten(1, 2) for x in (k, v))
+    if layout.band_mask is not None:
+        return _attend_banded(q, k, v, layout.band_mask, dropout, qk_normed)
+    q, k, v = (x.transpose(0, 1) for x in (q, k, v))
+    seed = torch.randint(2**31, (1,)) if dropout else layout.first[:0]
+    return _attend_chunks(q, k, v, layout.first, layout.stop, seed, dropout).transpose(0, 1)
+
+
+def _scores(q: Tensor, k: Tensor, qk_normed: bool = False) -> Tensor:
+    """(..., queries, keys)."""
+    if not qk_normed:
+        q, k = widened(q), widened(k)
+    with torch.autocast(q.device.type, enabled=False):  # a caller's would round them again
+        return (q * q.shape[-1] ** -0.5) @ k.mT
+
+
+def _written_out(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float, qk_normed: bool
+) -> Tensor:
+    """SDPA with an additive mask."""
+    weights = (_scores(q, k, qk_normed) + mask).softmax(dim=-1).to(v.dtype)
+    return (F.dropout(weights, dropout) if dropout else weights) @ v
+
+
+def _attend_rows(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float, qk_normed: bool
+) -> Tensor:
+    lengths = mask.shape[2], mask.shape[3], mask.shape[3]  # a cache holds more keys than queries
+    q, k, v = (
+        x.unflatten(0, (mask.shape[0], length)).transpose(1, 2)
+        for x, length in zip((q, k, v), lengths, strict=True)
+    )
+    grouped, dtype = q.shape[1] > k.shape[1], v.dtype
+    # On a CPU, torch's fused SDPA is slow in bf16: it is either written out, or given fp32.
+    if q.is_cpu and q.itemsize == 2 and qk_normed and not grouped:
+        out = _written_out(q, k, v, ~mask * MASKED, dropout, qk_normed)
+    else:
+        q, k, v = (widened(x) if x.is_cpu else x for x in (q, k, v))
+        out = F.scaled_dot_product_attention(q, k, v, mask, dropout, enable_gqa=grouped)
+    return out.to(dtype).transpose(1, 2).flatten(0, 1)
+
+
+def _additive_mask(key: Tensor, first: Tensor, stop: Tensor) -> Tensor:
+    return ((key < first) | (key >= stop)).float() * MASKED
 
 
 def _band_mask(first: Tensor, stop: Tensor, reach: int) -> Tensor:
@@ -221,10 +325,12 @@ def _band_mask(first: Tensor, stop: Tensor, reach: int) -> Tensor:
     first, stop = _in_blocks(first, block), _in_blocks(stop, block)
     block_start = torch.arange(len(first), device=first.device)[:, None, None] * block
     key = block_start + torch.arange(-reach, block + reach, device=first.device)
-    return _additive_mask(key, first[..., None], stop[..., None], torch.float32)[:, None]
+    return _additive_mask(key, first[..., None], stop[..., None])[:, None]
 
 
-def _attend_banded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float) -> Tensor:
+def _attend_banded(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float, qk_normed: bool
+) -> Tensor:
     """Narrow windows: a block of queries meets its own keys and `reach` on each side."""
     length, (blocks, _, block, keys) = len(q), mask.shape
     reach = (keys - block) // 2
@@ -239,7 +345,7 @@ def _attend_banded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float
         return torch.cat([x[i : i + blocks] for i in range(runs)], dim=2)[:, :, :keys]
 
     q, k, v = in_blocks(q, 0, blocks), widened_by_reach(k), widened_by_reach(v)
-    return _written_out(q, k, v, mask, dropout).transpose(1, 2).flatten(0, 1)[:length]
+    return _written_out(q, k, v, mask, dropout, qk_normed).transpose(1, 2).flatten(0, 1)[:length]
 
 
 def _chunks(
@@ -255,11 +361,11 @@ def _chunks(
         earliest = begin + QUERY_CHUNK // 8
         end = next((i for i in range(earliest, end) if firsts[i] >= stops[i - 1]), end)
         rows, keys = slice(begin, end), slice(firsts[begin], stops[end - 1])
-        scores = q[:, rows] @ k[:, keys].mT
+        scores = _scores(q[:, rows], k[:, keys])
         if firsts[end - 1] > keys.start or stops[begin] < keys.stop:
             key = torch.arange(keys.start, keys.stop, device=first.device, dtype=first.dtype)
-            scores += _additive_mask(key, first[rows, None], stop[rows, None], scores.dtype)
-        yield rows, keys, scores.softmax(dim=-1)
+            scores += _additive_mask(key, first[rows, None], stop[rows, None])
+        yield rows, keys, scores.softmax(dim=-1).to(q.dtype)
         begin = end
 
 
@@ -297,7 +403,8 @@ def _attend_chunks_backward(grad: Tensor, saved: list[Tensor], dropout: float) -
         dq[:, rows] = d_scores @ k[:, keys]
         dk[:, keys] += d_scores.mT @ q[:, rows]
         dv[:, keys] += used.mT @ grad[:, rows]
-    return [dq, dk.to(q.dtype), dv.to(q.dtype)]
+    scale = q.shape[-1] ** -0.5
+    return [dq.mul_(scale), dk.mul_(scale).to(q.dtype), dv.to(q.dtype)]
 
 
 def _keep_chunk_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -332,14 +439,6 @@ def rms_norm(x: Tensor) -> Tensor:
 
 def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn each channel of a head's first half with its partner in the second. x is (T, H, D)."""
-    if x.is_cpu:
-        a, b = x.chunk(2, dim=-1)
-        return torch.cat([a * cos + b * sin, b * cos - a * sin], dim=-1).to(x.dtype)
-    return _rope_by_flipping(x, cos, sin)
-
-
-def _rope_by_flipping(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """The same values. For a GPU it compiles to fewer passes, and for a CPU to slower ones."""
     halves = x.unflatten(-1, (2, -1))
     signs = torch.arange(1, -2, -2, device=x.device)[:, None]
     turned = halves * cos[..., None, :] + halves.flip(-2) * (sin[..., None, :] * signs)
@@ -357,57 +456,55 @@ class FusedHeads(torch.autograd.Function):
     ) -> Any:
         size = 2 * cos.shape[-1]
         shared = (len(qkv) - heads * size) // 2
-        to_q, to_k, to_v = qkv.split([heads * size, shared, shared])
-        q, q_scale = _rotated_heads(x, to_q, cos, sin, shift)
-        k, k_scale = _rotated_heads(x, to_k, cos, sin, 0)
-        ctx.save_for_backward(x, qkv, cos, sin, q, q_scale, k, k_scale)
-        return q, k, (x @ to_v.T).unflatten(1, (-1, size))
+        to_qk, to_v = qkv.split([heads * size + shared, shared])
+        qk, scales = _rotated_heads(x, to_qk, cos, sin, shift)
+        ctx.save_for_backward(x, qkv, cos, sin, qk, scales)
+        k = qk.narrow(0, shift, len(x))[:, heads:]
+        return qk[:, :heads], k, (x @ to_v.T).unflatten(1, (-1, size))
 
     @staticmethod
     def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor) -> Any:  # type: ignore[override]
-        x, qkv, cos, sin, q, q_scale, k, k_scale = ctx.saved_tensors
+        x, qkv, cos, sin, qk, scales = ctx.saved_tensors
+        heads, shift = dq.shape[1], (len(qk) - len(x)) // 2
+        qk, dq = qk.narrow(0, shift, len(x)), dq.narrow(0, shift, len(x))
 
-        def undone(grad: Tensor, out: Tensor, scale: Tensor) -> Tensor:
+        def undone(grad: Tensor, own: slice) -> Tensor:
             # A rotation keeps dot products, so the norm's input need not be kept.
-            real = (len(out) - len(x)) // 2, len(x)
-            grad, out = widened(grad.narrow(0, *real)), widened(out.narrow(0, *real))
+            grad, out = widened(grad), widened(qk[:, own])
             across = grad - out * (grad * out).mean(dim=-1, keepdim=True)
-            return apply_rope(across * scale, cos, -sin).to(x.dtype)
+            return apply_rope(across * scales[:, own], cos, -sin).to(x.dtype)
 
-        grad = torch.cat([undone(dq, q, q_scale), undone(dk, k, k_scale), dv], dim=1).flatten(1)
+        parts = undone(dq, slice(heads)), undone(dk, slice(heads, None)), dv
+        grad = torch.cat(parts, dim=1).flatten(1)
         return grad @ qkv, grad.T @ x, None, None, None, None
 
 
 def _new_heads(
     x: Tensor, matrix: Tensor, cos: Tensor, sin: Tensor, shift: int
 ) -> tuple[Tensor, Tensor]:
-    size = 2 * cos.shape[-1]
-    heads = len(matrix) // size
-    return x.new_empty(len(x) + 2 * shift, heads, size), cos.new_empty(len(x), heads, 1)
+    rows, size = x.shape[0], 2 * cos.shape[-1]
+    heads = matrix.shape[0] // size
+    return x.new_empty(rows + 2 * shift, heads, size), cos.new_empty(rows, heads, 1)
 
 
-@torch.library.custom_op(f"{NAMESPACE}::rotated_heads", mutates_args=())
-def _rotated_heads(
+def _launch_rotated_heads(
     x: Tensor, matrix: Tensor, cos: Tensor, sin: Tensor, shift: int
 ) -> tuple[Tensor, Tensor]:
     """Also returns each head's factor in the norm."""
     out, scales = _new_heads(x, matrix, cos, sin, shift)
-    if shift:
-        out[:shift].zero_()
-        out[-shift:].zero_()
-    inputs = (each.contiguous() for each in (x, matrix, cos, sin))
-    rotated_heads_kernel[_tiles(x, matrix)](
-        *inputs, out[shift:], scales, len(x), *matrix.shape, out.shape[2], RMS_EPS, **PRODUCT_LAUNCH
-    )
+    inputs = x.contiguous(), matrix.contiguous(), cos.contiguous(), sin.contiguous()
+    sizes = x.shape[0], *matrix.shape, out.shape[2], shift
+    rotated_heads_kernel[_tiles(x, matrix)](*inputs, out, scales, *sizes, RMS_EPS, **PRODUCT_LAUNCH)
     return out, scales
 
 
-_rotated_heads.register_fake(_new_heads)
+_rotated_heads = kernel_operator(_launch_rotated_heads, _new_heads)
 
 
 def _tiles(x: Tensor, matrix: Tensor) -> tuple[int, int]:
     """Columns first, so that programs that run together find their rows of x in the cache."""
-    return -(-len(matrix) // PRODUCT_LAUNCH["TILE"]), -(-len(x) // PRODUCT_LAUNCH["TILE"])
+    tile = PRODUCT_LAUNCH["TILE"]
+    return -(-matrix.shape[0] // tile), -(-x.shape[0] // tile)
 
 
 if HAS_TRITON:
@@ -446,12 +543,19 @@ if HAS_TRITON:
         COLUMNS: tl.constexpr,
         WIDTH: tl.constexpr,
         SIZE: tl.constexpr,
+        SHIFT: tl.constexpr,
         EPS: tl.constexpr,
         TILE: tl.constexpr,
         DEPTH: tl.constexpr,
     ) -> None:
         left, top = tl.program_id(0) * TILE, tl.program_id(1).to(tl.int64) * TILE
         x, matrix = x + top * WIDTH, matrix + left * WIDTH
+        if SHIFT > 0:  # noqa: SIM102 (the outer test is decided at compile time)
+            if top == 0:  # these programs also zero the filling rows at both ends
+                i, j = tl.arange(0, 2 * SHIFT)[:, None], left + tl.arange(0, TILE)[None, :]
+                filling = tl.where(i < SHIFT, i, i + rows).to(tl.int64)
+                tl.store(out + filling * COLUMNS + j, 0.0, j < COLUMNS)
+        out += SHIFT * COLUMNS
         tile = product_tile(x, matrix, rows - top, COLUMNS - left, WIDTH, TILE, DEPTH)
         # Each half is (rows, heads, SIZE / 2).
         a, b = tl.split(tile.reshape(TILE, TILE // SIZE, 2, SIZE // 2).permute(0, 1, 3, 2))
@@ -490,17 +594,20 @@ class FusedMlp(torch.autograd.Function):
         return d_inner @ up, d_inner.T @ x, grad.T @ inner
 
 
-@torch.library.custom_op(f"{NAMESPACE}::relu2_product", mutates_args=())
-def _relu2_product(x: Tensor, matrix: Tensor, inner: Tensor | None) -> Tensor:
+def _new_product(x: Tensor, matrix: Tensor, inner: Tensor | None) -> Tensor:
+    return x.new_empty(x.shape[0], matrix.shape[0])
+
+
+def _launch_relu2_product(x: Tensor, matrix: Tensor, inner: Tensor | None) -> Tensor:
     """relu2(x @ matrix.T). In backward, x @ matrix.T times the slope where relu2 gave `inner`."""
-    out = x.new_empty(len(x), len(matrix))
+    out = _new_product(x, matrix, inner)
     relu2_kernel[_tiles(x, matrix)](
-        x.contiguous(), matrix.contiguous(), inner, out, len(x), *matrix.shape, **PRODUCT_LAUNCH
+        x.contiguous(), matrix.contiguous(), inner, out, x.shape[0], *matrix.shape, **PRODUCT_LAUNCH
     )
     return out
 
 
-_relu2_product.register_fake(lambda x, matrix, _: x.new_empty(len(x), len(matrix)))
+_relu2_product = kernel_operator(_launch_relu2_product, _new_product)
 
 if HAS_TRITON:
 
@@ -648,15 +755,16 @@ def _loss_and_grads(
     return [loss, d_hidden, d_head, d_bias]
 
 
-@torch.library.custom_op(f"{NAMESPACE}::loss_and_grads", mutates_args=())
-def _loss_and_grads_triton(inputs: list[Tensor], cap: float, wanted: list[bool]) -> list[Tensor]:
+def _launch_loss_and_grads(inputs: list[Tensor], cap: float, wanted: list[bool]) -> list[Tensor]:
     return _loss_and_grads(softmax_loss_triton, [x.contiguous() for x in inputs], cap, wanted)
 
 
-@_loss_and_grads_triton.register_fake
-def _(inputs: list[Tensor], cap: float, wanted: list[bool]) -> list[Tensor]:
+def _new_loss_and_grads(inputs: list[Tensor], cap: float, wanted: list[bool]) -> list[Tensor]:
     grads = (x.new_empty(x.shape if want else 0) for x, want in zip(inputs, wanted, strict=False))
     return [inputs[2].new_empty(()), *grads]
+
+
+_loss_and_grads_triton = kernel_operator(_launch_loss_and_grads, _new_loss_and_grads)
 
 
 def linear_cross_entropy(
@@ -742,7 +850,7 @@ def gram_plain(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
 def gram_triton(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
     """As its twin in about half the work: the result is symmetric, so one triangle is mirrored."""
     matrices, rows, columns = x.shape
-    out, tiles = x.new_empty(matrices, rows, rows), triton.cdiv(rows, GRAM_LAUNCH["TILE"])
+    out, tiles = x.new_empty(matrices, rows, rows), -(-rows // GRAM_LAUNCH["TILE"])
     gram_kernel[(tiles, tiles, matrices)](
         x.contiguous(), out, alpha, beta, ROWS=rows, COLUMNS=columns, ADD=bool(beta), **GRAM_LAUNCH
     )

@@ -6,6 +6,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0 # all of it, which --exclusive alone does not grant
 #SBATCH --time=4:00:00
 #SBATCH --requeue
 #SBATCH --signal=B:USR1@180

@@ -46,6 +46,7 @@ from lmsprint.training.pretraining import (
     check_flags,
     from_base_model,
     load_start,
+    mean_over_steps,
     new_model,
     report_unused,
 )
@@ -182,6 +183,10 @@ class Objective:
             dropout=Dropout(flags.embd_pdrop, flags.resid_pdrop, attention=flags.attn_pdrop),
         )
 
+    def stages(self) -> list[StepOptions]:
+        """For warm-up to compile: the options with which each size of softmax begins."""
+        return [self.options(step) for step in self.softmax.first_steps()]
+
     def steps(
         self, first: int, shape: BatchShape, world: World
     ) -> Iterator[tuple[int, list[Batch]]]:
@@ -189,9 +194,15 @@ class Objective:
         rows = (self.rows(share(rows, world)) for rows in self.plan[first:])
         return enumerate(load(rows, shape, world.device), first)
 
-    def flops_per_token(self, model: Transformer) -> float:
-        lengths, options = self.reader.document_lengths(), self.options(0)
-        return fmean(model.flops_per_token(1.0, length, options) for length in lengths)
+    def flops_per_token(self, model: Transformer, steps: range | None = None) -> float:
+        """The mean over these steps, or over the whole run. A sampled softmax counts its sample."""
+        lengths = self.reader.document_lengths()
+        by_size = {}
+        for step in self.softmax.first_steps():
+            options = self.options(step)
+            flops = (model.flops_per_token(1.0, length, options) for length in lengths)
+            by_size[self.softmax.size(step)] = fmean(flops)
+        return mean_over_steps(lambda step: by_size[self.softmax.size(step)], self.plan, steps)
 
 
 def training_loss(model: Transformer, batch: Batch, options: StepOptions) -> Tensor:
@@ -211,8 +222,9 @@ def train_step(
     objective: Objective, optimizer: Optimizer, step: int, batches: list[Batch]
 ) -> Tensor:
     """Returns the sums of the loss and of the targets' weights, over all ranks."""
-    seed_dropout(objective.flags.seed, step, optimizer.world)
     options, world = objective.options(step), optimizer.world
+    if any(options.dropout):
+        seed_dropout(objective.flags.seed, step, world)
     total_weight = world.sum(weight_of(batches, world.device))
     total_loss = torch.zeros_like(total_weight)
     for batch in optimizer.summing_gradients(batches):
@@ -269,8 +281,9 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
         )
         # Chooses precision, kernels and micro-batch, compiles, and holds a GPU's matrices in bf16.
         shape = warm_up(
-            optimizer, flags, objective.shape, objective.options(0), training_loss, compile_part
-        )
+            optimizer, flags, objective.shape, objective.rows, objective.stages(),
+            training_loss, compile_part,
+        )  # fmt: skip
         valid = validation_batches(valid_rows, shape.rows * shape.row_length, world)
         evaluate(model, valid[:1], world)  # compiles it
         run.rehearse_saving()
@@ -278,7 +291,8 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
         train(run, objective, shape, valid)
         if not run.interrupted:
             epochs = epochs_of(plan[: run.progress.step], epoch)
-            flops, loss = objective.flops_per_token(model), run.progress.val_loss or 0.0
+            flops = objective.flops_per_token(model, range(run.progress.step))
+            loss = run.progress.val_loss or 0.0
             run.conclude(tokenizer, flops, epochs=epochs, perplexity=perplexity(loss))
         return run.report_stop() if run.stopping else 0
 

@@ -29,6 +29,7 @@ from lmsprint.training.pretraining import (
     SoftmaxSchedule,
     from_base_model,
     load_start,
+    mean_over_steps,
     new_model,
 )
 from lmsprint.training.run import Run, default_preset
@@ -157,6 +158,10 @@ class Objective:
             aux_loss=flags.aux_loss * flags.aux_loss_weight,
         )
 
+    def stages(self) -> list[StepOptions]:
+        """For warm-up to compile: the options with which each size of softmax begins."""
+        return [self.options(step) for step in self.softmax.first_steps()]
+
     def steps(
         self, first: int, shape: PairShape, world: World
     ) -> Iterator[tuple[int, list[Batch]]]:
@@ -164,11 +169,15 @@ class Objective:
         pairs = (self.pairs(share(rows, world)) for rows in self.plan[first:])
         return enumerate(load(pairs, shape, world.device), first)
 
-    def flops_per_token(self, model: Transformer) -> float:
-        """Of text, with examples taken to be of their mean lengths."""
+    def flops_per_token(self, model: Transformer, steps: range | None = None) -> float:
+        """Of text, over these steps or the whole run. Examples count at their mean lengths."""
         sample, tokens = self.sample, (self.sample.rows[-1] + 1) * self.flags.row_length
         lengths = sample.source_lengths.mean(), sample.target_lengths.mean()
-        return float(model.flops_per_pair(*lengths, self.options(0)) * len(sample.rows) / tokens)
+
+        def at(step: int) -> float:
+            return model.flops_per_pair(*lengths, self.options(step)) * len(sample.rows) / tokens
+
+        return mean_over_steps(at, self.plan, steps)
 
 
 def validate(run: Run, flags: Train, validation: Validation) -> None:
@@ -195,8 +204,9 @@ def train_step(
     objective: Objective, optimizer: Optimizer, step: int, batches: list[Batch]
 ) -> Tensor:
     """Returns the sums of the loss and of the targets' weights, over all ranks."""
-    seed_dropout(objective.flags.seed, step, optimizer.world)
     options, world = objective.options(step), optimizer.world
+    if any(options.dropout):
+        seed_dropout(objective.flags.seed, step, world)
     total_weight = world.sum(weight_of(batches, world.device))
     total_loss = torch.zeros_like(total_weight)
     for batch in optimizer.summing_gradients(batches):
@@ -242,8 +252,9 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
         run.announce(f"{epochs:.1%} of the corpus")
         # Chooses precision, kernels and micro-batch, compiles, and holds a GPU's matrices in bf16.
         shape = warm_up(
-            optimizer, flags, objective.shape, objective.options(0), training_loss, compile_part
-        )
+            optimizer, flags, objective.shape, objective.pairs, objective.stages(),
+            training_loss, compile_part,
+        )  # fmt: skip
         rows = min(flags.eval_sample, -(-flags.valid_tokens // flags.row_length))
         validation = Validation(corpus, objective.mixture, flags.row_length, rows, shape, world)
         say(f"validation scores {validation.pairs[0].rows[-1] + 1:,} rows, drawn from all its text")

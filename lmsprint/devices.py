@@ -10,7 +10,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -57,12 +57,19 @@ class World:
     def all(self, condition: bool) -> bool:
         return all(self.gather(condition))
 
-    def any(self, *conditions: bool) -> list[bool]:
-        """Which of them hold on some rank. It is quick, and does not wait for a GPU."""
+    def vote(self, *conditions: bool) -> Callable[[], list[bool]]:
+        """Starts asking which of them hold on some rank. The function that it returns waits for
+        the answer, though never for a GPU."""
+        if self.size == 1:
+            return lambda: list(conditions)
         votes = torch.tensor(conditions, dtype=torch.int32, device="cpu")
-        if self.size > 1:
-            dist.all_reduce(votes, group=self.host_group)
-        return (votes > 0).tolist()
+        handle: Any = dist.all_reduce(votes, group=self.host_group, async_op=True)
+
+        def result() -> list[bool]:
+            handle.wait()
+            return [count > 0 for count in votes.tolist()]
+
+        return result
 
     def sum(self, tensor: Tensor) -> Tensor:
         """In place, and on a GPU without waiting for the result."""
@@ -78,6 +85,13 @@ class World:
     def all_gather(self, whole: Tensor, part: Tensor) -> Any:
         start = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # 2.11
         return start(whole, part, async_op=True)
+
+    def reduce(self, tensor: Tensor, owner: int) -> Any:
+        """Starts summing `tensor` over ranks, in place on the rank `owner`. Returns a handle."""
+        return dist.reduce(tensor, owner, async_op=True)
+
+    def broadcast(self, tensor: Tensor, owner: int) -> Any:
+        return dist.broadcast(tensor, owner, async_op=True)
 
     def stack(self, tensor: Tensor) -> Tensor:
         """Every rank's, along a new first dimension."""

@@ -91,7 +91,7 @@ def our_steps(
     reader = ExampleReader(examples, row, flags.seed)
     plan = plan_steps(flags, reader.rows_per_epoch)
     optimizer = Optimizer(model, flags, len(plan), world)
-    parts = flags.options, finetune.training_loss, finetune.compile_part
+    parts = reader.read, [flags.options], finetune.training_loss, finetune.compile_part
     shape = warm_up(optimizer, flags, reader.shape, *parts)
     counter = ExampleReader(examples, row, flags.seed)  # a loading thread may be using the other
     for step, batches in finetune.training_steps(reader, plan, 0, shape, world):

@@ -121,6 +121,7 @@ def _run_generated_code_on_fake_tensors() -> None:
         (fake_tensor.FakeTensorMode, "avoid_device_init", True),
         (fake_tensor, "init_gpu_context", always(None)),
         (triton_helpers, "set_driver_to_gpu", always(None)),
+        (torch.Tensor, "pin_memory", lambda x: x),
         (torch._C, "_cuda_getCurrentRawStream", always(0)),
         (guards, "_empty_strided_cuda", allocate),
         (guards, "_reinterpret_tensor", reinterpret),

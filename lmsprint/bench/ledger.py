@@ -27,8 +27,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
+import ops
+
 FLOPS, BANDWIDTH = 798e12, 3e12  # a second, as measured on an H100 SXM in bf16
-OVERWRITES = re.compile(r"\.(copy_|zero_|fill_|new_\w+|\w+_like)\.")  # reads no first operand
+OVERWRITES = re.compile(
+    r"\.(copy_|_foreach_copy_|zero_|fill_|new_\w+|\w+_like)\."
+)  # reads no first operand
 INDEX_FUNCTIONS = {
     "FloorDiv": lambda x, by: x // by,
     "ModularIndexing": lambda x, by, modulus: x // by % modulus,
@@ -120,6 +124,15 @@ def spilled_bytes(built: Any) -> int:
         return int(re.findall(r"STACK:(\d+)", subprocess.check_output(command, text=True))[0])
 
 
+def body_of(op: Any) -> Callable[..., Any] | None:
+    """The code of an operator that is made of others."""
+    if custom := OPDEFS.get(getattr(op, "_name", "")):
+        return custom._init_fn
+    if op.namespace == ops.NAMESPACE:
+        return functools.partial(op._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd)
+    return op.decompose if op.namespace == "aten" and op._can_decompose() else None
+
+
 class Ledger(FakeTensorMode):
     """Inside it tensors have no values, and launches are only entered. `costs` gives the FLOPs of
     a hand-written kernel, and any bytes beyond its operands', from its arguments by name."""
@@ -141,11 +154,9 @@ class Ledger(FakeTensorMode):
         self.launches = None
 
     def dispatch(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        custom = OPDEFS.get(getattr(op, "_name", None))  # type: ignore[arg-type]
-        composite = op.namespace == "aten" and op._can_decompose()
-        if self.launches is not None and not self._nested and (custom or composite):
+        if self.launches is not None and not self._nested and (body := body_of(op)):
             with self:  # such an operator's cost is that of its body
-                return (custom._init_fn if custom else op.decompose)(*args, **kwargs or {})
+                return body(*args, **kwargs or {})
         nested, self._nested = self._nested, True
         try:
             out = super().dispatch(op, types, args, kwargs)

@@ -1,6 +1,6 @@
 """Our pretraining recipes as contestants. Each runs its script's own loss, compiler and step."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -24,6 +24,11 @@ def as_words(settings: Mapping[str, Any]) -> list[str]:
     return [word for name, value in settings.items() for word in (f"--{name}", str(value))]
 
 
+def training_rows(objective: Any) -> Callable[[range], Any]:
+    """What a recipe's objective makes of some rows of text."""
+    return objective.pairs if isinstance(objective, train_ul2.Objective) else objective.rows
+
+
 class Recipe:
     """One of our pretraining scripts under some flags, without its output folder."""
 
@@ -38,10 +43,15 @@ class Recipe:
         self.model = model.to(world.device)
         self.optimizer = Optimizer(self.model, self.flags, self.num_steps, world)
         self.races: list[Race] = []
-        parts = objective.options(0), self.script.training_loss, self.script.compile_part
+        parts = (
+            training_rows(objective),
+            objective.stages(),
+            self.script.training_loss,
+            self.script.compile_part,
+        )
         self.shape = warm_up(self.optimizer, self.flags, objective.shape, *parts, self.races)
         self.path = describe_path(self.model)
-        self.steps = objective.steps(0, self.shape, world)
+        self.steps, self.steps_taken = objective.steps(0, self.shape, world), 0
 
     def new_objective(self, config: ModelConfig) -> Any:
         return self.script.Objective(self.flags, self.corpus)
@@ -49,6 +59,7 @@ class Recipe:
     def step(self) -> int:
         step, batches = next(self.steps)
         self.script.train_step(self.objective, self.optimizer, step, batches)
+        self.steps_taken += 1
         return len(self.plan[step]) * self.flags.row_length
 
     def held_bytes(self) -> int:
@@ -58,7 +69,8 @@ class Recipe:
         return sum(storage.nbytes() for storage in storages)
 
     def flops_per_token(self) -> float:
-        return self.objective.flops_per_token(self.model)
+        """In the steps so far."""
+        return self.objective.flops_per_token(self.model, range(max(1, self.steps_taken)))
 
 
 class Ours(Recipe):

@@ -25,6 +25,7 @@ from data import plan_steps, to_device
 from lmsprint.bench.gpu import synthetic_corpus
 from lmsprint.bench.h100 import always
 from lmsprint.bench.ledger import Launch, Ledger, bytes_in, spilled_bytes
+from lmsprint.bench.ours import training_rows
 from lmsprint.bench.roofline import Roofline
 from lmsprint.decoders.sharded_adamw import ShardedAdamW
 from lmsprint.decoders.steps import in_tokens
@@ -71,10 +72,16 @@ class CountedWorld(World):
         return tensor
 
     def reduce_scatter(self, part: Tensor, whole: Tensor) -> Any:
-        return self.all_gather(whole, part)
+        return self.broadcast(whole, 0)
 
     def all_gather(self, whole: Tensor, part: Tensor) -> Any:
-        self.sent.append(whole.nbytes)
+        return self.broadcast(whole, 0)
+
+    def reduce(self, tensor: Tensor, owner: int) -> Any:
+        return self.broadcast(tensor, owner)
+
+    def broadcast(self, tensor: Tensor, owner: int) -> Any:
+        self.sent.append(tensor.nbytes)
         return SimpleNamespace(wait=always(None))
 
 
@@ -116,11 +123,17 @@ def pretraining(script: Any, words: Sequence[str], world: World, folder: Path) -
     with torch.device("meta"):
         model = Transformer(config)
     plan, middle = objective.plan, len(objective.plan) // 2
-    flops = len(plan[middle]) * flags.row_length * objective.flops_per_token(model)
+    halfway = range(middle, middle + 1)
+    flops = len(plan[middle]) * flags.row_length * objective.flops_per_token(model, halfway)
 
     def start() -> Job:
         optimizer = Optimizer(on_fake_gpu(model), flags, len(plan), world)
-        parts = objective.options(0), script.training_loss, script.compile_part
+        parts = (
+            training_rows(objective),
+            objective.stages(),
+            script.training_loss,
+            script.compile_part,
+        )
         shape = warm_up(optimizer, flags, objective.shape, *parts)
         with torch.no_grad():  # validation's graphs
             example = to_device(shape.examples()[0], GPU)
@@ -145,7 +158,7 @@ def finetuning(words: Sequence[str], world: World) -> Start:
 
     def start() -> Job:
         optimizer = Optimizer(on_fake_gpu(model), flags, len(plan), world)
-        parts = flags.options, finetune.training_loss, finetune.compile_part
+        parts = reader.read, [flags.options], finetune.training_loss, finetune.compile_part
         shape, host = warm_up(optimizer, flags, reader.shape, *parts), replace(world, device=CPU)
         return Job(
             model,
@@ -184,12 +197,12 @@ def decoder_tuning(words: Sequence[str], world: World) -> Start:
 
 
 def count(start: Start, world: CountedWorld) -> tuple[list[Launch], dict[str, Any]]:
-    ledger, tiles, make_mask = Ledger(KERNEL_COSTS), deque[int](), ops._block_mask
+    ledger, tiles, make_mask = Ledger(KERNEL_COSTS), deque[int](), ops.BlockMask
 
-    def counted_mask(first: Tensor, *more: Any) -> Any:
+    def counted_mask(*parts: Any) -> Any:
         """A fake mask has no values, so its tiles are counted on the host first."""
-        mask: Any = make_mask(first, *more)
-        if not first.is_cuda:
+        mask: Any = make_mask(*parts)
+        if not mask.kv_num_blocks.is_cuda:
             tiles.append(int(mask.kv_num_blocks.sum() + mask.full_kv_num_blocks.sum()))
         elif tiles:
             ledger.tiles[id(storage := mask.kv_num_blocks.untyped_storage())] = tiles.popleft()
@@ -204,7 +217,7 @@ def count(start: Start, world: CountedWorld) -> tuple[list[Launch], dict[str, An
             return trials.Race(name, fault="it does not lower")
         return trials.Race(name, 0.0, float("kernel" in name))
 
-    vars(ops).update(_block_mask=counted_mask)
+    vars(ops).update(BlockMask=counted_mask)
     vars(trials).update(race=our_kernels_win, relative_error=always(0.0))
     with ledger:
         began = time.process_time()
@@ -215,8 +228,9 @@ def count(start: Start, world: CountedWorld) -> tuple[list[Launch], dict[str, An
             "only a compiled step with flex attention can be counted; see the path above"
         )
     batches = job.batches()
-    for batch in batches:
-        job.model.geometry(batch, job.windows)
+    with torch.compiler.set_stance("force_eager"):
+        for batch in batches:
+            job.model.geometry(batch, job.windows)
     with ledger, torch.compiler.set_stance("fail_on_recompile"):
         batches = [to_device(batch, GPU) for batch in batches]
         world.sent.clear()
@@ -227,6 +241,7 @@ def count(start: Start, world: CountedWorld) -> tuple[list[Launch], dict[str, An
         "memory_bound_gb": sum(x.bytes for x in launches if x.kind == "memory-bound") / 1e9,
         "collective_gb": sum(world.sent) / 1e9,
         "peak_gb": ledger.peak_bytes / 1e9,
+        "launches": len(launches),
         "roofline_ms": 1e3 * seconds,
         "roofline_mfu": job.flops / world.size / seconds / (peak_flops(GPU) or 1),
         "lowering_cpu_seconds": lowering,

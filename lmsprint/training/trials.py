@@ -1,7 +1,9 @@
 """A kernel written with no card at hand may be wrong, or slow. These try each one on the card."""
 
+import importlib.util
+import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -9,16 +11,27 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn import attention
 
 import ops
 from lmsprint.devices import World
 from lmsprint.errors import say
-from model import FUSED_KERNELS, Batch, Block, Context, ModelConfig, StepOptions, Transformer
+from lmsprint.training.edits import may_replace, replaced_by
+from model import (
+    FUSED_KERNELS,
+    Batch,
+    Block,
+    Context,
+    ModelConfig,
+    StepOptions,
+    Transformer,
+    Wiring,
+)
 from optim import Optimizer, orthogonalise
 
 # Of the norm. A wrong kernel is off by about 1.
 TOLERANCE = {torch.float32: 1e-2, torch.bfloat16: 6e-2}
-LAYER_TOLERANCE = 3e-2  # tighter, since an edit to a twin may be slight
+LAYER_TOLERANCE = 3e-2  # of a whole block, whose residual stream dilutes a kernel's error
 TIMED_CALLS = 10
 Trial = Callable[[bool], list[Tensor]]  # outputs and gradients: by the kernel, or by its twin
 
@@ -33,6 +46,11 @@ def relative_error(ours: list[Tensor], twins: list[Tensor]) -> float:
 
 def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
+def unedited(path: str, description: str, model: Transformer, world: World) -> bool:
+    """Whether the code that a faster path replaces is as it was, on all ranks."""
+    return world.all(may_replace(replaced_by(path, model), description))
 
 
 def _randn(*shape: int, like: Tensor, seed: int = 0) -> Tensor:
@@ -92,20 +110,21 @@ def check_flex(config: ModelConfig, like: Tensor) -> float:
     bounds = index.new_tensor([0, 5, 135, 144, length])
     document = torch.bucketize(index, bounds, right=True)
     inputs = _randn(4, length, config.num_attention_heads, config.head_dim, like=like)
+    compiler = partial(torch.compile, fullgraph=True, dynamic=False)
 
     def outputs(attend: Callable[..., Tensor], flex: bool, window: int) -> list[Tensor]:
-        layout = ops.make_layout(bounds[document - 1], bounds[document], window, flex=flex)
+        documents = bounds[document - 1], bounds[document]
+        layout = ops.make_layout(*documents, window, flex=flex, compiled=compiler)
         if config.encoder_layers:  # cross-attention's mask is not square
-            layout = ops.cross_layout(layout.first[:700], layout.stop[:700], length, flex)
+            layout = ops.cross_layout(layout.first[:700], layout.stop[:700], length, flex, compiler)
         queries, groups = len(layout.first), config.kv_heads
         out = attend(inputs[0, :queries], inputs[1, :, :groups], inputs[2, :, :groups], layout)
         return [out, *torch.autograd.grad(out, inputs, inputs[3, :queries].detach())[0][:3]]
 
-    compiled = torch.compile(ops.attend, fullgraph=True, dynamic=False)
     windows = [400, 65] if "L" in config.layer_kinds else [400]  # a narrow one shifts the queries
     ours, twins = (
         [each for window in windows for each in outputs(attend, flex, window)]
-        for attend, flex in [(compiled, True), (ops.attend, False)]
+        for attend, flex in [(compiler(ops.attend), True), (ops.attend, False)]
     )
     return relative_error(ours, twins)
 
@@ -144,7 +163,7 @@ def race(name: str, trial: Trial, world: World, check: bool = True) -> Race:
         ours, twin = (seconds(partial(trial, side), world.device) for side in (True, False))
         own = Race(name, ours, twin)
         if not error <= LAYER_TOLERANCE:
-            own = Race(name, fault=f"the two differ by {error:.2g}, as after an edit to one")
+            own = Race(name, fault=f"its results are off by {error:.2g}")
     except Exception as failure:  # a compiler or a driver can fail in any way
         own = Race(name, fault=summary(failure))
     races = world.gather(own)
@@ -154,7 +173,7 @@ def race(name: str, trial: Trial, world: World, check: bool = True) -> Race:
         sum(each.twin_seconds for each in races) / len(races),
     )
     times = f"{1e3 * result.seconds:.3f} ms with it, {1e3 * result.twin_seconds:.3f} ms without"
-    say(f"{name}: {result.fault or times}; all ranks {'take' if result.won else 'leave'} it")
+    say(f"{name}: {result.fault or times}; it {'wins' if result.won else 'loses'}")
     return result
 
 
@@ -188,9 +207,9 @@ def layer_trial(model: Transformer, batch: Batch, kinds: str, kernel: str) -> Tr
     model.flash = flash
 
     def outputs(side: bool) -> list[Tensor]:
-        results, layer = [], model.compiled(stack.layer)
+        results, layers = [], model.compiled(stack.layers)
         for block in blocks:
-            out = layer(block, x, None, (contexts[side], None, None), False, False, False)[0]
+            out = layers(x, [Wiring(block)], contexts[side], False)[0]
             inputs = x, block.attention.query.weight, next(block.mlp.parameters())
             results += [out, *torch.autograd.grad(out, inputs, upstream.detach())]
         return results
@@ -222,41 +241,80 @@ def muon_trial(optimizer: Optimizer) -> Trial:
     return lambda side: [orthogonalise(stack, grams[side]) for stack in stacks]
 
 
-def race_kernels(optimizer: Optimizer, batch: Batch, options: StepOptions) -> Iterator[Race]:
+def race_kernels(
+    optimizer: Optimizer, batch: Batch, stages: Sequence[StepOptions]
+) -> Iterator[Race]:
     """Leaves the winners switched on in the model, which is compiled, with flex attention."""
-    model, block = optimizer.model, cast(Block, optimizer.model.blocks[0])
-    config = model.config.encoder if batch.pairing else model.config
-    layers = partial(layer_trial, model, batch, "".join(sorted(set(config.layer_kinds))))
+    model, world = optimizer.model, optimizer.world
+    block, config = cast(Block, model.blocks[0]), model.config
+    kinds = "".join(sorted(set((config.encoder if batch.pairing else config).layer_kinds)))
     fusing = model.kernels and model.compute_dtype.itemsize == 2  # fp32 would round to TF32
-    fusable_mlp = getattr(block.mlp, "fusable", False) and not options.dropout.inner
-    trials = {
-        "heads": fusing and block.attention.fusable and partial(layers, "heads"),
-        "mlp": fusing and fusable_mlp and partial(layers, "mlp"),
-        "loss": model.takes("loss")
-        and not options.vocab_sample
-        and partial(loss_trial, model, batch),
-        "muon": model.takes("muon") and partial(muon_trial, optimizer),
+    fusable = {
+        "heads": block.attention.fusable,
+        "mlp": getattr(block.mlp, "fusable", False) and not stages[0].dropout.inner,
     }
+    trials: dict[str, Callable[[], Trial]] = {
+        name: partial(layer_trial, model, batch, kinds, name)
+        for name in FUSED_KERNELS
+        if fusing and fusable[name] and unedited(name, f"the {name} kernel", model, world)
+    }
+    # These two have passed their checks already.
+    if model.takes("loss") and not all(options.vocab_sample for options in stages):
+        trials["loss"] = partial(loss_trial, model, batch)
+    if model.takes("muon"):
+        trials["muon"] = partial(muon_trial, optimizer)
+    model.kernel_names -= {"heads", "mlp", "loss", "muon"}
     for name, trial in trials.items():
-        # The last two have passed their checks already.
-        result = trial and race(
-            f"the {name} kernel", trial(), optimizer.world, name in FUSED_KERNELS
-        )
-        model.switch(name, bool(result and result.won))
-        if result:
-            yield result
+        result = race(f"the {name} kernel", trial(), world, name in FUSED_KERNELS)
+        model.switch(name, result.won)
+        yield result
+
+
+def flash_versions(world: World) -> list[int]:
+    """torch has flash attention 2. It can call version 3, which is a package of its own."""
+    installed = importlib.util.find_spec("flash_attn_interface") is not None
+    return [2, 3] if world.all(installed) else [2]
+
+
+def flash_version() -> int:
+    return 3 if attention.current_flash_attention_impl() == "FA3" else 2
+
+
+def use_flash(version: int) -> None:
+    """For the whole process. Compiled code follows, with no new compilation."""
+    if version > flash_version():
+        attention.activate_flash_attention_impl("FA3")
+    elif version < flash_version():
+        attention.restore_flash_attention_impl()
 
 
 def race_flash(
     model: Transformer, batch: Batch, options: StepOptions, world: World
 ) -> Iterator[Race]:
+    """Each version against flex, in each kind of layer. A process can use only one version, so
+    the one that saves the most is taken, in the kinds of layer where it wins."""
     config = model.config
     if not batch.borders or model.compute_dtype.itemsize > 2 or config.kv_heads:
         return
-    for kind in sorted(set(config.layer_kinds)):
-        # Flash attention's window is compiled in, so it cannot follow a schedule.
-        if config.window(kind, options.windows) == config.window(kind):
-            trial = layer_trial(model, batch, kind, "flash")
-            result = race(f"flash attention in place of flex, in {kind} layers", trial, world)
-            model.flash += kind * result.won
-            yield result
+    if not unedited("flash", "flash attention", model, world):
+        return
+    # Flash attention's window is compiled in, so it cannot follow a schedule.
+    kinds = sorted(set(config.layer_kinds))
+    fixed = [kind for kind in kinds if config.window(kind, options.windows) == config.window(kind)]
+    trials = {kind: layer_trial(model, batch, kind, "flash") for kind in fixed}
+
+    def under(version: int, kind: str, side: bool) -> list[Tensor]:
+        use_flash(version)  # within the race, which reports a version that fails to load
+        return trials[kind](side)
+
+    saved: dict[int, dict[str, float]] = {version: {} for version in flash_versions(world)}
+    for version, kind in itertools.product(saved, fixed):
+        name = f"flash attention {version} in place of flex, in {kind} layers"
+        result = race(name, partial(under, version, kind), world)
+        if result.won:
+            layers = config.layer_kinds.count(kind)
+            saved[version][kind] = layers * (result.twin_seconds - result.seconds)
+        yield result
+    best = max(saved, key=lambda version: sum(saved[version].values()))
+    use_flash(best)
+    model.flash = "".join(saved[best])

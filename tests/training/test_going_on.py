@@ -98,13 +98,13 @@ def test_a_replaced_shard_stops_the_run_saved(
 
     with (
         monkeypatch.context() as patch,
-        pytest.raises(RunError, match=r"changed .* saved at step 4"),
+        pytest.raises(RunError, match=r"changed .* saved at step 5"),
     ):
         patch.setattr(optim.Optimizer, "step", then_replace)
         run_main(train_mlm, *flags)
     shutil.copytree(shard_folder, shards, dirs_exist_ok=True)
     run_main(train_mlm, *flags)
-    assert result_of(tmp_path / "run")["resumed_from"] == 4
+    assert result_of(tmp_path / "run")["resumed_from"] == 5
     assert losses(tmp_path / "run") == losses(finished_run)
 
 

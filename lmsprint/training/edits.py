@@ -1,0 +1,155 @@
+"""Finds edits to the plain PyTorch code that a faster path replaces.
+
+A kernel computes what that code computed when the kernel was written. Comparing their outputs
+would miss a small edit, such as a z-loss, so the code itself is compared, by a digest of its syntax
+tree. Comments, docstrings, type annotations and formatting do not count.
+"""
+
+import ast
+import hashlib
+import inspect
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+import model as layers
+import ops
+from lmsprint.errors import say
+from model import Block, Transformer
+
+# Of each function as the kernels know it. Whoever changes a kernel to match an edit updates these.
+DIGESTS = {
+    "project": "6e9e1735",
+    "rms_norm": "1a4dcc4f",
+    "apply_rope": "d13663bf",
+    "Attention.make_heads": "d665aab8",
+    "Attention.heads": "12d27632",
+    "Attention.norm_and_rope": "49e43d1f",
+    "Linear.forward": "f2eb0702",
+    "relu2": "7754c601",
+    "drop": "318e92f9",
+    "MLP.forward": "f191cbbf",
+    "MLP.inputs": "02b0eff0",
+    "MLP.activate": "db910fb6",
+    "softmax_loss_plain": "5576862b",
+    "softcap": "ec84d8ee",
+    "gram_plain": "17d39d9d",
+    "_grouped_plain": "4d7206ac",
+    "_grouped_outer": "9218219c",
+    "_grouped_backward": "bada5b2f",
+    "_groups": "cded9454",
+    "_attend_plain": "30ac5800",
+    "_scores": "e4fe2b2c",
+    "_written_out": "27be2273",
+    "_additive_mask": "93d8ef4c",
+    "_attend_rows": "7708c806",
+    "row_layout": "3bae436d",
+    "in_rows": "6016340e",
+    "_attend_banded": "357af568",
+    "_band_mask": "c61a8e4d",
+    "_attend_chunks": "ebc68346",
+    "_attend_chunks_backward": "b2947932",
+    "_chunks": "6b6d5d32",
+    "Transformer.stack_geometry": "a88fd20e",
+    "make_layout": "ac86a012",
+    "_visible_keys": "90e0b28b",
+    "_attend_flex": "c0d391d3",
+    "_flex_tensors": "07f9d145",
+    "_block_lists": "8e978320",
+    "_block_mask": "fab4f2af",
+    "_loss_and_grads": "ab24b361",
+    "linear_cross_entropy": "df65b78d",
+    "sampled_cross_entropy": "e97aed44",
+}
+NOT_CODE = {"annotation", "returns", "type_comment"}  # fields of a syntax tree's nodes
+
+
+def replaced_by(path: str, model: Transformer) -> list[Any]:
+    """The functions that do not run when the model takes this faster path."""
+    blocks: list[Any] = [module for module in model.modules() if isinstance(module, Block)]
+    found: list[Any] = []
+    if path == "heads":
+        found += [layers.project, layers.rms_norm, layers.apply_rope]
+        for layer in (block.attention for block in blocks):
+            found += [layer.make_heads, layer.heads, layer.norm_and_rope]
+            found += _run_by_calling(layer.query, layer.key, layer.value)
+    elif path == "mlp":
+        found += [layers.project, layers.relu2, layers.drop]
+        for layer in (block.mlp for block in blocks if getattr(block.mlp, "fusable", False)):
+            found += [layer.forward, layer.inputs, layer.activate]
+            found += _run_by_calling(layer.up, layer.down)
+    elif path == "loss":
+        found += [ops.softmax_loss_plain, ops.softcap]
+    elif path == "muon":
+        found += [ops.gram_plain]
+    elif path == "experts":
+        found += [ops._grouped_plain, ops._grouped_outer, ops._grouped_backward, ops._groups]
+    elif path == "flex":
+        found += [ops._attend_plain, ops._scores, ops._written_out, ops._additive_mask]
+        found += [ops._attend_rows, ops.row_layout, ops.in_rows, ops._attend_banded, ops._band_mask]
+        found += [ops._attend_chunks, ops._attend_chunks_backward, ops._chunks]
+    else:
+        assert path == "flash"
+        found += [model.stack_geometry, ops.make_layout, ops._visible_keys, ops._attend_flex]
+        found += [ops._flex_tensors, ops._block_lists, ops._block_mask]
+    return found
+
+
+def _run_by_calling(*modules: nn.Module) -> list[Any]:
+    """Their `forward` methods and their hooks."""
+    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    hooks = [hook for each in modules for kind in kinds for hook in getattr(each, kind).values()]
+    return [*(each.forward for each in modules), *hooks]
+
+
+def _is_docstring(node: Any) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+def _outline(node: Any) -> Any:
+    """A syntax tree as nested lists, the same under every version of Python."""
+    if isinstance(node, list):
+        return [_outline(child) for child in node if not _is_docstring(child)]
+    if not isinstance(node, ast.AST):
+        return node
+    fields = sorted(x for x in ast.iter_fields(node) if x[0] not in NOT_CODE)
+    given = [(name, _outline(value)) for name, value in fields if value not in (None, [])]
+    return [type(node).__name__, *given]
+
+
+def identify(function: Any) -> tuple[str, str, str]:
+    """Its name, its file and its digest. A function whose source cannot be read has no digest."""
+    function = getattr(function, "_init_fn", function)  # the body of a custom operator
+    name = getattr(function, "__qualname__", repr(function))
+    try:
+        code = function.__code__
+        tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
+    except (AttributeError, OSError, SyntaxError):
+        return name, "your code", ""
+    digest = hashlib.sha256(repr(_outline(tree)).encode()).hexdigest()[:8]
+    return name, Path(code.co_filename).name, digest
+
+
+def edited(functions: list[Any]) -> list[tuple[str, str, str]]:
+    distinct = {getattr(function, "__func__", function): None for function in functions}
+    return [found for found in map(identify, distinct) if DIGESTS.get(found[0]) != found[2]]
+
+
+def may_replace(functions: list[Any], stand_in: str) -> bool:
+    """Whether they are all unedited. If not, it says which edit turns the `stand_in` off."""
+    changes = edited(functions)
+    for name, file, digest in changes:
+        say(
+            f"warning: {stand_in} is off, since it would skip your edit to {name} in {file}. If "
+            f'you make it compute the same, put "{name}": "{digest}" in the DIGESTS of '
+            "lmsprint/training/edits.py"
+        )
+    return not changes
+
+
+def may_sample_softmax() -> bool:
+    """An edit to the whole softmax's loss would not reach a sampled one, unless that has it too."""
+    whole = [ops.softmax_loss_plain, ops._loss_and_grads, layers.linear_cross_entropy]
+    return bool(edited([layers.sampled_cross_entropy])) or may_replace(whole, "the sampled softmax")
