@@ -22,6 +22,7 @@ from lmsprint.devices import World, start_world
 from lmsprint.errors import InputError, clean_exit, say
 from lmsprint.flags import Command, build, refuse_together
 from lmsprint.hf import loading
+from lmsprint.old_runs import earlier_settings
 from lmsprint.tasks.base import Task, digest
 from lmsprint.tasks.classify import Classify
 from lmsprint.tasks.examples import ExampleReader
@@ -58,6 +59,7 @@ Metric = Literal[
 ]  # fmt: skip
 MAX_VALIDATIONS = 4  # in a run, unless --valid_loss_every is given
 FEW_STEPS = 30
+AMPLE_STEPS = 1000  # a batch doubles only if the run keeps this many
 RATES = "lr_hidden", "lr_embed", "lr_head", "lr_scalar"
 AUX_LOSS = 0.001  # keeps the experts of a model that has them in use
 
@@ -66,6 +68,7 @@ AUX_LOSS = 0.001  # keeps the experts of a model that has them in use
 class Finetune(TrainingFlags, TaskFlags):
     task: TaskName = "classify"  # what to learn; gpt and instruction are a decoder's
     row_length: int = 512  # tokens in a row, which holds whole examples
+    max_batch_size: int | None = None  # on much data, --batch_size doubles up to this many tokens
     tokenizer: str | None = None  # only checked: the base model brings its own
     valid_loss_every: int | None = None  # steps between validations; by default up to four a run
     metric: Metric | None = None  # that picks the export; else accuracy, Pearson, F1 or ROUGE-L
@@ -103,7 +106,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         ADAMW, num_steps=10, row_length=128, batch_size=384, precision="fp32", compile=False,
     ),
     "cpu": dict(ADAMW, num_steps=300, max_epochs=3, row_length=512, batch_size=512, compile=False),
-    "gpu": dict(ADAMW, epochs=3, row_length=512, batch_size=4096),
+    # At BERT-base's size, an H100 finishes a step of under 16,384 tokens before Python has sent it.
+    "gpu": dict(ADAMW, epochs=3, row_length=512, batch_size=4096, max_batch_size=16_384),
     "base": dict(  # KBERT's MNLI recipe
         num_steps=2000, row_length=512, batch_size=4096, valid_loss_every=100,
         lr_hidden=3e-4, lr_embed=1e-4, lr_scalar=3e-4, lr_head=0.02,
@@ -134,12 +138,30 @@ def configure(words: Sequence[str]) -> Finetune:
     COMMAND.exit_if_help(words, dict.fromkeys(RATES, "(fits the base model)") | values)
     if {"num_steps", "epochs"} & set(given):  # the user's length replaces the preset's
         values |= {"epochs": None, "max_epochs": None} | given
+    if {"batch_size", "batch_size_start", "num_steps", "learning_rate", *RATES} & set(given):
+        values |= {"max_batch_size": None} | given  # the user chose those for a fixed batch
+    values |= earlier_settings(given) | given
     refuse_together(given, "num_steps", "epochs")
     check_optimizer_flags(given, preset)
     flags = build(Finetune, values)
     name, config = base_for_task(flags, given, TASKS[flags.task].metrics)
     rates = {} if "lr_hidden" in preset else default_rates(name, config)
     return build(Finetune, rates | values | ({"pooling": "cls"} if config.bert_heads else {}))
+
+
+def with_larger_batch(flags: Finetune, rows_per_epoch: int) -> Finetune:
+    """Doubles the batch up to --max_batch_size while ample steps remain. Learning rates grow with
+    its square root, which is the usual rule for Adam (Malladi et al., 2022)."""
+    tokens, batch = (flags.epochs or 0) * rows_per_epoch * flags.row_length, flags.batch_size
+    while 2 * batch <= min(flags.max_batch_size or 0, tokens / AMPLE_STEPS):
+        batch *= 2
+    if batch == flags.batch_size:
+        return flags
+    factor = (batch / flags.batch_size) ** 0.5
+    say(f"the data allows steps of {batch:,} tokens, at {factor:.2g} times the learning rates")
+    rates = {name: getattr(flags, name) for name in ("learning_rate", *RATES)}
+    scaled: dict[str, Any] = {name: rate and factor * rate for name, rate in rates.items()}
+    return dataclasses.replace(flags, batch_size=batch, **scaled)
 
 
 def steps_between_validations(flags: Finetune, task: Task, num_steps: int) -> int:
@@ -246,6 +268,7 @@ def finetune(flags: Finetune, world: World) -> int:
     """Returns the exit status."""
     model, tokenizer, task, digests = load_start(flags)
     reader = task.reader(flags.row_length, flags.seed)
+    flags = with_larger_batch(flags, reader.rows_per_epoch)
     start = first_row(flags, digests, reader.rows_per_epoch)
     plan = plan_steps(flags, reader.rows_per_epoch, start)
     digests["first row"] = str(start)

@@ -20,6 +20,7 @@ BEFORE_THE_FLAG = {
     "copy_tokens": False,
     "sampled_logits_end": 0,
     "full_softmax_fraction": 0.0,
+    "max_batch_size": None,
 }
 
 

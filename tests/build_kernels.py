@@ -17,10 +17,11 @@ HEADS_TYPES = dict(
     x="*bf16", matrix="*bf16", cos="*fp32", sin="*fp32", out="*bf16", scales="*fp32", rows="i32"
 )
 RELU2_TYPES = dict(x="*bf16", matrix="*bf16", inner="*bf16", out="*bf16", rows="i32")
-HEADS = dict(COLUMNS=768, WIDTH=768, EPS=1e-6, **ops.PRODUCT_LAUNCH)
+HEADS = dict(COLUMNS=1536, WIDTH=768, SHIFT=64, EPS=1e-6, **ops.PRODUCT_LAUNCH)
 RELU2 = dict(COLUMNS=2048, WIDTH=768, **ops.PRODUCT_LAUNCH)
 LAUNCHES = [
     *((ops.rotated_heads_kernel, HEADS_TYPES, HEADS | {"SIZE": n}) for n in ops.FUSED_HEAD_SIZES),
+    (ops.rotated_heads_kernel, HEADS_TYPES, HEADS | {"SIZE": 128, "SHIFT": 0}),
     (ops.relu2_kernel, RELU2_TYPES, RELU2),
     (ops.relu2_kernel, RELU2_TYPES | {"inner": "constexpr"}, RELU2),
     (ops.softmax_loss_kernel, LOSS_TYPES, dict(VOCAB=50432, CAP=15.0, **ops.SOFTMAX_LAUNCH)),

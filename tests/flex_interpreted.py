@@ -53,4 +53,11 @@ for lengths, window in [([385], 65), ([127, 128, 129, 1], 4), ([5, 380], 33)]:
         rtol=1e-4,
     )
     torch.compiler.set_stance("fail_on_recompile")
+
+# Scores near 900. The interpreter cannot multiply bf16, so this takes the other 16-bit type.
+torch.compiler.set_stance("default")
+qkv[:2, ..., 0] = 60
+with torch.no_grad():
+    error = attend(*qkv.half(), layout) - dense_attention(*qkv.half(), allowed)
+assert error.abs().max() < 0.02, error.abs().max()
 print("flex agrees")

@@ -25,10 +25,12 @@ class Handle:
 def audit(name):
     collective = getattr(dist, name)
 
-    def audited(*tensors, async_op=False):
+    def audited(*arguments, async_op=False):
+        tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
+        owners = [x for x in arguments if isinstance(x, int)]
         assert all(x.is_contiguous() and x.device == world.device and x.numel() for x in tensors)
-        issued.append((name, [(x.shape, x.dtype) for x in tensors]))
-        work = collective(*tensors, async_op=async_op)
+        issued.append(((name, *owners), [(x.shape, x.dtype) for x in tensors]))
+        work = collective(*arguments, async_op=async_op)
         return Handle(work) if async_op else work
 
     setattr(dist, name, audited)
@@ -90,7 +92,9 @@ def train(model, optimizer, steps):
             weight += batch.target_weight.sum()
             sent = len(issued) - before
         if batches and optimizer.world.size > 1:  # all of them, and none after backward
-            assert sent == len(optimizer.rounds)
+            assert sent == len(optimizer.rounds) + sum(
+                max(0, b.singles - 1) for b in optimizer.buckets
+            )
         optimizer.step(step, optimizer.world.sum(weight))
         assert not unawaited
         for weights in optimizer.world.gather(model.state_dict()):
@@ -101,6 +105,8 @@ def train(model, optimizer, steps):
 with start_world() as world:
     for name in (
         "all_reduce",
+        "reduce",
+        "broadcast",
         "reduce_scatter_single",
         "all_gather_single",
         "reduce_scatter_tensor",

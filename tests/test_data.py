@@ -116,7 +116,7 @@ def test_prefetching_keeps_order_and_hands_errors_over():
     assert [i for i, _ in seen] == list(range(5)) and seen[0][1] != threading.get_ident()
 
 
-def test_a_shortlist_estimates_the_softmax_sum_without_bias(shard_folder, tokenizer):
+def test_a_sampled_softmax_estimates_the_sum_without_bias(shard_folder, tokenizer):
     stream = TokenStream([open_shard(shard_folder / "shard_000000.bin")], tokenizer.size)
     reader, torch_rng = RowReader(stream, tokenizer, 64, seed=0), torch.Generator().manual_seed(0)
     hidden = torch.randn(1, 8, generator=torch_rng) / 4
@@ -129,8 +129,8 @@ def test_a_shortlist_estimates_the_softmax_sum_without_bias(shard_folder, tokeni
         torch.ones(1),
         0.0,
     )
-    shortlists = VocabSampler(reader.token_counts, tokenizer.mask, 64, seed=0)
-    samples = [shortlists.draw(step) for step in range(500)]
+    sampler = VocabSampler(reader.token_counts, tokenizer.mask, 64, seed=0)
+    samples = [sampler.draw(step) for step in range(500)]
     assert all(
         len(set(sample.ids.tolist())) == 64 and sample.log_q.max() == 0 for sample in samples
     )

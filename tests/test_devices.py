@@ -64,39 +64,51 @@ def test_the_compile_cache_is_not_under_the_home_folder(monkeypatch, tmp_path):
     assert os.environ.pop("TRITON_CACHE_DIR").startswith(str(tmp_path))
 
 
+def speedrun_on_pretended_gpus(folder, driver="580.65, 9.0", gpus=8, headers=True, **env):
+    for name in ("speedrun.sh", "install.sh", "pyproject.toml"):
+        (folder / name).write_bytes((ROOT / name).read_bytes())
+        (folder / name).chmod(0o755)
+    script(folder / "bin/nvidia-smi", f"echo '{driver}'")
+    script(folder / "bin/gcc", "")
+    script(folder / ".venv/bin/pip", 'echo pip "$@"')
+    script(
+        folder / ".venv/bin/python",
+        f'case "$2" in "import torch") exit 1;; *device_count*) echo {gpus};; '
+        '*sysconfig*) echo .;; *) echo "$@";; esac',
+    )
+    if headers:
+        (folder / "Python.h").touch()
+    path = f"{folder}/bin:{os.environ['PATH']}"
+    env = os.environ | dict(PATH=path, PYTHON=sys.executable, CUDA_VISIBLE_DEVICES="0", CC="") | env
+    line = ["./speedrun.sh", "--seed", "1"]
+    return subprocess.run(line, cwd=folder, env=env, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("lacking", "said"), [({"CC": "no-such-cc"}, "a C compiler"), ({"headers": False}, "Python.h")]
+)
+def test_a_gpu_without_what_triton_needs_is_refused_before_any_download(tmp_path, lacking, said):
+    done = speedrun_on_pretended_gpus(tmp_path, **lacking)
+    assert done.returncode == 2 and said in done.stderr and "pip" not in done.stderr
+    assert speedrun_on_pretended_gpus(tmp_path, **lacking, CUDA_VISIBLE_DEVICES="").returncode == 0
+
+
 @pytest.mark.parametrize(
     ("driver", "gpus", "build"),
     [
         ("550.54.15, 9.0", 8, "/cu126"),
         ("570.1, 12.0", 1, "/cu128"),
-        ("580.65, 9.0", 1, "==2.13.0"),
+        ("580.65, 9.0", 1, "torch==2.13.0 triton==3.7.*; sys_platform == 'linux'"),
         ("580.65, 7.0", 1, "/cu126"),  # a V100
         ("580.65, 6.1", 1, "/cu126"),
         ("580.65, 8.0\n580.65, 7.0", 8, "/cu126"),
-        ("580.65, 7.5", 1, "==2.13.0"),
-        ("580.65, 12.0", 1, "==2.13.0"),
+        ("580.65, 7.5", 1, "torch==2.13.0 triton==3.7.*; sys_platform == 'linux'"),
+        ("580.65, 12.0", 1, "torch==2.13.0 triton==3.7.*; sys_platform == 'linux'"),
     ],
 )
 def test_speedrun_installs_a_torch_for_the_driver_and_uses_every_gpu(tmp_path, driver, gpus, build):
-    for name in ("speedrun.sh", "install.sh", "pyproject.toml"):
-        (tmp_path / name).write_bytes((ROOT / name).read_bytes())
-        (tmp_path / name).chmod(0o755)
-    script(tmp_path / "bin/nvidia-smi", f"echo '{driver}'")
-    script(tmp_path / ".venv/bin/pip", 'echo pip "$@"')
-    script(
-        tmp_path / ".venv/bin/python",
-        f'case "$2" in "import torch") exit 1;; *device_count*) echo {gpus};; *) echo "$@";; esac',
-    )
-    env = os.environ | {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "PYTHON": sys.executable}
-    done = subprocess.run(
-        ["./speedrun.sh", "--seed", "1"],
-        cwd=tmp_path,
-        env=env,
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    assert f"{build}\n" in done.stderr
+    done = speedrun_on_pretended_gpus(tmp_path, driver, gpus)
+    assert done.returncode == 0 and f"{build}\n" in done.stderr
     assert ("--nproc_per_node=8" in done.stdout) == (gpus == 8) and done.stdout.endswith(
         "train_mlm.py --seed 1\n"
     )

@@ -17,6 +17,7 @@ from helpers import (
     write_tsv,
 )
 from safetensors.torch import load_file
+from store import STORED
 from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
@@ -255,3 +256,31 @@ def test_tokens_count_the_examples_and_not_the_rows_tails(tmp_path, modernbert, 
     run_main(finetune, *data, *words, "--output_dir", tmp_path / "run")
     expected = 2 * sum(len(tokenizer.encode(text)) + 2 for text, _ in rows)
     assert result_of(tmp_path / "run")["tokens"] == expected
+
+
+@pytest.mark.parametrize(
+    ("rows", "more", "batch", "factor"),
+    [
+        (30_000, [], 16_384, 2),  # MNLI's
+        (6000, [], 8192, 2**0.5),
+        (1900, [], 4096, 1),  # SST-2's
+        (30_000, ["--lr", "3e-5"], 4096, 1),
+        (30_000, ["--batch_size", "2048"], 2048, 1),
+        (30_000, ["--batch_size", "2048", "--max_batch_size", "8192"], 8192, 2),
+    ],
+)
+def test_the_gpu_presets_batch_grows_with_the_data(modernbert, rows, more, batch, factor):
+    given = ["--preset", "gpu", "--base_model", str(modernbert), "--train_data", "a", *more]
+    flags = finetune.configure(given)
+    sized = finetune.with_larger_batch(flags, rows)
+    assert sized.batch_size == batch
+    for role in ("hidden", "embedding", "head", "scalar"):
+        assert sized.rate(role) == pytest.approx(factor * flags.rate(role))
+
+
+def test_a_run_of_0_2_keeps_its_batch_and_rates():
+    stored = STORED / "0.2"
+    words = "--preset", "gpu", "--base_model", stored / "mlm", "--output_dir", stored / "classify"
+    flags = finetune.configure([*map(str, words), "--train_data", "a"])
+    assert finetune.with_larger_batch(flags, 10**6) == flags and flags.max_batch_size is None
+    assert (flags.batch_size, flags.num_steps, flags.epochs) == (384, 4, None)

@@ -45,6 +45,44 @@ def test_sdpa_in_bf16_is_finite_and_close(path):
     assert_close(with_grads(lambda *x: ops.attend(*x, layout), *qkv), want, atol=0.05, rtol=0.02)
 
 
+def bf16_layouts(lengths, causal):
+    documents = bounds(lengths)
+    return {
+        name: ops.make_layout(*documents, 100, causal=causal, **path)
+        for name, path in PATHS.items()
+    } | {"rows": ops.row_layout(*documents, 100, causal, sum(lengths))}
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("constant", [900, -900, -40_000])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("path", ["banded", "chunked", "rows"])
+def test_large_scores_in_bf16_are_not_rounded(path, causal, constant, autocast):
+    """As Qwen2's biases do, one channel adds a constant to every score. The lowest must still lie
+    above a masked one. tests/flex_interpreted.py has flex attention."""
+    q, k, v = torch.randn(3, 128, 4, 128, generator=torch.Generator().manual_seed(0))
+    q[..., 0], k[..., 0] = 100, constant / 100 * 128**0.5
+    q, k, v = q.bfloat16(), k[:, :2].bfloat16(), v[:, :2].bfloat16()
+    allowed = allowed_pairs([3, 125], 100, causal)
+    want = dense_attention(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1), allowed)
+    with torch.autocast("cpu", enabled=autocast):
+        got = ops.attend(q, k, v, bf16_layouts([3, 125], causal)[path])
+    assert got.dtype == torch.bfloat16 and (got - want).abs().max() < 0.02 * (1 + (constant < -900))
+
+
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("path", ["banded", "rows"])
+def test_normed_queries_and_keys_bound_the_error_of_scores_in_bf16(path, size):
+    """From random heads to ones so alike that all scores are near their limit, sqrt(D)."""
+    q, k, v = torch.randn(3, 128, 5, size, generator=torch.Generator().manual_seed(0))
+    shared = torch.tensor([0, 0.5, 1, 2, 8])[:, None] * torch.ones(size)
+    q, k, v = ops.rms_norm(q + shared).bfloat16(), ops.rms_norm(k + shared).bfloat16(), v.bfloat16()
+    got = ops.attend(q, k, v, bf16_layouts([3, 125], False)[path], qk_normed=True)
+    error = got - dense_attention(q, k, v, allowed_pairs([3, 125], 100))
+    assert error.abs().max() < 0.04 and error.square().mean().sqrt() < 0.003
+
+
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("groups", [2, 4])
 def test_rows_in_bf16_are_close_to_dense_attention_in_float64(groups, causal):
@@ -153,10 +191,9 @@ def turned(x, angles):
     return torch.cat([z.real, z.imag], -1)
 
 
-@pytest.mark.parametrize("rope", [ops.apply_rope, ops._rope_by_flipping])
-def test_both_forms_of_rope_equal_complex_numbers(rope):
+def test_rope_equals_complex_numbers():
     x, angles = torch.randn(5, 3, 8).double(), torch.randn(5, 1, 4).double()
-    assert_close(rope(ops.rms_norm(x), angles.cos(), angles.sin()), turned(x, angles))
+    assert_close(ops.apply_rope(ops.rms_norm(x), angles.cos(), angles.sin()), turned(x, angles))
 
 
 @needs_triton
@@ -263,6 +300,15 @@ def test_symmetric_products_equal_float64(shape, gram):
     assert_close(getattr(ops, gram)(x), square.float())
     want = 2.0 * square @ square - 4.5 * square
     assert_close(getattr(ops, gram)(square.float(), 2.0, -4.5), want.float(), atol=1e-4, rtol=1e-5)
+
+
+@needs_triton
+def test_the_tests_run_on_the_triton_that_a_gpu_would_get():
+    """torch's CUDA builds each bring their own Triton. Its CPU builds bring none."""
+    theirs = {"2.11": "3.6.", "2.13": "3.7.", "2.14": "3.8."}.get(torch.__version__[:4])
+    if theirs is None:
+        pytest.skip("this torch's Triton is not known here")
+    assert ops.triton.__version__.startswith(theirs), f"pip install 'triton=={theirs}*'"
 
 
 @needs_triton

@@ -4,6 +4,7 @@ import pytest
 import torch
 from helpers import CPU, as_batches, launch, random_model, random_rows
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lmsprint.devices import World
 from optim import OptimFlags, Optimizer, muon_momentum, orthogonalise, rate_factor
@@ -23,7 +24,7 @@ def muon_by_the_formula(weight, buffer, grad, rate, beta):
 def set_random_grads(model, twin, total_weight):
     for param, other in zip(model.parameters(), twin.parameters(), strict=True):
         other.grad = torch.randn_like(other)
-        param.grad += total_weight * other.grad
+        param.grad = (total_weight * other.grad).to(param.dtype)
 
 
 def test_steps_equal_muons_formula_and_torchs_adam():
@@ -135,13 +136,58 @@ def test_rounded_weights_keep_small_steps_and_long_sums():
 
 
 def test_a_second_backward_is_refused_where_its_gradient_would_be_lost(monkeypatch):
-    monkeypatch.setattr(World, "reduce_scatter", lambda *_: None)
+    for collective in ("reduce_scatter", "reduce"):
+        monkeypatch.setattr(World, collective, lambda *_: None)
     model = random_model()
     optimizer = Optimizer(model, OptimFlags(), 1, World(CPU.device, 0, 2))
     batch = next(optimizer.summing_gradients(as_batches(random_rows([9]), 1)))
     model(batch).backward()
     with pytest.raises(RuntimeError, match="call backward once"):
         model(batch).backward()
+
+
+@pytest.mark.parametrize("ranks", [2, 8, 64])
+def test_no_padding_of_muons_buckets_is_sent(ranks, monkeypatch):
+    sent = []
+    monkeypatch.setattr(World, "reduce_scatter", lambda _, part, whole: sent.append(whole.numel()))
+    monkeypatch.setattr(World, "reduce", lambda _, tensor, owner: sent.append(tensor.numel()))
+    model = random_model(num_layers=12, neighbours=1)
+    optimizer = Optimizer(model, OptimFlags(), 1, World(CPU.device, 0, ranks))
+    optimizer.rounds = [each for each in optimizer.rounds if each.bucket.matrix_shape]
+    optimizer.zero_grad()
+    assert list(optimizer.summing_gradients([])) == []
+    hidden = [name for name, role in model.roles().items() if role == "hidden"]
+    assert sum(sent) == sum(model.get_parameter(name).numel() for name in hidden)
+
+
+def test_a_lone_gpu_sums_its_micro_batches_in_as_many_launches_at_any_depth():
+    class Counting(TorchDispatchMode):
+        writes = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            self.writes += function._schema.is_mutable
+            return function(*args, **kwargs or {})
+
+    def launches(num_layers):
+        model = random_model(num_layers=num_layers)
+        optimizer = Optimizer(model, OptimFlags(), 1, CPU)
+        optimizer.hold_matrices_as(torch.bfloat16)
+        with Counting() as counting:
+            for _ in optimizer.summing_gradients(range(3)):
+                for param in model.parameters():
+                    param.grad = torch.ones_like(param)
+        return counting.writes
+
+    assert launches(4) == launches(12) > 0
+
+
+def test_a_parameter_that_takes_no_part_keeps_no_old_gradient():
+    model = random_model()
+    optimizer = Optimizer(model, OptimFlags(adam_beta1=0.5), 2, CPU)
+    model.embedding.weight.sum().backward()
+    for step in range(2):
+        optimizer.step(step, torch.tensor(1.0))
+    assert (optimizer.state_dict()["embedding.weight/mean"] == 0.25).all()
 
 
 def test_three_ranks_equal_one_and_issue_collectives_that_nccl_accepts():

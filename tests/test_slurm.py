@@ -57,3 +57,8 @@ def test_the_ranks_save_and_only_its_own_signal_requeues(tmp_path, signals, stat
             job.send_signal(number)
     assert job.returncode == status and (tmp_path / "saved").exists()
     assert [path.read_text() for path in tmp_path.glob("asked")] == ["requeue 7\n"] * requeued
+
+
+def test_it_asks_for_the_memory_that_exclusive_does_not_grant():
+    lines = (ROOT / "slurm.sh").read_text().partition("\nset ")[0].splitlines()
+    assert "--mem=0" in [line.split()[1] for line in lines if line.startswith("#SBATCH")]

@@ -175,8 +175,8 @@ def test_rates_keep_their_ratio_under_a_schedule_and_in_a_copy():
     optimizer, watched = Optimizer(model, flags, 6, CPU), [model.embedding, model.blocks[0].mlp.up]
     for step, factor in enumerate([0, math.log(2, 3), 1, 1, 2 / 3, 1 / 3]):
         before = [linear.weight.clone() for linear in watched]
-        for bucket in optimizer.buckets:
-            bucket.grads.fill_(1)
+        for param in model.parameters():
+            param.grad = torch.ones_like(param)
         optimizer.step(step, torch.ones(()))
         moved = [
             (old - linear.weight).mean().item() for old, linear in zip(before, watched, strict=True)

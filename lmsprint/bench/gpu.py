@@ -3,18 +3,23 @@
     python bench.py gpu --json gpu.json
     torchrun --nproc_per_node=8 -- bench.py gpu --json gpu.json     # also checks NCCL
 
-Stages run in order of worth. One that fails is reported, and the rest go on; those for which
-time runs out are listed, and are no failure. `--preset smoke` rehearses it on a CPU.
+The checks come first. One that fails is reported, and the rest go on. Comparisons with other
+libraries follow, each only if there is time for it. The status is 1 if anything is wrong, or is
+still running when the time is up. `--preset smoke` rehearses it on a CPU.
 """
 
+import faulthandler
 import json
 import os
+import shutil
 import sys
 import tempfile
 import threading
+import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -31,29 +36,33 @@ import train_mlm
 from data import SHARD_PATTERN, ShardWriter, TokenStream, open_shard
 from lmsprint.bench import finetuning, peers
 from lmsprint.bench.measure import REPEATS, interleaved, peak_bytes, seconds
-from lmsprint.bench.ours import Ours, OursGpt, OursUl2, as_words
+from lmsprint.bench.ours import Ours, OursGpt, OursUl2, Recipe, as_words
 from lmsprint.bench.roofline import Roofline, roofline
 from lmsprint.bench.speed import side_by_side
 from lmsprint.devices import World, has_fast_bf16, peak_flops, process_seconds
 from lmsprint.errors import InputError, say
+from lmsprint.files import read_json
 from lmsprint.tasks.examples import Example
 from lmsprint.text.corpus import Corpus
 from lmsprint.tokenizer import Tokenizer
-from lmsprint.training.trials import TOLERANCE, relative_error
+from lmsprint.training.trials import TOLERANCE, flash_versions, relative_error, use_flash
 from model import TaskHead
 from optim import orthogonalise
 
 Results = Iterator[dict[str, Any]]
-STAGES = (
-    "fused_kernels", "step", "profile", "roofline", "attention", "peer", "loss_kernel",
-    "muon_kernel", "gpt", "classifier", "ul2", "instruction",
-)  # fmt: skip
+CHECKS = "fused_kernels", "loss_kernel", "muon_kernel", "experts", "attention", "step", "real_run"
+# Each of these starts only if it has this many seconds, which are estimates for a cold compiler.
+COMPARISONS = {
+    "profile": 15, "roofline": 15, "peer": 180,
+    "gpt": 120, "classifier": 120, "ul2": 180, "instruction": 120,
+}  # fmt: skip
+STDERR = 2  # its file descriptor
 
 
 @dataclass(frozen=True)
 class Gpu:
     preset: Literal["gpu", "smoke"] = "gpu"  # the model whose step is measured
-    minutes: float = 9.0  # stop here, with the results so far
+    minutes: float = 9.0  # end here at the latest, with the results so far
 
 
 def synthetic_corpus(folder: Path, vocab: int) -> Corpus:
@@ -68,6 +77,7 @@ def synthetic_corpus(folder: Path, vocab: int) -> Corpus:
     writer = ShardWriter(folder, tokenizer)
     writer.write(tokens)
     writer.close()
+    tokenizer.save(folder)
     stream = TokenStream([open_shard(path) for path in folder.glob(SHARD_PATTERN)], tokenizer.size)
     return Corpus(tokenizer, stream, stream, "synthetic tokens", {})
 
@@ -77,6 +87,11 @@ def with_grads(function: Callable[..., Tensor], *inputs: Tensor) -> list[Tensor]
     out = function(*leaves)
     upstream = torch.arange(out.numel(), device=out.device).view(out.shape) % 7 - 2.5
     return [out, *torch.autograd.grad(out, leaves, upstream.to(out.dtype))]
+
+
+def training_losses(run: Path) -> np.ndarray:
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return np.array([line["train_loss"] for line in lines if "train_loss" in line])
 
 
 class Stages:
@@ -92,11 +107,16 @@ class Stages:
         )
         self.ours: Ours | None = None
         self.folder = folder
+        self.flash_versions = flash_versions(world) if bf16 else []
         # The step is held halfway through its schedules, where one capacity for targets serves.
+        objective = train_mlm.Objective(recipe, self.config, self.corpus)
         mask, replace = train_mlm.rates(recipe, 0.5)
         self.midway: dict[str, Any] = {
             **dict.fromkeys(["mask_prob", "mask_prob_end"], mask),
             **dict.fromkeys(["keep_replace_prob", "keep_replace_prob_end"], replace),
+            "sampled_logits": objective.softmax.size(len(objective.plan) // 2) or 0,
+            "sampled_logits_end": 0,
+            "full_softmax_fraction": 0,
             "window_start": None,
             "global_window": train_mlm.global_window(recipe, self.config, 0.5),
         }
@@ -111,7 +131,7 @@ class Stages:
 
     def checked(self, name: str, ours: list[Tensor], exact: list[Tensor]) -> dict[str, Any]:
         error = relative_error(ours, exact)
-        passed = error <= TOLERANCE[self.dtype]
+        passed = error <= max(TOLERANCE[x.dtype] for x in ours)
         return {"check": name, "error against float64": error, "passed": passed}
 
     def check(self, name: str, kernel: Any, plain: Any, *inputs: Tensor) -> dict[str, Any]:
@@ -150,8 +170,15 @@ class Stages:
         def loss(hidden: Tensor, head: Tensor, bias: Tensor, kernels: bool) -> Tensor:
             return ops.linear_cross_entropy(hidden, head, bias, labels, weights, 15.0, kernels)
 
+        def sampled(hidden: Tensor, head: Tensor, bias: Tensor) -> Tensor:
+            """With every token in its sample, it is the whole softmax."""
+            ids = torch.arange(vocab, device=self.world.device)
+            operands = hidden, head, bias, labels, weights, 15.0
+            return ops.sampled_cross_entropy(*operands, ids, torch.zeros_like(bias))
+
         fused, twin = partial(loss, kernels=True), self.compile(partial(loss, kernels=False))
         yield self.check("loss kernel", fused, exact, *inputs)
+        yield self.check("sampled softmax", self.compile(sampled), exact, *inputs)
         yield self.timed("loss", *(partial(with_grads, each, *inputs) for each in (fused, twin)))
 
     def muon_kernel(self) -> Results:
@@ -162,25 +189,99 @@ class Stages:
         yield self.checked("Muon's kernel", [fused()], [orthogonalise(x.double())])
         yield self.timed("orthogonalisation", fused, twin)
 
+    def experts(self) -> Results:
+        """torch's grouped product, which takes only bf16. One expert has no token."""
+        if self.on_gpu and self.dtype != torch.bfloat16:
+            return
+        width, sizes = self.config.model_dim, [3, 0, 200, 97]
+        x, matrices = self.randn(sum(sizes), width), self.randn(len(sizes), 2 * width, width)
+        ends = torch.tensor(sizes, device=self.world.device).cumsum(0).int()
+
+        def exact(x: Tensor, matrices: Tensor) -> Tensor:
+            return torch.cat([a @ b.T for a, b in zip(x.split(sizes), matrices, strict=True)])
+
+        grouped = partial(ops.grouped_product, ends=ends, kernels=True)
+        yield self.check("the experts' product", grouped, exact, x.bfloat16(), matrices.bfloat16())
+
     def attention(self) -> Results:
-        attend, kind = self.compile(ops.attend), "flex attention" if self.on_gpu else "blocked SDPA"
+        """Each path, on documents of 5, 95, 9 and more tokens. The last block is ragged."""
+        attend, device = self.compile(ops.attend), self.world.device
         heads = self.config.num_attention_heads, self.config.head_dim
 
         def exact(*qkv: Tensor, allowed: Tensor) -> Tensor:
             q, k, v = (x.transpose(0, 1) for x in qkv)
             return F.scaled_dot_product_attention(q, k, v, allowed).transpose(0, 1)
 
-        for length in (1025, 255):  # ragged last blocks; under 128, flex takes another kernel
-            index = torch.arange(length, device=self.world.device, dtype=torch.int32)
-            bounds = index.new_tensor([0, 5, 100, 109, length])
-            document = torch.bucketize(index, bounds, right=True)
-            first, stop, distance = bounds[document - 1], bounds[document], index[:, None] - index
-            qkv = self.randn(3, length, *heads).to(self.dtype)
-            for window in (4, 400):
-                layout = ops.make_layout(first, stop, window, flex=self.on_gpu)
-                allowed = (document[:, None] == document) & (distance.abs() < window)
-                sides = partial(attend, layout=layout), partial(exact, allowed=allowed)
-                yield self.check(f"{kind}, length {length}, window {window}", *sides, *qkv)
+        for length, window, causal in [(1025, 4, False), (1025, 400, True), (255, 400, False)]:
+            index = torch.arange(length, device=device, dtype=torch.int32)
+            offsets = index.new_tensor([0, 5, 100, 109, length])
+            document, distance = torch.bucketize(index, offsets, right=True), index[:, None] - index
+            allowed = (document[:, None] == document) & (distance.abs() < window)
+            allowed = allowed & (distance >= 0) if causal else allowed
+            bounds, qkv = (offsets[document - 1], offsets[document]), self.randn(3, length, *heads)
+            layout = partial(ops.make_layout, *bounds, window, causal=causal)
+            paths = {"blocked SDPA": (ops.attend, layout(), 2)}
+            if self.on_gpu:
+                paths["flex attention"] = attend, layout(flex=True, compiled=self.compile), 2
+            for version in self.flash_versions:
+                borders = ops.Borders(offsets, length, length - 109)
+                flash = ops.flash_layout(bounds[0], borders, window, causal)
+                paths[f"flash attention {version}"] = attend, flash, version
+            for path, (function, own, version) in paths.items():
+                use_flash(version)
+                name = f"{path}, length {length}, window {window}{', causal' * causal}"
+                sides = partial(function, layout=own), partial(exact, allowed=allowed)
+                yield self.check(name, *sides, *qkv.to(self.dtype))
+                # A constant in queries and keys, as Qwen2's biases leave, gives scores near 900.
+                large = qkv.clone()
+                large[:2, ..., 0] = (900 * heads[1] ** 0.5) ** 0.5
+                ours = with_grads(sides[0], *large.to(self.dtype))[:1]
+                wanted = sides[1](*large.to(self.dtype).double())
+                yield self.checked(f"{name}, large scores", ours, [wanted])
+            use_flash(2)
+
+    def warm_up_of(self, ours: Recipe, name: str) -> dict[str, Any]:
+        """A run goes on after a fault, on a slower path. Here that is a failure."""
+        faults = [f"{race.name}: {race.fault}" for race in ours.races if race.fault]
+        if self.on_gpu and not ours.model.flex:
+            faults.append(f"it took the path {ours.path}")
+        return {
+            "check": f"{name}'s warm-up",
+            "passed": not faults,
+            "error": "; ".join(faults) or None,
+        }
+
+    def real_run(self) -> Results:
+        """train_mlm.py through its schedules: once straight, and once with a stop halfway."""
+        steps, world = 24, self.world
+        Path("runs").mkdir(exist_ok=True)  # ranks on other nodes see it, unlike a temporary folder
+        home = Path(world.gather(world.rank or tempfile.mkdtemp(prefix="bench-", dir="runs"))[0])
+        settings = {"preset": self.flags.preset, "num_steps": steps, "valid_loss_every": 0}
+        settings |= {"train_data": self.folder, "valid_data": self.folder, "keep_checkpoints": 1}
+        try:
+            for more in [
+                {"output_dir": home / "straight", "export": False},
+                {"output_dir": home / "resumed", "exit_steps": steps // 2},
+                {"output_dir": home / "resumed"},  # a run checks its own export
+            ]:
+                with redirect_stdout(sys.stderr):
+                    train_mlm.pretrain(*train_mlm.configure(as_words(settings | more)), world)
+            world.synchronize()
+            straight, resumed = (training_losses(home / name) for name in ("straight", "resumed"))
+            result = read_json(home / "resumed" / "result.json")
+            exported = (home / "resumed" / "model" / "config.json").exists()
+            world.synchronize()
+        finally:
+            if world.rank == 0:
+                shutil.rmtree(home)
+        # A GPU's sums have no fixed order, so the runs drift apart, but far less than they learn.
+        apart, learned = np.abs(straight - resumed).max(), np.ptp(straight)
+        passed = exported and result.get("resumed_from") == steps // 2 and apart < 0.1 * learned
+        yield {
+            "check": "a run trains, saves, resumes and exports",
+            "largest gap in loss to a straight run": float(apart),
+            "passed": bool(passed),
+        }
 
     def step(self) -> Results:
         settings = {"preset": self.flags.preset, "num_steps": 1000} | self.midway
@@ -190,9 +291,9 @@ class Stages:
                 "warm-up's choice": race.name,
                 "ms with it": 1e3 * race.seconds,
                 "ms without": 1e3 * race.twin_seconds,
-                "taken": race.won,
-                "fault": race.fault,
+                "wins": race.won,
             }
+        yield self.warm_up_of(ours, "the masked LM")
         memory = peak_bytes(ours, self.world)
         speed = ours.flags.batch_size / seconds(ours.step, self.world, self.repeats)
         peak = peak_flops(self.world.device)
@@ -282,8 +383,7 @@ class Stages:
         yield from finetuning.classify_speed(*task, self.precision, 3, self.world)
 
     def ul2(self) -> Results:
-        """Two layers a side, for a short compilation. Warm-up checks what experts and grouped
-        heads add, and the path says whether those checks passed."""
+        """Two layers a side, for a short compilation. It has experts and grouped heads."""
         settings = {
             "preset": self.flags.preset,
             "num_layers": 2,
@@ -293,11 +393,13 @@ class Stages:
             "num_steps": 1000,
         }
         ours = OursUl2(settings, self.corpus, self.world)
+        yield self.warm_up_of(ours, "UL2")
         peer = peers.t5_of_same_size(ours)
         yield from side_by_side(ours, peer, self.world, 3, 1, "ul2, top-1 of 4 experts")
 
     def gpt(self) -> Results:
         ours = OursGpt({"preset": self.flags.preset, "num_layers": 2}, self.corpus, self.world)
+        yield self.warm_up_of(ours, "the GPT")
         peer = peers.fastest_gpt2(ours, False)
         yield from side_by_side(ours, peer, self.world, 3, 1, "gpt, 2 layers")
 
@@ -335,18 +437,29 @@ class Stages:
 
 
 class Deadline:
-    """A compilation cannot be interrupted, so at the time limit the process ends where it is."""
+    """A compilation or a hung kernel cannot be interrupted, so at the time limit the process ends
+    where it is, with status 1."""
 
-    def __init__(self, seconds: float, stages: Sequence[str]):
-        self.left, self.failed = list(stages), False
+    def __init__(self, seconds: float):
+        self.stage, self.end = "the start", time.monotonic() + seconds
         self.timer = threading.Timer(seconds, self._end)
         self.timer.daemon = True
         self.timer.start()
+        # That thread cannot run while a hung call holds Python's lock. This one needs no lock.
+        faulthandler.dump_traceback_later(max(0, seconds) + 4, exit=True, file=STDERR)
 
     def _end(self) -> None:
-        say(f"out of time; the results so far are written. Skipped: {', '.join(self.left)}")
+        faulthandler.dump_traceback(STDERR)
+        say(
+            f"error: time ran out in the stage {self.stage}, at the place shown above. It hangs, "
+            "or needs more --minutes. The results so far are written"
+        )
         sys.stdout.flush()
-        os._exit(int(self.failed))
+        os._exit(1)
+
+    def cancel(self) -> None:
+        self.timer.cancel()
+        faulthandler.cancel_dump_traceback_later()
 
 
 def gpu(flags: Gpu, world: World) -> Results:
@@ -355,19 +468,19 @@ def gpu(flags: Gpu, world: World) -> Results:
         raise InputError(
             "found no GPU. To rehearse: TRITON_INTERPRET=1 python bench.py gpu --preset smoke"
         )
-    deadline = Deadline(60 * flags.minutes - process_seconds() - 5, STAGES)
+    deadline = Deadline(60 * flags.minutes - process_seconds() - 5)
     torch.manual_seed(0)
-    with tempfile.TemporaryDirectory() as folder:
-        stages = Stages(flags, world, Path(folder))
-        for name in STAGES:
+    with ExitStack() as stack:
+        stack.callback(deadline.cancel)
+        stages = Stages(flags, world, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        for name in (*CHECKS, *COMPARISONS):
+            deadline.stage, left = name, deadline.end - time.monotonic()
+            if name in COMPARISONS and not world.all(left > COMPARISONS[name]):
+                yield {"skipped for lack of --minutes": name}
+                continue
             try:
-                for row in getattr(stages, name)():
-                    deadline.failed |= not row.get("passed", True)
-                    yield row
+                yield from getattr(stages, name)()
             except Exception as error:
                 say(traceback.format_exc())
-                deadline.failed = True
                 yield {"check": name, "passed": False, "error": repr(error)[:300]}
-            deadline.left.remove(name)
             yield {}
-    deadline.timer.cancel()

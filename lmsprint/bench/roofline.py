@@ -24,6 +24,7 @@ import torch
 import ops
 from lmsprint.bench.h100 import build_stand_in
 from lmsprint.errors import InputError, RunError, say
+from lmsprint.files import read_json
 from lmsprint.flags import require_positive
 from lmsprint.text.corpus import DataFlags
 
@@ -35,6 +36,7 @@ pretend(sys.argv[1])
 from lmsprint.bench.step_count import main
 main(*sys.argv[2:])
 """
+HOST_WORKER = "import sys; from lmsprint.bench.host import main; main(*sys.argv[1:])"
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Roofline:
     ranks: int = 8  # that share the step
     assemble: bool = True  # build each Triton kernel, to find spills; it takes a minute or two
     kernels_shown: int = 12  # of the costliest
+    host: bool = False  # also time the Python of the masked LM's step, with kernels that do nothing
 
     def __post_init__(self) -> None:
         require_positive(self, "ranks")
@@ -52,6 +55,8 @@ def roofline(flags: Roofline, words: Sequence[str]) -> list[dict[str, Any]]:
     """The last row has the totals. The count patches torch, so it has a process of its own."""
     if not (shutil.which("g++") and importlib.util.find_spec("triton")):
         raise InputError("the roofline needs g++ and Triton, which runs on Linux; install both")
+    if flags.host and (flags.recipe != "mlm" or words):
+        raise InputError("--host times the masked LM's gpu preset only; drop the recipe's flags")
     known = ".".join(torch.__version__.split(".")[:2]) in KNOWN_TORCH
     unknown = (
         f"the roofline patches torch's private names, and knows torch {', '.join(KNOWN_TORCH)}, "
@@ -72,8 +77,12 @@ def roofline(flags: Roofline, words: Sequence[str]) -> list[dict[str, Any]]:
         stand_in, job = build_stand_in(DataFlags().cache), json.dumps(vars(flags))
         command = [sys.executable, "-P", "-c", WORKER, str(stand_in), folder, job, *words]
         status = subprocess.run(command, env=env, check=False).returncode
+        if status == 0 and flags.host:
+            command = [sys.executable, "-P", "-c", HOST_WORKER, folder, str(flags.ranks)]
+            status = subprocess.run(command, env=env, check=False).returncode
         if status == 0 and (rows := Path(folder, "rows.json")).exists():
-            return json.loads(rows.read_text())
+            *tables, figures = read_json(rows)
+            return [*tables, figures | (read_json(Path(folder, "host.json")) if flags.host else {})]
     if status in (0, 2):  # it has given its help, or said what is wrong with the recipe's flags
         sys.exit(status)
     cure = "" if known else f": {unknown}. Run it in an environment with one of those"

@@ -153,6 +153,7 @@ def finetuning(words: Sequence[str], world: World) -> Start:
     flags = finetune.configure(words)
     model, _, task, _ = finetune.load_start(flags)
     reader = task.reader(flags.row_length, flags.seed)
+    flags = finetune.with_larger_batch(flags, reader.rows_per_epoch)
     plan = plan_steps(flags, reader.rows_per_epoch)
     flops = reader.tokens(plan[0]) * reader.flops_per_token(model, flags.options)
 

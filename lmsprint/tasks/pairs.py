@@ -70,10 +70,12 @@ class PairShape:
 
     @classmethod
     def fitting(cls, sample: Pairs, rows: int, least: int, start: int) -> "PairShape":
-        """For the largest run of `rows` rows in a sample. No single row may exceed `least`."""
+        """For the largest run of `rows` rows in a sample, and 1% more: a rank that overflows into
+        a second micro-batch keeps all the others waiting. No single row may exceed `least`."""
         totals = sample.totals()
         run = min(rows, totals.shape[1] - 1)
-        largest = (totals[:, run:] - totals[:, : totals.shape[1] - run]).max(axis=1).clip(min=least)
+        largest = (totals[:, run:] - totals[:, : totals.shape[1] - run]).max(axis=1)
+        largest = (largest + largest // 100).clip(min=least)
         source_size, target_size = (largest + -largest % GRAIN).tolist()
         return cls(rows, source_size, target_size, start)
 

@@ -1,8 +1,5 @@
 import json
 import math
-import os
-import queue
-import threading
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +8,7 @@ from helpers import CPU, ROOT, launch, refusal, reviews, run_main, write_tsv
 
 import bench
 import ops
+import optim
 import train_mlm
 import train_mup
 import train_ul2
@@ -23,9 +21,12 @@ from lmsprint.bench.measure import peak_bytes
 from lmsprint.bench.ours import Ours, OursGpt, OursUl2
 from lmsprint.bench.peers import Peer, peer_of_same_shape
 from lmsprint.bench.race import Ul2Scorer, score
+from lmsprint.hf import exports
 from lmsprint.tasks.validation import evaluate, validation_batches, validation_rows
 from lmsprint.tasks.validation_ul2 import Validation
 from lmsprint.text.corpus import DataFlags, load_corpus
+from lmsprint.training import warmup
+from lmsprint.training.trials import Race
 
 needs_triton = pytest.mark.skipif(not ops.HAS_TRITON, reason="Triton is not installed")
 
@@ -175,7 +176,7 @@ def test_scaling_times_the_recipes_own_loss(corpus, monkeypatch):
     assert sizes[-4:] == [64, 640, 64, 640]
 
 
-def test_the_gpu_preset_takes_three_minutes_of_8_h100s_at_an_mfu_near_38_percent(tmp_path):
+def test_the_gpu_preset_takes_160_seconds_of_8_h100s_at_an_mfu_near_38_percent(tmp_path):
     flags, config = train_mlm.configure(["--preset", "gpu"])
     synthetic = bench_gpu.synthetic_corpus(tmp_path, 50_257)
     objective = train_mlm.Objective(flags, config, synthetic)
@@ -184,20 +185,27 @@ def test_the_gpu_preset_takes_three_minutes_of_8_h100s_at_an_mfu_near_38_percent
     tokens = flags.num_steps * flags.batch_size
     assert tokens / sum(p.numel() for p in model.parameters()) == pytest.approx(10, rel=0.05)
     seconds = tokens * objective.flops_per_token(model) / (0.38 * 8 * 989e12)
-    assert seconds == pytest.approx(180, rel=0.1)
+    assert seconds == pytest.approx(160, rel=0.1)
 
 
-@pytest.mark.parametrize("passed", [True, False])
-def test_running_out_of_time_is_no_failure(passed, monkeypatch, capsys):
-    ended, first = queue.Queue(), bench_gpu.STAGES[0]
-    monkeypatch.setattr(os, "_exit", ended.put)
-    monkeypatch.setattr(threading.Timer, "start", lambda timer: ended.put(timer.function))
-    monkeypatch.setattr(bench_gpu.Stages, first, lambda _: iter([{"passed": passed}]))
-    rows = bench_gpu.gpu(bench_gpu.Gpu("smoke"), CPU)
-    assert [next(rows), next(rows)] == [{"passed": passed}, {}]
-    ended.get()()
-    assert ended.get() == (0 if passed else 1)
-    assert f"Skipped: {', '.join(bench_gpu.STAGES[1:])}" in capsys.readouterr().err
+HANG = """import sys, time, ctypes, bench
+from lmsprint.bench import gpu
+gpu.CHECKS, gpu.process_seconds = ("step",), lambda: 0
+gpu.Stages.step = lambda _: {}
+sys.exit(bench.main("gpu --preset smoke --minutes 0.1".split()))"""
+
+
+@pytest.mark.parametrize("hang", ["time.sleep(99)", "ctypes.PyDLL(None).sleep(99)"])
+def test_a_hang_is_a_failure_even_if_it_holds_pythons_lock(hang, tmp_path):
+    (tmp_path / "hang.py").write_text(HANG.format(hang))
+    assert "in <lambda>" in launch(tmp_path / "hang.py", status=1).stderr
+
+
+def test_a_comparison_with_no_time_to_start_is_listed_and_is_no_failure(tmp_path, monkeypatch):
+    monkeypatch.setattr(bench_gpu, "CHECKS", ("experts",))
+    monkeypatch.setattr(bench_gpu, "COMPARISONS", {"peer": 10**6})
+    rows = rows_of(tmp_path, "gpu", "--preset", "smoke", "--minutes", 600)
+    assert rows[0]["passed"] and rows[1:] == [{"skipped for lack of --minutes": "peer"}]
 
 
 def test_peak_memory_counts_what_is_held_at_once():
@@ -391,9 +399,11 @@ def test_speed_measures_every_part(tmp_path, shard_folder, chat_file, capsys, mo
 
 @needs_triton
 def test_the_gpu_command_rehearses_on_two_cpu_ranks(tmp_path):
-    launch("bench.py", "gpu", "--preset", "smoke", "--json", tmp_path / "gpu.json", ranks=2)
+    words = "gpu", "--preset", "smoke", "--json", tmp_path / "gpu.json"
+    launch("bench.py", *words, ranks=2, cwd=tmp_path)
+    assert not list(tmp_path.glob("runs/*"))
     rows = json.loads((tmp_path / "gpu.json").read_text())["rows"]
-    assert [row["passed"] for row in rows if "check" in row] == [True] * 9
+    assert [row["passed"] for row in rows if "check" in row] == [True] * 17
     tables = {
         "check",
         "kernel",
@@ -412,9 +422,58 @@ def test_the_gpu_command_reports_a_wrong_kernel_and_goes_on(tmp_path, monkeypatc
     monkeypatch.setattr(
         ops, "gram_triton", lambda *args, **more: ops.gram_plain(*args, **more).tril()
     )
-    monkeypatch.setattr(bench_gpu, "STAGES", ("loss_kernel", "muon_kernel", "instruction"))
+    monkeypatch.setattr(bench_gpu, "CHECKS", ("loss_kernel", "muon_kernel"))
+    monkeypatch.setattr(bench_gpu, "COMPARISONS", {"instruction": 0})
     rows = rows_of(tmp_path, "gpu", "--preset", "smoke", "--minutes", 600, status=1)
     assert [row["check"] for row in rows if row.get("passed") is False] == ["Muon's kernel"]
     assert rows[-1]["instructions"] == "transformers"
     capsys.readouterr()
     assert "found no GPU" in refusal(capsys, bench, "gpu")
+
+
+def failed_checks(tmp_path, monkeypatch, stage):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(bench_gpu, "CHECKS", (stage,))
+    monkeypatch.setattr(bench_gpu, "COMPARISONS", {})
+    rows = rows_of(tmp_path, "gpu", "--preset", "smoke", "--minutes", 600, status=1)
+    return [row["check"] for row in rows if row.get("passed") is False]
+
+
+def test_the_gpu_command_fails_on_a_wrong_grouped_product(tmp_path, monkeypatch):
+    right = torch.nn.functional.grouped_mm
+    monkeypatch.setattr(
+        torch.nn.functional, "grouped_mm", lambda x, w, offs: right(x, w.flip(0), offs=offs)
+    )
+    assert failed_checks(tmp_path, monkeypatch, "experts") == ["the experts' product"]
+
+
+def test_the_gpu_command_fails_on_a_wrong_flash_attention(tmp_path, monkeypatch):
+    def with_flash(stages, *arguments, build=bench_gpu.Stages.__init__):
+        build(stages, *arguments)
+        stages.flash_versions = [2]
+
+    def blind_to_documents(q, k, v, *_, window_size):
+        heads_first = (x.transpose(0, 1) for x in (q, k, v))
+        return torch.nn.functional.scaled_dot_product_attention(*heads_first).transpose(0, 1)
+
+    monkeypatch.setattr(bench_gpu.Stages, "__init__", with_flash)
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", blind_to_documents)
+    failed = failed_checks(tmp_path, monkeypatch, "attention")
+    assert len(failed) == 6 and all(name.startswith("flash attention 2") for name in failed)
+
+
+def test_the_gpu_command_fails_on_a_fault_that_warm_up_would_step_around(tmp_path, monkeypatch):
+    def faulty(model, flags, world, dropout, races):
+        races.append(Race("the mlp kernel", fault="its results are off by 0.5"))
+        return False
+
+    monkeypatch.setattr(warmup, "choose_path", faulty)
+    assert failed_checks(tmp_path, monkeypatch, "step") == ["the masked LM's warm-up"]
+
+
+def test_the_gpu_command_fails_on_a_resume_that_loses_the_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(optim.Optimizer, "load_state_dict", lambda *_: None)
+    monkeypatch.setattr(train_mlm.Transformer, "load_state_dict", lambda *_, **__: None)
+    monkeypatch.setattr(exports, "check", lambda *_: None)
+    failed = failed_checks(tmp_path, monkeypatch, "real_run")
+    assert failed == ["a run trains, saves, resumes and exports"]

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import refusal, reviews, run_main, write_tsv
+from helpers import launch, refusal, reviews, run_main, write_tsv
 
 import bench
 import ops
@@ -41,7 +41,7 @@ def test_the_masked_lms_counts_equal_formulas(tmp_path, capfd):
         "--num_attention_heads", 2, "--intermediate_dim", inner, "--batch_size", 8 * tokens,
         "--layer_pattern", "L", "--neighbours", 0, "--mask_prob", 0.25, "--mask_prob_end", 0.25,
         "--keep_replace_prob", 0, "--keep_replace_prob_end", 0,
-        "--optimizer", "adamw", "--lr_hidden", 0.001,
+        "--optimizer", "adamw", "--lr_hidden", 0.001, "--sampled_logits", 0,
     )  # fmt: skip
     targets = tokens // 4
     assert figures["details"]["path"].endswith("Triton kernels (heads mlp loss)")
@@ -55,6 +55,8 @@ def test_the_masked_lms_counts_equal_formulas(tmp_path, capfd):
     assert tiles == pytest.approx(2 * tokens // 128)  # unshifted, it would be about 3 a block
     matrices = width * (vocab + 4 * width + 2 * inner)
     assert figures["collective_gb"] * 1e9 == pytest.approx(4 * matrices + 8 * vocab, rel=1e-3)
+    assert figures["launches"] == rows["all"]["launches"]
+    assert not {"sort", "cos", "maximum", "bitwise_and"} & rows.keys()  # no eager work on masks
     assert figures["memory_bound_gb"] == rows["memory-bound"]["GB"]
     assert 0 < figures["roofline_mfu"] < 798 / 989 and figures["peak_gb"] * 1e9 > 8 * matrices
 
@@ -107,6 +109,35 @@ def test_fine_tuning_lowers(task, modernbert, tokenizer, chat_file, tmp_path, ca
     own = "--recipe", "finetune", "--ranks", 1, "--assemble", "false"
     _, rows = counted(tmp_path, capfd, *own, "--", "--task", task, *words)
     assert rows["attention"]["launches"] >= 2 and rows["products"]["TFLOP"] > 0
+
+
+def test_flash_attention_compiles_once_for_any_documents(tmp_path, capfd, monkeypatch):
+    """Warm-up and the counted step, under fail_on_recompile, have other documents."""
+    flash_wins = (
+        "from lmsprint.training import warmup\n"
+        "warmup.race_flash = lambda model, *_: setattr(model, 'flash', 'LG') or []\n"
+    )
+    monkeypatch.setattr(
+        roofline, "WORKER", roofline.WORKER.replace("main(*", flash_wins + "main(*")
+    )
+    words = "--num_layers 2 --model_dim 128 --num_attention_heads 1 --batch_size 65536"
+    words += " --mask_prob 0.25 --sampled_logits_end 0 --full_softmax_fraction 0 --kernels false"
+    figures, rows = counted(
+        tmp_path, capfd, "--assemble", "false", "--kernels_shown", 99, "--", *words.split()
+    )
+    assert "flash attention 2 in L and G layers" in figures["details"]["path"]
+    assert rows["_flash_attention_forward"]["launches"] == 2 and "flex attention" not in rows
+
+
+def test_the_hosts_time_is_measured_on_a_gpus_path(tmp_path, capsys):
+    code = f"from lmsprint.bench import host; host.STEPS = 3; host.main({str(tmp_path)!r}, '8')"
+    (tmp_path / "timing.py").write_text(code)
+    said = launch(tmp_path / "timing.py", env={"TRITON_INTERPRET": "0"}, fresh=True).stderr
+    assert "bf16, compiled, flex attention, Triton kernels (heads mlp loss muon)" in said
+    assert json.loads((tmp_path / "host.json").read_text())["host_ms"] > 0
+    assert "masked LM's gpu preset" in refusal(
+        capsys, bench, "roofline", "--host", "--recipe", "ul2"
+    )
 
 
 def test_an_unknown_torch_is_named(monkeypatch, capsys):

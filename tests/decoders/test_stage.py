@@ -2,12 +2,14 @@
 
 import pytest
 import torch
-from helpers import losses, run_main
+from helpers import as_batches, losses, random_rows, run_main
 
 import finetune
 import finetune_decoder
 import model
+from lmsprint.decoders.megatron_flags import SizeFlags, architecture
 from lmsprint.decoders.sharded_adamw import ShardedAdamW
+from lmsprint.decoders.stage import Stage
 from lmsprint.training.checkpoint import checksum
 
 
@@ -69,3 +71,22 @@ def test_a_growing_batch_takes_only_the_passes_that_it_needs(tune):
     )
     steps = finetune_decoder.Tuner(flags, config, task, known, world).steps(0)
     assert [len(batches) for _, batches in steps] == [1, 2, 3, 3]
+
+
+def test_a_micro_batchs_number_is_read_before_fsdp_moves_it_to_the_device():
+    """FSDP2's hook moves every tensor among the arguments. A meta tensor cannot be read."""
+    stage = Stage(architecture(SizeFlags("llama2", 1, 16, 2), None, 64)).to_empty(device="cpu")
+    for param in stage.parameters():
+        param.data.normal_(generator=torch.Generator().manual_seed(0))
+    stage.batches = as_batches(random_rows([5, 9]), 1)
+
+    def moved(x):
+        return x.to("meta") if isinstance(x, torch.Tensor) else x
+
+    stage.register_forward_pre_hook(
+        lambda _, args, named: (tuple(map(moved, args)), {k: moved(v) for k, v in named.items()}),
+        prepend=True,
+        with_kwargs=True,
+    )
+    number = torch.ones(1)
+    assert stage(number, number=number) == stage(None, batch=stage.batches[1])

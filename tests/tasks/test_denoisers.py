@@ -13,7 +13,7 @@ from lmsprint.tasks.denoisers import (
     span_mask,
     with_control_tokens,
 )
-from lmsprint.tasks.pairs import PairShape
+from lmsprint.tasks.pairs import Pairs, PairShape
 from lmsprint.tokenizer import load_tokenizer
 
 
@@ -118,6 +118,14 @@ def test_rows_that_do_not_fit_start_another_batch(tokenizer):
     assert [t for source in sources for t in source] == pairs.source.tolist()
     roomy = PairShape.fitting(pairs, 8, 64, 7)
     assert len(roomy.batches(pairs)) == 3
+
+
+def test_a_micro_batch_has_room_past_the_largest_in_its_sample():
+    def pairs(length):
+        lengths, tokens = np.full(64, length), np.zeros(64 * length, np.int64)
+        return Pairs(tokens, lengths, tokens, lengths, np.arange(64))
+
+    assert len(PairShape.fitting(pairs(300), 64, 1, 0).batches(pairs(303))) == 1
 
 
 def test_control_tokens_follow_the_vocabulary_and_stay_out_of_text(tokenizer, tmp_path):

@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import optim
 import predict
 import train_mlm
 import train_mup
+from lmsprint.devices import World
 from lmsprint.errors import RunError
 from lmsprint.hf import exports
 from lmsprint.training import run
@@ -215,3 +217,54 @@ def test_an_edit_that_adds_a_parameter_cannot_resume(tmp_path, smoke, monkeypatc
     monkeypatch.setattr(train_mlm, "new_model", edited)
     said = refusal(capsys, train_mlm, *smoke, "--output_dir", tmp_path)
     assert "the set of parameters is not the same" in said
+
+
+def votes_of_a_second_rank(monkeypatch):
+    """As if there were one. Returns, for each vote that is read, the steps taken since it began."""
+    taken, ages = [], []
+    count, agree = run.Run.count_step, run.Run.agree_on_stopping
+
+    def vote(_, *conditions):
+        began = len(taken)
+        return lambda: ages.append(len(taken) - began) or list(conditions)
+
+    def among_two(self):
+        alone, self.world = self.world, replace(self.world, size=2)
+        agree(self)
+        self.world = alone
+
+    monkeypatch.setattr(World, "vote", vote)
+    monkeypatch.setattr(run.Run, "agree_on_stopping", among_two)
+    monkeypatch.setattr(run.Run, "count_step", lambda *a, **k: taken.append(count(*a, **k)))
+    return ages
+
+
+@pytest.mark.parametrize(("slow_seconds", "stopped_at"), [(1e9, 5), (0, 4)])
+def test_no_quick_step_waits_for_its_own_vote(
+    tmp_path, smoke, monkeypatch, slow_seconds, stopped_at
+):
+    ages = votes_of_a_second_rank(monkeypatch)
+    monkeypatch.setattr(run, "SLOW_STEP_SECONDS", slow_seconds)
+    after_step(monkeypatch, 4, lambda _: os.kill(os.getpid(), signal.SIGUSR1))
+    run_main(train_mlm, *smoke, "--output_dir", tmp_path)
+    assert saved_steps(tmp_path) == [stopped_at]
+    assert ages[:2] == [0, 0] and set(ages[2:]) == ({1} if slow_seconds else {0, 1})
+
+
+def test_a_late_vote_does_not_save_twice(tmp_path, smoke, monkeypatch):
+    votes_of_a_second_rank(monkeypatch)
+    monkeypatch.setattr(run, "SLOW_STEP_SECONDS", 1e9)
+    now = [0.0]
+    monkeypatch.setattr(run.time, "monotonic", lambda: now[0])
+    after_step(monkeypatch, 4, lambda _: now.insert(0, 3600.0))
+    run_main(train_mlm, *smoke, "--keep_checkpoints", 9, "--output_dir", tmp_path)
+    assert saved_steps(tmp_path) == [5, 10]
+
+
+@pytest.mark.parametrize(("dropout", "seedings"), [(0, 0), (0.1, 3)])
+def test_only_a_step_with_dropout_seeds_it(tmp_path, shard_folder, monkeypatch, dropout, seedings):
+    seeded = []
+    monkeypatch.setattr(train_mup, "seed_dropout", lambda *arguments: seeded.append(arguments))
+    flags = "--preset", "smoke", "--train_data", shard_folder, "--num_steps", 3, "--export", "false"
+    run_main(train_mup, *flags, "--resid_pdrop", dropout, "--output_dir", tmp_path)
+    assert len(seeded) == seedings

@@ -1,16 +1,27 @@
 """Warm-up's races, with the kernels in Triton's interpreter and stand-ins for a card."""
 
+from unittest.mock import MagicMock
+
 import pytest
 import torch
-import torch.nn.functional as F
-from helpers import CPU, allowed_pairs, as_batches, dense_attention, random_model, random_rows
+from helpers import (
+    CPU,
+    allowed_pairs,
+    as_batches,
+    dense_attention,
+    random_model,
+    random_rows,
+    run_main,
+)
 from torch import nn
+from torch.nn.attention import _registry
 from torch.testing import assert_close
 
 import model as model_module
 import ops
+import train_mlm
 from lmsprint.devices import World
-from lmsprint.training import trials
+from lmsprint.training import edits, trials, warmup
 from lmsprint.training.warmup import describe_path
 from model import StepOptions
 from optim import OptimFlags, Optimizer
@@ -21,7 +32,8 @@ pytestmark = pytest.mark.skipif(not ops.HAS_TRITON, reason="Triton is not instal
 def flash(q, k, v, offsets, _, longest, __, window_size):
     """As torch documents varlen_attn."""
     lengths, (before, after) = offsets.diff().tolist(), window_size
-    assert max(lengths) <= longest and offsets.dtype == torch.int32
+    assert max(lengths) == longest and offsets.dtype == torch.int32
+    before, after = (len(q) if reach == -1 else reach for reach in (before, after))
     distance = torch.arange(len(q))[:, None] - torch.arange(len(q))
     allowed = allowed_pairs(lengths, None) & (distance <= before) & (-distance <= after)
     return dense_attention(q, k, v, allowed).to(q.dtype)
@@ -37,6 +49,8 @@ def stand_ins(monkeypatch):
 
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", flash)
     monkeypatch.setattr(ops, "_attend_flex", flex)
+    name, _, digest = edits.identify(flex)
+    monkeypatch.setitem(edits.DIGESTS, name, digest)
 
 
 def small_model(dtype, **settings):
@@ -67,28 +81,37 @@ def raced(monkeypatch, *times, windows=None):
     model, batch = small_model(torch.float16)
     model.kernel_names, clock, options = {"loss"}, iter(times), StepOptions(windows)
     monkeypatch.setattr(trials, "seconds", lambda action, _: action() and next(clock))
-    races = [*trials.race_kernels(Optimizer(model, OptimFlags(), 1, CPU), batch, options)]
+    races = [*trials.race_kernels(Optimizer(model, OptimFlags(), 1, CPU), batch, [options])]
     return [*races, *trials.race_flash(model, batch, options, CPU)], describe_path(model)
 
 
 def test_the_faster_side_is_taken_and_named(monkeypatch, capsys):
     _, path = raced(monkeypatch, *(1, 2), *(2, 1), *(1, 2), *(2, 1), *(1, 2))
-    assert path.endswith("flex attention (flash in L layers), Triton kernels (heads loss)")
-    said = "the mlp kernel: 2000.000 ms with it, 1000.000 ms without; all ranks leave it"
+    assert path.endswith(
+        "flex attention (flash attention 2 in L layers), Triton kernels (heads loss)"
+    )
+    said = "the mlp kernel: 2000.000 ms with it, 1000.000 ms without; it loses"
     assert said in capsys.readouterr().err
 
 
 def test_an_edit_to_a_twin_turns_its_kernel_off(monkeypatch, capsys):
-    monkeypatch.setattr(model_module, "relu2", lambda x: F.leaky_relu(x, 0.3).square())
-    monkeypatch.setattr(model_module, "rms_norm", lambda x: 1.1 * ops.rms_norm(x))
-    races, path = raced(monkeypatch, *[1, 2] * 5, windows={"G": 8})
-    assert [race.won for race in races] == [False, False, True, True]  # G's window still grows
-    assert path.endswith("(flash in L layers), Triton kernels (loss)")
-    assert capsys.readouterr().err.count("as after an edit") == 2
+    monkeypatch.setattr(model_module, "relu2", lambda x: 1.001 * ops.relu2(x))
+    monkeypatch.setattr(model_module, "rms_norm", lambda x: 1.001 * ops.rms_norm(x))
+    races, path = raced(monkeypatch, *[1, 2] * 2, windows={"G": 8})
+    assert len(races) == 2  # G's window still grows
+    assert path.endswith("(flash attention 2 in L layers), Triton kernels (loss)")
+    assert capsys.readouterr().err.count("kernel is off, since it would skip your edit") == 2
+
+
+def test_a_wrong_kernel_loses_its_race(monkeypatch):
+    right = ops._relu2_product
+    monkeypatch.setattr(ops, "_relu2_product", lambda *inputs: right(*inputs).roll(1, 0))
+    races, path = raced(monkeypatch, *[1, 2] * 5)
+    assert "off by" in races[1].fault and path.endswith("Triton kernels (heads loss)")
 
 
 def test_an_edit_that_starts_as_the_identity_shows_too(monkeypatch):
-    """In the local layers alone. The plain nn.Linear has a bias, which is held in fp32."""
+    """A gain of 1, in the local layers alone. The plain nn.Linear's bias is held in fp32."""
     build, plain = model_module.Block.__init__, model_module.Attention.norm_and_rope
 
     def with_gain(block, *arguments):
@@ -102,8 +125,59 @@ def test_an_edit_that_starts_as_the_identity_shows_too(monkeypatch):
     monkeypatch.setattr(model_module.Block, "__init__", with_gain)
     monkeypatch.setattr(model_module.Attention, "norm_and_rope", gained)
     monkeypatch.setattr(torch, "randn_like", torch.zeros_like)  # so that the gain is still 1
-    races, _ = raced(monkeypatch, *[1, 2] * 5)
-    assert "as after an edit" in races[0].fault and all(race.won for race in races[1:])
+    _, path = raced(monkeypatch, *[1, 2] * 4)
+    assert path.endswith("(flash attention 2 in G and L layers), Triton kernels (mlp loss)")
+
+
+@pytest.mark.parametrize(
+    ("loads", "times", "chosen"),
+    [
+        (True, [(3, 4), (3, 4), (1, 4), (5, 4)], "flash attention 3 in G layers"),
+        (True, [(3, 4), (3, 4), (3.5, 4), (3, 4)], "flash attention 2 in G and L layers"),
+        (False, [(5, 4), (3, 4)], "flash attention 2 in L layers"),
+    ],
+)
+def test_flash_attention_3_joins_where_it_is_installed(monkeypatch, tmp_path, loads, times, chosen):
+    """Through torch's own registry. The times are of version 2 in G and L layers, then of 3."""
+
+    def register():
+        if not loads:
+            raise ImportError("built for another torch")
+        return MagicMock()
+
+    (tmp_path / "flash_attn_interface.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(_registry._FLASH_ATTENTION_IMPLS, "FA3", register)
+    monkeypatch.setattr(_registry, "_FLASH_ATTENTION_ACTIVE", None)
+    races, path = raced(monkeypatch, *[1, 2] * 3, *(time for pair in times for time in pair))
+    assert f"({chosen})" in path and bool(races[-1].fault) != loads
+
+
+@pytest.mark.parametrize(
+    ("window", "causal", "told"),
+    [(5, False, (4, 4)), (5, True, (4, 0)), (48, False, (-1, -1)), (999, True, (-1, 0))],
+)
+def test_flash_is_told_the_longest_document_and_no_needless_window(window, causal, told):
+    (batch,) = as_batches(random_rows([20, 20]), 2)
+    layout = ops.flash_layout(batch.doc_start, batch.borders, window, causal).flash
+    assert len(layout.longest) == (batch.doc_stop - batch.doc_start).max() < 48
+    assert layout.window == told
+
+
+def test_choices_are_timed_on_trainings_own_documents(smoke, shard_folder, tmp_path, monkeypatch):
+    def as_on_a_gpu(model, *_):
+        model.flex = True
+        return False
+
+    def timed(optimizer, batch, stages):
+        raise SystemExit(batch)
+
+    monkeypatch.setattr(warmup, "choose_path", as_on_a_gpu)
+    monkeypatch.setattr(warmup, "race_kernels", timed)
+    with pytest.raises(SystemExit) as stop:
+        run_main(train_mlm, *smoke, "--output_dir", tmp_path)
+    batch = stop.value.code
+    assert len(batch.doc_start.unique()) > 5 and len(batch.tokens.unique()) > 10  # in 5 rows
 
 
 @pytest.mark.parametrize(

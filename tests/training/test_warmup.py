@@ -94,7 +94,7 @@ def test_a_gpu_takes_a_slower_path_and_says_so(monkeypatch, capsys, change, expe
 
 def test_a_fault_on_one_rank_turns_the_path_off_on_all(monkeypatch, capsys):
     monkeypatch.setattr(World, "gather", lambda self, own: [own, "it is off by 1"])
-    assert not warmup._passes(lambda *_: 0.0, "a kernel", random_model(), CPU)
+    assert warmup._check(lambda *_: 0.0, "a kernel", random_model(), CPU) == "it is off by 1"
     assert "on rank 1" in capsys.readouterr().err
 
 
@@ -139,6 +139,17 @@ def test_without_a_compiler_the_run_is_uncompiled_and_says_so(
     err = capsys.readouterr().err
     assert "compiling failed" in err and "path: fp32, uncompiled" in err
     assert losses(tmp_path) == losses(finished_run)
+
+
+def test_an_edit_turns_a_gpus_kernel_off_before_its_check(monkeypatch, capsys):
+    for name in ("check_loss_kernel", "check_muon_kernel", "check_flex"):
+        monkeypatch.setattr(warmup, name, lambda *_: 0.0)
+    monkeypatch.setattr(warmup, "has_fast_bf16", lambda _: True)
+    monkeypatch.setattr(ops, "HAS_TRITON", True)
+    monkeypatch.setattr(ops, "softmax_loss_plain", partial(ops.softmax_loss_plain))
+    model = random_model()
+    assert warmup.choose_path(model, TrainingFlags(), META) and model.kernel_names == {"muon"}
+    assert "the loss kernel is off" in capsys.readouterr().err
 
 
 # In parts: the embedding and three blocks, which all capacities share; the last block and the head
