@@ -263,7 +263,8 @@ def _block_mask(queries: int, keys: int, first: Tensor, stop: Tensor, *lists: An
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key >= first[query]) & (key < stop[query])
 
-    return BlockMask((queries, keys), *lists, (FLEX_BLOCK, FLEX_BLOCK), visible)  # type: ignore[call-arg]
+    arguments: Any = (queries, keys), *lists, (FLEX_BLOCK, FLEX_BLOCK), visible
+    return BlockMask(*arguments)
 
 
 def _attend_plain(

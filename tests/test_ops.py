@@ -53,14 +53,13 @@ def bf16_layouts(lengths, causal):
     } | {"rows": ops.row_layout(*documents, 100, causal, sum(lengths))}
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("constant", [900, -900, -40_000])
+@pytest.mark.parametrize(("constant", "tolerance"), [(900, 0.02), (-900, 0.02), (-40_000, 0.1)])
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("path", ["banded", "chunked", "rows"])
-def test_large_scores_in_bf16_are_not_rounded(path, causal, constant, autocast):
-    """As Qwen2's biases do, one channel adds a constant to every score. The lowest must still lie
-    above a masked one. tests/flex_interpreted.py has flex attention."""
+def test_large_scores_in_bf16_are_not_rounded(path, causal, constant, tolerance, autocast):
+    """As Qwen2's biases do, one channel adds a constant to every score. The lowest, which even
+    fp32 rounds, must still lie above a masked one. tests/flex_interpreted.py has flex attention."""
     q, k, v = torch.randn(3, 128, 4, 128, generator=torch.Generator().manual_seed(0))
     q[..., 0], k[..., 0] = 100, constant / 100 * 128**0.5
     q, k, v = q.bfloat16(), k[:, :2].bfloat16(), v[:, :2].bfloat16()
@@ -68,7 +67,7 @@ def test_large_scores_in_bf16_are_not_rounded(path, causal, constant, autocast):
     want = dense_attention(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1), allowed)
     with torch.autocast("cpu", enabled=autocast):
         got = ops.attend(q, k, v, bf16_layouts([3, 125], causal)[path])
-    assert got.dtype == torch.bfloat16 and (got - want).abs().max() < 0.02 * (1 + (constant < -900))
+    assert got.dtype == torch.bfloat16 and (got - want).abs().max() < tolerance
 
 
 @pytest.mark.parametrize("size", [64, 128])

@@ -255,17 +255,20 @@ class Stages:
         """train_mlm.py through its schedules: once straight, and once with a stop halfway."""
         steps, world = 24, self.world
         Path("runs").mkdir(exist_ok=True)  # ranks on other nodes see it, unlike a temporary folder
-        home = Path(world.gather(world.rank or tempfile.mkdtemp(prefix="bench-", dir="runs"))[0])
-        settings = {"preset": self.flags.preset, "num_steps": steps, "valid_loss_every": 0}
-        settings |= {"train_data": self.folder, "valid_data": self.folder, "keep_checkpoints": 1}
+        made = tempfile.mkdtemp(prefix="bench-", dir="runs") if world.rank == 0 else ""
+        home = Path(world.gather(made)[0])
+
+        def train(name: str, **settings: Any) -> None:
+            settings |= {"preset": self.flags.preset, "num_steps": steps, "valid_loss_every": 0}
+            settings |= {"train_data": self.folder, "valid_data": self.folder}
+            words = as_words(settings | {"output_dir": home / name})
+            with redirect_stdout(sys.stderr):
+                train_mlm.pretrain(*train_mlm.configure(words), world)
+
         try:
-            for more in [
-                {"output_dir": home / "straight", "export": False},
-                {"output_dir": home / "resumed", "exit_steps": steps // 2},
-                {"output_dir": home / "resumed"},  # a run checks its own export
-            ]:
-                with redirect_stdout(sys.stderr):
-                    train_mlm.pretrain(*train_mlm.configure(as_words(settings | more)), world)
+            train("straight", export=False)
+            train("resumed", exit_steps=steps // 2)
+            train("resumed")  # a run checks its own export
             world.synchronize()
             straight, resumed = (training_losses(home / name) for name in ("straight", "resumed"))
             result = read_json(home / "resumed" / "result.json")

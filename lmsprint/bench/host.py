@@ -18,6 +18,7 @@ from torch._inductor import config
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.select_algorithm import extern_kernels
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils import _triton
 
 import ops
 from lmsprint.bench.gpu import synthetic_corpus
@@ -64,7 +65,7 @@ def launch_nothing() -> None:
     config.autotune_local_cache = False
     start = warmup.start_compiling
     for owner, name, value in [
-        (torch.utils._triton, "triton_hash_with_backend", always("none")),
+        (_triton, "triton_hash_with_backend", always("none")),
         (torch._inductor.runtime.triton_helpers, "set_driver_to_cpu", always(None)),
         (torch._inductor.codegen.triton.TritonScheduling, "raise_if_unavailable", always(None)),
         (CachingAutotuner, "precompile", always(None)),

@@ -58,7 +58,7 @@ DIGESTS = {
     "_attend_flex": "c0d391d3",
     "_flex_tensors": "07f9d145",
     "_block_lists": "8e978320",
-    "_block_mask": "fab4f2af",
+    "_block_mask": "cb1828d8",
     "_loss_and_grads": "ab24b361",
     "linear_cross_entropy": "df65b78d",
     "sampled_cross_entropy": "e97aed44",
