@@ -10,14 +10,13 @@ import torch.nn.functional as F
 import transformers
 from helpers import (
     ROUNDING,
-    SHARED,
     VERBS,
     launch,
     losses,
-    needs_shared,
     predicted,
     refusal,
     result_of,
+    reviews,
     run_main,
     write_squad,
     write_tsv,
@@ -238,10 +237,18 @@ def test_what_does_not_fit_is_refused(flags, expected, bases, files, tmp_path, c
     assert expected in refusal(capsys, finetune, *given, *flags)
 
 
-@needs_shared
-@pytest.mark.parametrize("name", ["several-labels.csv", "label-lists.csv"])
-def test_classify_points_to_the_task_that_reads_it(name, finished_run, tmp_path, capsys):
-    flags = "--base_model", finished_run, "--train_data", SHARED.with_name("cases") / name
+@pytest.mark.parametrize("cell", ["|".join, str], ids=["joined", "as a list"])
+def test_classify_points_to_the_task_that_reads_it(cell, finished_run, tmp_path_factory, capsys):
+    topics = [
+        ["billing"],
+        ["delivery", "refund"],
+        ["refund"],
+        ["billing", "delivery"],
+        ["delivery"],
+    ]
+    rows = [(text, cell(topics[i % 5])) for i, (text, _) in enumerate(reviews(40))]
+    table, tmp_path = (tmp_path_factory.mktemp(name) for name in ("table", "run"))
+    flags = "--base_model", finished_run, "--train_data", write_tsv(table / "topics.tsv", rows)
     flags += "--preset", "smoke", "--num_steps", 1, "--export", "false", "--output_dir", tmp_path
     assert "--task multilabel" in refusal(capsys, finetune, *flags)
     run_main(finetune, *flags, "--task", "multilabel")

@@ -109,7 +109,7 @@ def test_cross_attention_with_grouped_heads_equals_its_formula():
 
     qkv = heads(cross.query, x, 1), heads(cross.key, memory, 1), heads(cross.value, memory, 0)
     expected = F.scaled_dot_product_attention(*qkv, enable_gqa=True).transpose(0, 1).flatten(1)
-    assert_close(cross.across(x, Context(model.geometry(batch), x, memory)), expected)
+    assert_close(cross.cross_attention(x, Context(model.geometry(batch), x, memory)), expected)
 
 
 @pytest.mark.parametrize("settings", [PAIRED, VARIED])

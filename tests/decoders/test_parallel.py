@@ -245,7 +245,8 @@ def test_the_llama_3_8b_step_traces_on_eight_ranks(layout, monkeypatch):
     finally:
         dist.destroy_process_group()
     assert held == pytest.approx(8_030_261_248 / 8, rel=1e-3)
-    assert len(graphs) == 2 and all("flex_attention" in code for code in graphs)  # the last block's
+    # The block mask, the RoPE tables, a block, and the last block.
+    assert ["flex_attention" in code for code in graphs] == [False, False, True, True]
     assert not counters["graph_break"]
 
 

@@ -77,7 +77,7 @@ def test_modernbert_base_gives_transformers_logits(from_hub, monkeypatch):
         angles = positions[:, None, None] * (1 / base ** (torch.arange(0, 64, 2) / 64))
         return angles.cos(), -angles.sin()
 
-    def fused_attention(q, k, v, layout, dropout):
+    def fused_attention(q, k, v, layout, *_):
         key = torch.arange(len(k))
         seen = (key >= layout.first[:, None]) & (key < layout.stop[:, None])
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
