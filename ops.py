@@ -440,10 +440,8 @@ def rms_norm(x: Tensor) -> Tensor:
 
 def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn each channel of a head's first half with its partner in the second. x is (T, H, D)."""
-    halves = x.unflatten(-1, (2, -1))
-    signs = torch.arange(1, -2, -2, device=x.device)[:, None]
-    turned = halves * cos[..., None, :] + halves.flip(-2) * (sin[..., None, :] * signs)
-    return turned.flatten(-2).to(x.dtype)
+    a, b = x.chunk(2, dim=-1)
+    return torch.cat([a * cos + b * sin, b * cos - a * sin], dim=-1).to(x.dtype)
 
 
 class FusedHeads(torch.autograd.Function):

@@ -23,7 +23,7 @@ from model import Block, Transformer
 DIGESTS = {
     "project": "6e9e1735",
     "rms_norm": "1a4dcc4f",
-    "apply_rope": "d13663bf",
+    "apply_rope": "a2bdb2b2",
     "Attention.make_heads": "d665aab8",
     "Attention.heads": "12d27632",
     "Attention.norm_and_rope": "49e43d1f",
