@@ -471,7 +471,11 @@ class FusedHeads(torch.autograd.Function):
             # A rotation keeps dot products, so the norm's input need not be kept.
             grad, out = widened(grad), widened(qk[:, own])
             across = grad - out * (grad * out).mean(dim=-1, keepdim=True)
-            return apply_rope(across * scales[:, own], cos, -sin).to(x.dtype)
+            # The inverse of `apply_rope`. With a flip in place of a cat, it fuses into one pass.
+            halves = (across * scales[:, own]).unflatten(-1, (2, -1))
+            signs = torch.arange(-1, 2, 2, device=x.device)[:, None]
+            turned = halves * cos[..., None, :] + halves.flip(-2) * (sin[..., None, :] * signs)
+            return turned.flatten(-2).to(x.dtype)
 
         parts = undone(dq, slice(heads)), undone(dk, slice(heads, None)), dv
         grad = torch.cat(parts, dim=1).flatten(1)

@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from data import MOVING_IN, SHARD_PATTERN, SHARD_TOKENS, open_shard
 from lmsprint.errors import InputError, clean_exit
 from lmsprint.files import locked
 from lmsprint.flags import Command, build, refuse_together, require_positive
+from lmsprint.shards import MOVING_IN, SHARD_PATTERN, SHARD_TOKENS, open_shard
 from lmsprint.tasks.classify import choose_labels
 from lmsprint.text.corpus import DataFlags
 from lmsprint.text.labelled import LABELS_FILE, LabelledReader, TaskFlags, write_labelled_shards

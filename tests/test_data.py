@@ -9,11 +9,9 @@ from data import (
     BatchShape,
     RowReader,
     StepFlags,
-    TokenStream,
     VocabSampler,
     capacities,
     noise,
-    open_shard,
     pack,
     plan_steps,
     prefetch,
@@ -21,6 +19,7 @@ from data import (
     shuffled,
 )
 from lmsprint.devices import World
+from lmsprint.shards import TokenStream, open_shard
 from ops import linear_cross_entropy, sampled_cross_entropy
 
 

@@ -24,8 +24,8 @@ from released import in_transformers
 
 import finetune
 import train_mup
-from data import TokenStream, open_shard
 from lmsprint.hf import exports
+from lmsprint.shards import TokenStream, open_shard
 from lmsprint.tasks.next_token import validation_rows
 from lmsprint.tasks.validation import evaluate, validation_batches
 from lmsprint.text.corpus import Corpus

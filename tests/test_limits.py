@@ -17,8 +17,8 @@ import finetune_decoder
 import train_mlm
 import train_mup
 import train_ul2
-from data import TokenStream, open_shard
 from lmsprint.errors import InputError
+from lmsprint.shards import TokenStream, open_shard
 from lmsprint.text import readers
 from lmsprint.text.readers import ReadFlags, read_documents
 from lmsprint.text.tables import MAX_COLUMNS, TableFlags, read_table

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from helpers import SHARED, needs_shared, refusal, write_shard
 
-import data
 import train_mlm
-from data import TokenStream, open_shard
+from lmsprint import shards as shard_format
 from lmsprint.errors import InputError
+from lmsprint.shards import TokenStream, open_shard
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def test_real_nanogpt_files():
 
 
 def test_rows_cross_shards_and_wrap_around(tmp_path, monkeypatch):
-    monkeypatch.setattr(data, "MAX_OPEN_SHARDS", 2)
+    monkeypatch.setattr(shard_format, "MAX_OPEN_SHARDS", 2)
     tokens = np.arange(100)
     parts = np.split(tokens, [1, 4, 40, 41])
     whole = TokenStream(
@@ -45,7 +45,7 @@ def test_rows_cross_shards_and_wrap_around(tmp_path, monkeypatch):
 
 
 def test_a_sampled_scan_sees_both_ends_and_the_loader_sees_the_rest(tmp_path, monkeypatch):
-    monkeypatch.setattr(data, "SCANNED_BYTES", 1)
+    monkeypatch.setattr(shard_format, "SCANNED_BYTES", 1)
 
     def stream(at, value):
         tokens = np.zeros(10**6)

@@ -33,7 +33,6 @@ from torch import Tensor
 
 import ops
 import train_mlm
-from data import SHARD_PATTERN, ShardWriter, TokenStream, open_shard
 from lmsprint.bench import finetuning, peers
 from lmsprint.bench.measure import REPEATS, interleaved, peak_bytes, seconds
 from lmsprint.bench.ours import Ours, OursGpt, OursUl2, Recipe, as_words
@@ -42,6 +41,7 @@ from lmsprint.bench.speed import side_by_side
 from lmsprint.devices import World, has_fast_bf16, peak_flops, process_seconds
 from lmsprint.errors import InputError, say
 from lmsprint.files import read_json
+from lmsprint.shards import SHARD_PATTERN, ShardWriter, TokenStream, open_shard
 from lmsprint.tasks.examples import Example
 from lmsprint.text.corpus import Corpus
 from lmsprint.tokenizer import Tokenizer

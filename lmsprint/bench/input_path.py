@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import train_mlm
-from data import SHARD_PATTERN, RowReader, TokenStream, open_shard
+from data import RowReader
 from lmsprint.bench.measure import interleaved, median_and_range, ratios, seconds
 from lmsprint.devices import World, tune_cpu
 from lmsprint.errors import InputError
+from lmsprint.shards import SHARD_PATTERN, TokenStream, open_shard
 from lmsprint.tasks.base import digest
 from lmsprint.tasks.classify import Classify
 from lmsprint.text.corpus import Corpus, DataFlags

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from data import Rows, TokenStream
+from data import Rows
 from lmsprint.decoder_tokenizer import DecoderTokenizer
 from lmsprint.decoders.base import (
     DIGEST_NAMES,
@@ -18,6 +18,7 @@ from lmsprint.decoders.base import (
     with_new_tokens,
 )
 from lmsprint.errors import InputError, say
+from lmsprint.shards import TokenStream
 from lmsprint.tasks.next_token import BorderFlags, TextReader, first_rows
 from lmsprint.text.corpus import hold_out_documents
 from lmsprint.text.megatron import open_indexed, prefix_of, split_ranges, weighted_sources

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from data import RowReader, Rows, TokenStream
+from data import RowReader, Rows
 from lmsprint.errors import InputError
+from lmsprint.shards import TokenStream
 from lmsprint.tokenizer import Tokenizer
 
 

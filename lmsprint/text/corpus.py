@@ -14,9 +14,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from data import Shard, TokenStream, open_shard
 from lmsprint import hub
 from lmsprint.errors import InputError, say
+from lmsprint.shards import Shard, TokenStream, open_shard
 from lmsprint.text.read_flags import ReadFlags
 from lmsprint.tokenizer import Tokenizer, load_tokenizer
 

@@ -13,10 +13,10 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from data import ShardWriter, open_shard
 from lmsprint.errors import InputError, refuse_newer, say
 from lmsprint.files import read_json, write_json
 from lmsprint.flags import Signed, require_positive
+from lmsprint.shards import ShardWriter, open_shard
 from lmsprint.text.cells import has_content
 from lmsprint.text.paths import suffix
 from lmsprint.text.spool import Spool

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from data import Shard, TokenStream
 from lmsprint.errors import InputError
+from lmsprint.shards import Shard, TokenStream
 
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, document borders
 MAGIC = b"MMIDIDX\0\0"

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from data import ShardWriter
 from lmsprint.errors import InputError
 from lmsprint.files import read_json
+from lmsprint.shards import ShardWriter
 from lmsprint.text.arrow import open_arrow
 from lmsprint.tokenizer import Tokenizer
 

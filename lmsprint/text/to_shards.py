@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from data import SHARD_TOKENS, ShardWriter
 from lmsprint.errors import InputError, say
 from lmsprint.flags import build
+from lmsprint.shards import SHARD_TOKENS, ShardWriter
 from lmsprint.text.fields import INSPECTED_RECORDS, Note, note_unused
 from lmsprint.text.paths import suffix
 from lmsprint.text.readers import Document, ReadFlags, read_documents, split_at_marks

@@ -23,8 +23,8 @@ from stand_in_hub import TOKEN
 import finetune
 import prepare
 import train_mlm
-from data import MOVING_IN, open_shard
 from lmsprint.errors import InputError
+from lmsprint.shards import MOVING_IN, open_shard
 
 
 def attempts(fault, script, *words, tmp_path):
