@@ -26,7 +26,9 @@ from lmsprint.old_runs import earlier_settings
 from lmsprint.tasks.base import Task, digest
 from lmsprint.tasks.classify import Classify
 from lmsprint.tasks.examples import ExampleReader
+from lmsprint.tasks.heads import task_loss
 from lmsprint.tasks.qa import QuestionAnswering
+from lmsprint.tasks.router_loss import routers_gradient
 from lmsprint.tasks.seq2seq import Seq2Seq
 from lmsprint.tasks.tag import Tag
 from lmsprint.tasks.vectors import Multilabel, Regress
@@ -47,7 +49,7 @@ from lmsprint.training.going_on import first_row
 from lmsprint.training.optimizer_flags import FOR_TUNING, check_optimizer_flags
 from lmsprint.training.run import Run, TrainingFlags, default_preset
 from lmsprint.training.warmup import warm_up
-from model import Batch, Dropout, StepOptions, Transformer
+from model import Batch, Dropout, Extras, StepOptions, Transformer
 from optim import Optimizer
 
 TaskName = Literal[
@@ -91,12 +93,7 @@ class Finetune(TrainingFlags, TaskFlags):
 
     @property
     def options(self) -> StepOptions:
-        return StepOptions(
-            dropout=Dropout(self.dropout, self.dropout, self.dropout),
-            aux_loss=AUX_LOSS,
-            head_dropout=self.head_dropout,
-            label_smoothing=self.label_smoothing,
-        )
+        return StepOptions(dropout=Dropout(self.dropout, self.dropout, self.dropout))
 
 
 # fmt: off
@@ -195,16 +192,26 @@ def validate(run: Run, task: Task, metric: str) -> None:
     run.keep_if_best(sign * first[metric], first | {"sets": sets})
 
 
-def training_loss(model: Transformer, batch: Batch, options: StepOptions) -> Tensor:
-    """A weighted sum, which the optimizer divides. Validation scores the logits instead, so a term
-    that is added here leaves the score alone."""
-    geometry = model.geometry(batch, options.windows)  # attention's masks and rotations
-    loss = model.compiled_whole(model.loss)  # cross-entropy of the labels, answers or targets
-    return loss(batch, geometry, options)
+def training_loss(
+    model: Transformer,
+    batch: Batch,
+    options: StepOptions,
+    head_dropout: float = 0.0,
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """A weighted sum, which the optimizer divides by the step's total weight. Validation scores
+    the model's logits instead, so a term that is added here leaves the score alone."""
+    if model.task.kind != "seq2seq":
+        return task_loss(model, batch, options, head_dropout, label_smoothing)
+    router_logits: list[Tensor] = []  # stays empty in a model without experts
+    loss = model.loss(model(batch, options, extras=Extras(router_logits=router_logits)), batch)
+    if router_logits:
+        loss = loss + AUX_LOSS * routers_gradient(model.config, router_logits, batch)
+    return loss
 
 
 def compile_part(function: Any) -> Any:
-    """On a GPU it is given the embedding, each kind of block, and the head; on a CPU, the loss."""
+    """Warm-up calls this on the model's `embed`, `run_blocks` and `cross_entropy`."""
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 
@@ -216,7 +223,9 @@ def train_step(flags: Finetune, optimizer: Optimizer, step: int, batches: list[B
     total_weight = world.sum(weight_of(batches, world.device))
     total_loss = torch.zeros_like(total_weight)
     for batch in optimizer.summing_gradients(batches):
-        loss = training_loss(optimizer.model, batch, options)
+        loss = training_loss(
+            optimizer.model, batch, options, flags.head_dropout, flags.label_smoothing
+        )
         loss.backward()
         total_loss += loss.detach()
     optimizer.step(step, total_weight)  # by which it divides the gradients
@@ -283,7 +292,7 @@ def finetune(flags: Finetune, world: World) -> int:
             return run.report_finished()
         epochs = epochs_of(plan, reader.rows_per_epoch)
         run.announce(
-            f"{epochs:.1%} of {len(task.train):,} examples at a rate of {flags.rate('hidden'):g}"
+            f"{epochs:.1%} of {len(task.train):,} examples at a rate of {flags.lr_of('hidden'):g}"
         )
         if flags.batch_size // flags.row_length < world.size:
             say("warning: a step has fewer rows than there are ranks; raise --batch_size")

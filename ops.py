@@ -1,21 +1,23 @@
-"""Attention with its masks, and the Triton kernels, each beside its plain PyTorch twin.
+"""Attention with its masks, and the Triton kernels, each beside its plain PyTorch reference.
 
-    1. Attention: `attend`, and the `Layout` that says who sees whom
-    2. QK norm and RoPE, fused into their product
-    3. ReLU², fused into the MLP's products
-    4. The loss, a chunk of logits at a time
-    5. Muon's symmetric products
-    6. The experts' products
+    1. Attention: `attend`, the masks and RoPE tables that it takes, and flex attention
+    2. QK norm and RoPE, fused into their matmul
+    3. ReLU², fused into the MLP's matmuls
+    4. Cross-entropy: fused and chunked, or with a sampled softmax
+    5. Muon's X Xᵀ
+    6. The experts' grouped matmul
+    7. Attention without flex, for a CPU and for inference
 
-On a GPU, warm-up checks and times each kernel against its twin. It takes the twin if the kernel
-differs or is slower, and whenever you have edited the twin: see lmsprint/training/edits.py.
+On a GPU, warm-up checks and times each kernel against its reference. It takes the reference if the
+kernel differs or is slower, or if you have edited the reference: see lmsprint/training/edits.py.
 Exports carry this file, so it imports nothing but torch and, where installed, Triton.
 Shapes: T tokens, H heads, D channels a head, N targets, V vocabulary entries.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -49,14 +51,27 @@ def uncompiled(function: Any) -> Any:
     return function
 
 
+class Backend(NamedTuple):
+    """How a model computes. Two backends give the same result but for rounding."""
+
+    dtype: torch.dtype = torch.float32  # of activations
+    # Flex attention needs a GPU and compilation. Both other kinds are in part 7.
+    attention: Literal["blocked", "rows", "flex"] = "blocked"
+    flash: str = ""  # the kinds of layer, of L and G, that take flash attention in place of flex
+    kernels: tuple[str, ...] = ()  # those in use, of: heads, mlp, loss, muon, experts
+    recompute: bool = False  # gradient checkpointing
+    compile: Callable[[Any], Any] = uncompiled  # gives a function's compiled form
+
+    def eager(self) -> "Backend":
+        """For shapes that warm-up has not compiled. Uncompiled, flex would build all scores."""
+        attention: Any = "blocked" if self.attention == "flex" else self.attention
+        kernels = tuple(name for name in self.kernels if name not in ("heads", "mlp"))
+        return self._replace(attention=attention, flash="", kernels=kernels, compile=uncompiled)
+
+
 # ------------------------------ 1. Attention
 
 FLEX_BLOCK = 128
-BAND_BLOCK = 16
-MAX_BANDED_WINDOW = 129  # past this, a band wastes too much work on keys of other documents
-SHORT_ROW = 128  # up to this, all of a row's scores cost a CPU less than even a narrow band
-QUERY_CHUNK = 512
-SLIDING_CHUNK = 128  # where keys end with their query, a long chunk is half masked
 MASKED = -1e30  # finite, so that a query that only fills a block and sees no key gives no NaN
 
 
@@ -84,96 +99,22 @@ class Layout(NamedTuple):
     block_mask: BlockMask | None = None  # for flex attention
     band_mask: Tensor | None = None  # for banded SDPA: (blocks, 1, queries, keys)
     flash: FlashLayout | None = None
-    shift: int = 0  # the block mask counts this many filling queries at each end
+    shift: int = 0  # the block mask counts this many padding queries at each end
     row_mask: Tensor | None = None  # see `in_rows`
 
 
-def make_layout(
-    doc_start: Tensor,
-    doc_stop: Tensor,
-    window: int | None,
-    *,
-    max_window: int | None = None,
-    causal: bool = False,
-    flex: bool = False,
-    slots: Tensor | None = None,
-    compiled: Callable[[Any], Any] = uncompiled,
-) -> Layout:
-    """Let each token see those of its own document that lie fewer than `window` places away.
-
-    `doc_start` and `doc_stop` give each token the offsets of its document. Shapes depend on
-    `max_window` alone, so a window that grows up to it causes no recompilation. With a cache of
-    keys, `slots` are the tokens' places in it. `compiled` gives a function's compiled form.
-    """
-    widest = max_window or window
-    if flex:
-        # A block of queries that sees half a block each way meets three blocks of keys, but only
-        # two if it starts half a block early.
-        shift = FLEX_BLOCK // 2 if widest and widest <= FLEX_BLOCK // 2 + 1 and not causal else 0
-        # The window goes in as a tensor, since it may grow and a number would be compiled in.
-        now = None if window is None else doc_start.new_full((), window)
-        first, stop, lists = compiled(_flex_tensors)(doc_start, doc_stop, now, causal, shift)
-        length = doc_start.shape[0]
-        return Layout(first, stop, _block_mask(length + 2 * shift, length, *lists), shift=shift)
-    first, stop = _visible_keys(doc_start, doc_stop, window, causal, slots)
-    if slots is None and widest is not None and widest <= MAX_BANDED_WINDOW:
-        return Layout(first, stop, band_mask=_band_mask(first, stop, reach=widest - 1))
-    return Layout(first, stop)
+class Rope(NamedTuple):
+    kind: str  # these are `ModelConfig`'s rope, head_dim, rope_base, rope_factor and rope_kept
+    head_size: int
+    base: float
+    factor: float
+    wavelengths: tuple[float, ...]
 
 
-def _visible_keys(
-    doc_start: Tensor,
-    doc_stop: Tensor,
-    window: int | Tensor | None,
-    causal: bool,
-    slots: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """A `Layout`'s first and stop."""
-    index = torch.arange(doc_start.shape[0], device=doc_start.device, dtype=doc_start.dtype)
-    index = index if slots is None else slots.to(index.dtype)
-    first, stop = doc_start, index + 1 if causal else doc_stop
-    if window is None:
-        return first, stop
-    return torch.maximum(first, index - window + 1), torch.minimum(stop, index + window)
-
-
-def cross_layout(
-    first: Tensor, stop: Tensor, keys: int, flex: bool, compiled: Callable[[Any], Any] = uncompiled
-) -> Layout:
-    """For queries that see runs of another sequence, which has `keys` tokens."""
-    if not flex:
-        return Layout(first, stop)
-    lists = compiled(_block_lists)(first, stop, keys)
-    return Layout(first, stop, _block_mask(len(first), keys, *lists))
-
-
-def flash_layout(doc_start: Tensor, borders: Borders, window: int, causal: bool) -> Layout:
-    """`make_layout` for torch's flash attention, on CUDA."""
-    reach = window - 1 if window < borders.row_length else -1  # -1 takes a kernel with no mask
-    # It starts programs for every document as if each were the longest, so that must be true.
-    # torch.compile would specialise on a size of 1.
-    flash = FlashLayout(
-        borders.offsets, torch.empty(max(2, borders.longest)), (reach, 0 if causal else reach)
-    )
-    for varying in (flash.offsets, flash.longest):
-        torch._dynamo.mark_dynamic(varying, 0)
-    return Layout(doc_start, doc_start, flash=flash)
-
-
-def in_rows(layout: Layout, rows: int, length: int) -> Layout:
-    """For documents that lie within rows of one length, as in transformers' padded batches. Its
-    mask (rows, 1, length, length) is never read on the host, so torch.export can follow it."""
-    key = torch.arange(rows * length, device=layout.first.device).view(rows, 1, 1, length)
-    first, stop = (bound.view(rows, 1, length, 1) for bound in layout[:2])
-    return Layout(layout.first, layout.stop, row_mask=(key >= first) & (key < stop))
-
-
-def row_layout(
-    doc_start: Tensor, doc_stop: Tensor, window: int, causal: bool, length: int
-) -> Layout:
-    """`make_layout` for documents that lie within rows of this length."""
-    bounds = Layout(*_visible_keys(doc_start, doc_stop, window, causal))
-    return in_rows(bounds, len(doc_start) // length, length)
+class MaskAndRope(NamedTuple):
+    layout: Layout  # which keys each query sees
+    cos: Tensor  # (T, 1, D / 2)
+    sin: Tensor
 
 
 def attend(
@@ -216,6 +157,105 @@ def _attend_flash(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Any:
     return varlen_attn(q, k, v, offsets, offsets, longest, longest, window_size=layout.flash.window)
 
 
+def make_masks(
+    config: Any, batch: Any, backend: Backend, windows: Any = None, slots: Tensor | None = None
+) -> dict[str, MaskAndRope]:
+    """For each kind of layer in a `ModelConfig`. `windows` may narrow some kinds' windows. With a
+    cache of keys, `slots` are the tokens' places in it."""
+    masks, documents, borders = {}, (batch.doc_start, batch.doc_stop), batch.borders
+    flex, causal = backend.attention == "flex", config.causal
+    # Uncompiled, masks and tables would take a GPU about a hundred launches a batch.
+    compile = backend.compile if flex else uncompiled
+    ropes = {config.rope_of(kind) for kind in config.layer_kinds + "G" * bool(batch.encoder_input)}
+    tables = {rope: compile(rope_tables)(batch.positions, rope, backend.dtype) for rope in ropes}
+    for kind in sorted(set(config.layer_kinds)):
+        window, widest = config.window(kind, windows), config.window(kind)
+        if kind in backend.flash and borders:
+            layout = flash_layout(batch.doc_start, borders, window, causal)
+        elif flex:
+            layout = flex_layout(*documents, window, widest, causal, compile)
+        elif backend.attention == "rows" and borders and borders.row_length <= SHORT_ROW:
+            layout = row_layout(*documents, window, causal, borders.row_length)
+        else:
+            layout = blocked_layout(*documents, window, widest, causal, slots)
+        masks[kind] = MaskAndRope(layout, *tables[config.rope_of(kind)])
+    if batch.encoder_input:
+        (source, first, stop, *_), rope = batch.encoder_input, config.rope_of("G")
+        layout = cross_layout(first, stop, len(source.tokens), flex, compile)
+        source_tables = compile(rope_tables)(source.positions, rope, backend.dtype)
+        masks["cross"] = MaskAndRope(layout, *tables[rope])
+        masks["cross keys"] = MaskAndRope(layout, *source_tables)
+    return masks
+
+
+def rope_tables(positions: Tensor, rope: Rope, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Cosines and sines (T, 1, D / 2). Angles are float64: fp32 is off by 1e-3 at 8,192 tokens."""
+    pairs = 0 if rope.kind == "none" else rope.head_size // 2
+    index = torch.arange(pairs, dtype=torch.float64, device=positions.device)
+    if rope.kind == "half":  # modded-nanogpt's, in which half of the pairs stand still
+        frequencies = rope.base ** (-index / max(1, pairs // 2 - 1)) * (index < pairs // 2)
+    else:  # the usual kind, which also turns the other way
+        frequencies = -(rope.base ** (-index / pairs))
+    scaled: Tensor | float = 1.0  # the share of the scaling that each frequency gets
+    if rope.wavelengths:  # Llama 3's: none below the first wavelength, and all above the second
+        high, low = (2 * math.pi / wavelength for wavelength in rope.wavelengths)
+        scaled = ((high - frequencies.abs()) / (high - low)).clamp(0, 1)
+    angles = positions[:, None, None] * (frequencies * (1 - scaled + scaled / rope.factor))
+    dtype = torch.promote_types(dtype, torch.float32)
+    return angles.cos().to(dtype), angles.sin().to(dtype)
+
+
+def flex_layout(
+    doc_start: Tensor,
+    doc_stop: Tensor,
+    window: int,
+    max_window: int,
+    causal: bool = False,
+    compile: Callable[[Any], Any] = uncompiled,
+) -> Layout:
+    """Each token sees those of its own document that lie fewer than `window` places away. Shapes
+    depend on `max_window` alone, so a window that grows up to it causes no recompilation."""
+    # A block of queries that sees half a block each way meets three blocks of keys, but only two
+    # if it starts half a block early.
+    shift = FLEX_BLOCK // 2 if max_window <= FLEX_BLOCK // 2 + 1 and not causal else 0
+    length, now = doc_start.shape[0], doc_start.new_full((), window)  # an int would be compiled in
+    first, stop, lists = compile(_flex_tensors)(doc_start, doc_stop, now, causal, shift)
+    return Layout(first, stop, _block_mask(length + 2 * shift, length, *lists), shift=shift)
+
+
+def _visible_keys(
+    doc_start: Tensor, doc_stop: Tensor, window: Any, causal: bool, slots: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """A `Layout`'s first and stop."""
+    index = torch.arange(doc_start.shape[0], device=doc_start.device, dtype=doc_start.dtype)
+    index = index if slots is None else slots.to(index.dtype)
+    stop = index + 1 if causal else torch.minimum(doc_stop, index + window)
+    return torch.maximum(doc_start, index - window + 1), stop
+
+
+def cross_layout(
+    first: Tensor, stop: Tensor, keys: int, flex: bool, compile: Callable[[Any], Any] = uncompiled
+) -> Layout:
+    """For queries that see runs of another sequence, which has `keys` tokens."""
+    if not flex:
+        return Layout(first, stop)
+    lists = compile(_block_lists)(first, stop, keys)
+    return Layout(first, stop, _block_mask(len(first), keys, *lists))
+
+
+def flash_layout(doc_start: Tensor, borders: Borders, window: int, causal: bool) -> Layout:
+    """As `flex_layout`, for torch's flash attention, on CUDA."""
+    reach = window - 1 if window < borders.row_length else -1  # -1 takes a kernel with no mask
+    # It starts programs for every document as if each were the longest, so that must be true.
+    # torch.compile would specialise on a size of 1.
+    flash = FlashLayout(
+        borders.offsets, torch.empty(max(2, borders.longest)), (reach, 0 if causal else reach)
+    )
+    for varying in (flash.offsets, flash.longest):
+        torch._dynamo.mark_dynamic(varying, 0)
+    return Layout(doc_start, doc_start, flash=flash)
+
+
 def _in_blocks(bound: Tensor, block: int, shift: int = 0) -> Tensor:
     """(T,) to (blocks, block), with `shift` more queries at each end. Those, and the queries that
     fill a ragged last block, copy the nearest real one."""
@@ -226,9 +266,9 @@ def _in_blocks(bound: Tensor, block: int, shift: int = 0) -> Tensor:
 
 
 def _flex_tensors(
-    doc_start: Tensor, doc_stop: Tensor, window: Tensor | None, causal: bool, shift: int
+    doc_start: Tensor, doc_stop: Tensor, window: Tensor, causal: bool, shift: int
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """All of `make_layout`'s work for flex attention, so that it compiles as one function."""
+    """All of `flex_layout`'s work on tensors, so that it compiles as one function."""
     first, stop = _visible_keys(doc_start, doc_stop, window, causal)
     return first, stop, _block_lists(first, stop, len(first), shift)
 
@@ -267,186 +307,32 @@ def _block_mask(queries: int, keys: int, first: Tensor, stop: Tensor, *lists: An
     return BlockMask(*arguments)
 
 
-def _attend_plain(
-    q: Tensor, k: Tensor, v: Tensor, layout: Layout, dropout: float, qk_normed: bool
-) -> Tensor:
-    """Blocked SDPA, which runs on every device: row by row, in a band, or in chunks."""
-    if layout.row_mask is not None:
-        return _attend_rows(q, k, v, layout.row_mask, dropout, qk_normed)
-    if (group := q.shape[1] // k.shape[1]) > 1:
-        k, v = (x[:, :, None].expand(-1, -1, group, -1).flatten(1, 2) for x in (k, v))
-    if layout.band_mask is not None:
-        return _attend_banded(q, k, v, layout.band_mask, dropout, qk_normed)
-    q, k, v = (x.transpose(0, 1) for x in (q, k, v))
-    seed = torch.randint(2**31, (1,)) if dropout else layout.first[:0]
-    return _attend_chunks(q, k, v, layout.first, layout.stop, seed, dropout).transpose(0, 1)
-
-
-def _scores(q: Tensor, k: Tensor, qk_normed: bool = False) -> Tensor:
-    """(..., queries, keys)."""
-    if not qk_normed:
-        q, k = widened(q), widened(k)
-    with torch.autocast(q.device.type, enabled=False):  # a caller's would round them again
-        return (q * q.shape[-1] ** -0.5) @ k.mT
-
-
-def _written_out(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float, qk_normed: bool
-) -> Tensor:
-    """SDPA with an additive mask."""
-    weights = (_scores(q, k, qk_normed) + mask).softmax(dim=-1).to(v.dtype)
-    return (F.dropout(weights, dropout) if dropout else weights) @ v
-
-
-def _attend_rows(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float, qk_normed: bool
-) -> Tensor:
-    lengths = mask.shape[2], mask.shape[3], mask.shape[3]  # a cache holds more keys than queries
-    q, k, v = (
-        x.unflatten(0, (mask.shape[0], length)).transpose(1, 2)
-        for x, length in zip((q, k, v), lengths, strict=True)
-    )
-    grouped, dtype = q.shape[1] > k.shape[1], v.dtype
-    # On a CPU, torch's fused SDPA is slow in bf16: it is either written out, or given fp32.
-    if q.is_cpu and q.itemsize == 2 and qk_normed and not grouped:
-        out = _written_out(q, k, v, ~mask * MASKED, dropout, qk_normed)
-    else:
-        q, k, v = (widened(x) if x.is_cpu else x for x in (q, k, v))
-        out = F.scaled_dot_product_attention(q, k, v, mask, dropout, enable_gqa=grouped)
-    return out.to(dtype).transpose(1, 2).flatten(0, 1)
-
-
-def _additive_mask(key: Tensor, first: Tensor, stop: Tensor) -> Tensor:
-    return ((key < first) | (key >= stop)).float() * MASKED
-
-
-def _band_mask(first: Tensor, stop: Tensor, reach: int) -> Tensor:
-    reach += -reach % (BAND_BLOCK // 2)  # so that a row of scores fills whole vector registers
-    block = max(BAND_BLOCK, reach)
-    first, stop = _in_blocks(first, block), _in_blocks(stop, block)
-    block_start = torch.arange(len(first), device=first.device)[:, None, None] * block
-    key = block_start + torch.arange(-reach, block + reach, device=first.device)
-    return _additive_mask(key, first[..., None], stop[..., None])[:, None]
-
-
-def _attend_banded(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float, qk_normed: bool
-) -> Tensor:
-    """Narrow windows: a block of queries meets its own keys and `reach` on each side."""
-    length, (blocks, _, block, keys) = len(q), mask.shape
-    reach = (keys - block) // 2
-
-    def in_blocks(x: Tensor, before: int, count: int) -> Tensor:  # (count, H, block, D)
-        x = F.pad(x, (0, 0, 0, 0, before, count * block - before - length))
-        return x.unflatten(0, (count, block)).transpose(1, 2)
-
-    def widened_by_reach(x: Tensor) -> Tensor:  # (blocks, H, keys, D)
-        runs = -(-keys // block)
-        x = in_blocks(x, reach, blocks + runs - 1)
-        return torch.cat([x[i : i + blocks] for i in range(runs)], dim=2)[:, :, :keys]
-
-    q, k, v = in_blocks(q, 0, blocks), widened_by_reach(k), widened_by_reach(v)
-    return _written_out(q, k, v, mask, dropout, qk_normed).transpose(1, 2).flatten(0, 1)[:length]
-
-
-def _chunks(
-    q: Tensor, k: Tensor, first: Tensor, stop: Tensor
-) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Runs of queries, the keys that they span, and their attention weights (H, queries, keys)."""
-    firsts, stops = first.tolist(), stop.tolist()
-    begin = 0
-    while begin < len(firsts):
-        size = SLIDING_CHUNK if q.is_cpu and stops[begin] == begin + 1 else QUERY_CHUNK
-        end = min(begin + size, len(firsts))
-        # Ending where a document ends usually saves the mask; short documents share a chunk.
-        earliest = begin + QUERY_CHUNK // 8
-        end = next((i for i in range(earliest, end) if firsts[i] >= stops[i - 1]), end)
-        rows, keys = slice(begin, end), slice(firsts[begin], stops[end - 1])
-        scores = _scores(q[:, rows], k[:, keys])
-        if firsts[end - 1] > keys.start or stops[begin] < keys.stop:
-            key = torch.arange(keys.start, keys.stop, device=first.device, dtype=first.dtype)
-            scores += _additive_mask(key, first[rows, None], stop[rows, None])
-        yield rows, keys, scores.softmax(dim=-1).to(q.dtype)
-        begin = end
-
-
-def _dropper(seed: Tensor, rate: float, device: torch.device) -> Callable[[Tensor], Tensor]:
-    """Draws dropout's factors for each chunk in turn, and the same ones again in backward."""
-    generator = torch.Generator(device).manual_seed(int(seed)) if rate else None
-    return lambda x: torch.empty_like(x).bernoulli_(1 - rate, generator=generator).div_(1 - rate)
-
-
-@torch.library.custom_op(f"{NAMESPACE}::attend_chunks", mutates_args=())
-def _attend_chunks(
-    q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor, seed: Tensor, dropout: float
-) -> Tensor:
-    """Wide windows, on (H, T, D). The loop depends on the documents, so it is one operator, which
-    compiles with no graph break. It keeps no weights: the backward pass makes them again."""
-    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-    out, factors = torch.empty_like(q), _dropper(seed, dropout, q.device)
-    for rows, keys, weights in _chunks(q, k, first, stop):
-        out[:, rows] = (weights * factors(weights) if dropout else weights) @ v[:, keys]
-    return out
-
-
-@torch.library.custom_op(f"{NAMESPACE}::attend_chunks_backward", mutates_args=())
-def _attend_chunks_backward(grad: Tensor, saved: list[Tensor], dropout: float) -> list[Tensor]:
-    grad, q, k, v, first, stop, seed = (x.contiguous() for x in (grad, *saved))
-    wide, factors = torch.promote_types(q.dtype, torch.float32), _dropper(seed, dropout, q.device)
-    dq = torch.empty_like(q)
-    dk, dv = torch.zeros_like(k, dtype=wide), torch.zeros_like(v, dtype=wide)
-    for rows, keys, weights in _chunks(q, k, first, stop):
-        d_weights, used = grad[:, rows] @ v[:, keys].mT, weights
-        if dropout:
-            kept = factors(weights)
-            d_weights, used = d_weights * kept, weights * kept
-        d_scores = torch._softmax_backward_data(d_weights, weights, -1, q.dtype)
-        dq[:, rows] = d_scores @ k[:, keys]
-        dk[:, keys] += d_scores.mT @ q[:, rows]
-        dv[:, keys] += used.mT @ grad[:, rows]
-    scale = q.shape[-1] ** -0.5
-    return [dq.mul_(scale), dk.mul_(scale).to(q.dtype), dv.to(q.dtype)]
-
-
-def _keep_chunk_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:-1])
-    ctx.dropout = inputs[-1]
-
-
-def _chunk_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return *_attend_chunks_backward(grad, list(ctx.saved_tensors), ctx.dropout), *[None] * 4
-
-
-_attend_chunks.register_fake(lambda q, *_: q.new_empty(q.shape))
-_attend_chunks_backward.register_fake(lambda _, xs, rate: [x.new_empty(x.shape) for x in xs[:3]])
-_attend_chunks.register_autograd(_chunk_gradients, setup_context=_keep_chunk_inputs)
-
 # ------------------------------ 2. QK norm and RoPE
 
 RMS_EPS = 1e-6
 # Tiles of 128 x 64 in three stages fit the 99 KiB of shared memory of sm_86 and sm_89.
-PRODUCT_LAUNCH = dict(TILE=128, DEPTH=64, num_warps=8, num_stages=3, enable_fp_fusion=True)
+MATMUL_LAUNCH = dict(TILE=128, DEPTH=64, num_warps=8, num_stages=3, enable_fp_fusion=True)
 FUSED_HEAD_SIZES = 32, 64, 128  # a tile holds whole heads
 
 
-def widened(x: Tensor) -> Tensor:
+def upcast(x: Tensor) -> Tensor:
     """In fp32 at least."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def rms_norm(x: Tensor) -> Tensor:
-    return F.rms_norm(widened(x), x.shape[-1:], eps=RMS_EPS).to(x.dtype)
+    return F.rms_norm(upcast(x), x.shape[-1:], eps=RMS_EPS).to(x.dtype)
 
 
 def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each channel of a head's first half with its partner in the second. x is (T, H, D)."""
+    """On x (T, H, D): rotates each channel of a head's first half with one of its second half."""
     a, b = x.chunk(2, dim=-1)
     return torch.cat([a * cos + b * sin, b * cos - a * sin], dim=-1).to(x.dtype)
 
 
 class FusedHeads(torch.autograd.Function):
     """x @ qkv.T as queries, keys and values (T, H, D), with `apply_rope(rms_norm(·))` of the first
-    two done before they leave the product's registers. The queries come filled out for a layout's
+    two done before they leave the matmul's registers. The queries come padded for a layout's
     `shift`, which saves a copy."""
 
     @staticmethod
@@ -469,7 +355,7 @@ class FusedHeads(torch.autograd.Function):
 
         def undone(grad: Tensor, own: slice) -> Tensor:
             # A rotation keeps dot products, so the norm's input need not be kept.
-            grad, out = widened(grad), widened(qk[:, own])
+            grad, out = upcast(grad), upcast(qk[:, own])
             across = grad - out * (grad * out).mean(dim=-1, keepdim=True)
             # The inverse of `apply_rope`. With a flip in place of a cat, it fuses into one pass.
             halves = (across * scales[:, own]).unflatten(-1, (2, -1))
@@ -493,11 +379,11 @@ def _new_heads(
 def _launch_rotated_heads(
     x: Tensor, matrix: Tensor, cos: Tensor, sin: Tensor, shift: int
 ) -> tuple[Tensor, Tensor]:
-    """Also returns each head's factor in the norm."""
+    """Queries and keys after QK norm and RoPE, and the norm's factor for each head."""
     out, scales = _new_heads(x, matrix, cos, sin, shift)
     inputs = x.contiguous(), matrix.contiguous(), cos.contiguous(), sin.contiguous()
     sizes = x.shape[0], *matrix.shape, out.shape[2], shift
-    rotated_heads_kernel[_tiles(x, matrix)](*inputs, out, scales, *sizes, RMS_EPS, **PRODUCT_LAUNCH)
+    rotated_heads_kernel[_tiles(x, matrix)](*inputs, out, scales, *sizes, RMS_EPS, **MATMUL_LAUNCH)
     return out, scales
 
 
@@ -506,14 +392,14 @@ _rotated_heads = kernel_operator(_launch_rotated_heads, _new_heads)
 
 def _tiles(x: Tensor, matrix: Tensor) -> tuple[int, int]:
     """Columns first, so that programs that run together find their rows of x in the cache."""
-    tile = PRODUCT_LAUNCH["TILE"]
+    tile = MATMUL_LAUNCH["TILE"]
     return -(-matrix.shape[0] // tile), -(-x.shape[0] // tile)
 
 
 if HAS_TRITON:
 
     @triton.jit
-    def product_tile(
+    def matmul_tile(
         left: tl.tensor,
         right: tl.tensor,
         left_rows: tl.tensor,
@@ -554,12 +440,12 @@ if HAS_TRITON:
         left, top = tl.program_id(0) * TILE, tl.program_id(1).to(tl.int64) * TILE
         x, matrix = x + top * WIDTH, matrix + left * WIDTH
         if SHIFT > 0:  # noqa: SIM102 (the outer test is decided at compile time)
-            if top == 0:  # these programs also zero the filling rows at both ends
+            if top == 0:  # these programs also zero the padding rows at both ends
                 i, j = tl.arange(0, 2 * SHIFT)[:, None], left + tl.arange(0, TILE)[None, :]
-                filling = tl.where(i < SHIFT, i, i + rows).to(tl.int64)
-                tl.store(out + filling * COLUMNS + j, 0.0, j < COLUMNS)
+                padding = tl.where(i < SHIFT, i, i + rows).to(tl.int64)
+                tl.store(out + padding * COLUMNS + j, 0.0, j < COLUMNS)
         out += SHIFT * COLUMNS
-        tile = product_tile(x, matrix, rows - top, COLUMNS - left, WIDTH, TILE, DEPTH)
+        tile = matmul_tile(x, matrix, rows - top, COLUMNS - left, WIDTH, TILE, DEPTH)
         # Each half is (rows, heads, SIZE / 2).
         a, b = tl.split(tile.reshape(TILE, TILE // SIZE, 2, SIZE // 2).permute(0, 1, 3, 2))
         scale = tl.rsqrt(tl.sum(a * a + b * b, 2, keep_dims=True) / SIZE + EPS)
@@ -582,35 +468,35 @@ def relu2(x: Tensor) -> Tensor:
 
 
 class FusedMlp(torch.autograd.Function):
-    """relu2(x @ up.T) @ down.T, with no pass over the wide activations outside the products."""
+    """relu2(x @ up.T) @ down.T, with no pass over the wide activations outside the matmuls."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor) -> Tensor:
-        inner = _relu2_product(x, up, None)
+        inner = _relu2_matmul(x, up, None)
         ctx.save_for_backward(x, up, down, inner)
         return inner @ down.T
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
         x, up, down, inner = ctx.saved_tensors
-        d_inner = _relu2_product(grad, down.T.contiguous(), inner)
+        d_inner = _relu2_matmul(grad, down.T.contiguous(), inner)
         return d_inner @ up, d_inner.T @ x, grad.T @ inner
 
 
-def _new_product(x: Tensor, matrix: Tensor, inner: Tensor | None) -> Tensor:
+def _new_matmul(x: Tensor, matrix: Tensor, inner: Tensor | None) -> Tensor:
     return x.new_empty(x.shape[0], matrix.shape[0])
 
 
-def _launch_relu2_product(x: Tensor, matrix: Tensor, inner: Tensor | None) -> Tensor:
+def _launch_relu2_matmul(x: Tensor, matrix: Tensor, inner: Tensor | None) -> Tensor:
     """relu2(x @ matrix.T). In backward, x @ matrix.T times the slope where relu2 gave `inner`."""
-    out = _new_product(x, matrix, inner)
+    out = _new_matmul(x, matrix, inner)
     relu2_kernel[_tiles(x, matrix)](
-        x.contiguous(), matrix.contiguous(), inner, out, x.shape[0], *matrix.shape, **PRODUCT_LAUNCH
+        x.contiguous(), matrix.contiguous(), inner, out, x.shape[0], *matrix.shape, **MATMUL_LAUNCH
     )
     return out
 
 
-_relu2_product = kernel_operator(_launch_relu2_product, _new_product)
+_relu2_matmul = kernel_operator(_launch_relu2_matmul, _new_matmul)
 
 if HAS_TRITON:
 
@@ -628,7 +514,7 @@ if HAS_TRITON:
     ) -> None:
         left, top = tl.program_id(0) * TILE, tl.program_id(1).to(tl.int64) * TILE
         x, matrix = x + top * WIDTH, matrix + left * WIDTH
-        tile = product_tile(x, matrix, rows - top, COLUMNS - left, WIDTH, TILE, DEPTH)
+        tile = matmul_tile(x, matrix, rows - top, COLUMNS - left, WIDTH, TILE, DEPTH)
         i, j = tl.arange(0, TILE)[:, None], left + tl.arange(0, TILE)[None, :]
         place, inside = i * COLUMNS + j, (i < rows - top) & (j < COLUMNS)
         if inner is None:
@@ -638,7 +524,7 @@ if HAS_TRITON:
         tl.store(out + top * COLUMNS + place, tile, inside)
 
 
-# ------------------------------ 4. The loss
+# ------------------------------ 4. Cross-entropy
 
 LOGITS_AT_ONCE = 2**28  # 512 MiB in bf16
 LOGITS_AT_ONCE_CPU = 2**23
@@ -671,7 +557,7 @@ def softmax_loss_plain(
 def softmax_loss_triton(
     logits: Tensor, bias: Tensor, labels: Tensor, weights: Tensor, cap: float
 ) -> tuple[Tensor, Tensor]:
-    """As its twin, but the gradient overwrites the logits and nothing is widened in memory."""
+    """As `softmax_loss_plain`, but the gradient overwrites the logits, with no fp32 copy."""
     rows, vocab = logits.shape
     losses = torch.empty(rows, device=logits.device, dtype=torch.float32)
     softmax_loss_kernel[(rows,)](
@@ -778,20 +664,21 @@ def linear_cross_entropy(
     weights: Tensor,
     cap: float = 0.0,
     kernels: bool = False,
-    softmax_loss: SoftmaxLoss = softmax_loss_plain,
+    softmax_loss: SoftmaxLoss | None = None,
 ) -> Tensor:
     """Sum of weights * cross_entropy(softcap(hidden @ head.T + bias), labels), a chunk at a time.
 
-    hidden (N, width) sets the precision of the products, and bias (V,) that of the softmax.
+    hidden (N, width) sets the precision of the matmuls, and bias (V,) that of the softmax.
     """
     if bias is None:
-        bias = widened(head.new_zeros(len(head)))
+        bias = upcast(head.new_zeros(len(head)))
     inputs = [hidden, head, bias, labels, weights]
     wanted = [torch.is_grad_enabled() and x.requires_grad for x in inputs[:3]]
     arguments = [x.detach() for x in inputs], float(cap), wanted
-    loss, *grads = (
-        _loss_and_grads_triton(*arguments) if kernels else _loss_and_grads(softmax_loss, *arguments)
-    )
+    if kernels:
+        loss, *grads = _loss_and_grads_triton(*arguments)
+    else:
+        loss, *grads = _loss_and_grads(softmax_loss or softmax_loss_plain, *arguments)
     return _WithGradients.apply(loss, hidden, head, bias, *grads)
 
 
@@ -809,9 +696,21 @@ class _WithGradients(torch.autograd.Function):
         return None, *grads, None, None, None
 
 
-def look_up(ids: Tensor, table: Tensor) -> Tensor:
-    """A common id's gradient is a long sum, which bf16 could not hold."""
-    return F.embedding(ids, widened(table) if torch.is_grad_enabled() else table)
+def embedding(ids: Tensor, table: Tensor) -> Tensor:
+    """In fp32 while training: a common id's gradient is a long sum, which bf16 could not hold."""
+    return F.embedding(ids, upcast(table) if torch.is_grad_enabled() else table)
+
+
+class VocabSample(NamedTuple):
+    """The S tokens that stand in for the vocabulary in a training step's sampled softmax."""
+
+    ids: Tensor  # (S,)
+    log_q: Tensor  # (S,) the log of each token's probability of being drawn
+
+    def to(self, device: torch.device) -> "VocabSample":
+        # A copy to a GPU from memory that is not pinned may make the host wait for the GPU.
+        pinned = (x.pin_memory() if device.type == "cuda" else x for x in self)
+        return VocabSample(*(x.to(device, non_blocking=True) for x in pinned))
 
 
 def sampled_cross_entropy(
@@ -824,13 +723,11 @@ def sampled_cross_entropy(
     ids: Tensor,
     log_q: Tensor,
 ) -> Tensor:
-    """An estimate of `linear_cross_entropy` from each label and a shared sample of the vocabulary.
-
-    A token that had the chance p of being in `ids` stands for 1/p tokens in the softmax's sum.
-    """
+    """Sampled softmax (Jean et al., 2015): estimates `linear_cross_entropy` from each label and a
+    shared sample. A token that was drawn with probability q stands for 1/q tokens in the sum."""
     sizes, wanted = [len(ids), len(labels)], torch.cat([ids, labels])
-    sample_rows, label_rows = look_up(wanted, head).to(hidden.dtype).split(sizes)
-    others = widened(hidden @ sample_rows.T)
+    sample_rows, label_rows = embedding(wanted, head).to(hidden.dtype).split(sizes)
+    others = upcast(hidden @ sample_rows.T)
     own = (hidden * label_rows).sum(1, dtype=others.dtype)
     if bias is not None:
         sample_bias, label_bias = F.embedding(wanted, bias[:, None])[:, 0].split(sizes)
@@ -840,22 +737,27 @@ def sampled_cross_entropy(
     return (F.softplus(log_sum - own) * weights).sum()
 
 
-# ------------------------------ 5. Muon's products
-
-GRAM_LAUNCH = PRODUCT_LAUNCH
+# ------------------------------ 5. Muon's X Xᵀ
 
 
-def gram_plain(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+def xxt_plain(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
     """alpha * x @ x.T + beta * x, for x of (matrices, rows, columns). With beta, x is symmetric."""
     return torch.baddbmm(x if beta else x.new_empty(()), x, x.mT, alpha=alpha, beta=beta)
 
 
-def gram_triton(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
-    """As its twin in about half the work: the result is symmetric, so one triangle is mirrored."""
+def xxt_triton(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    """As `xxt_plain`, in half the work: the result is symmetric, so one triangle is mirrored."""
     matrices, rows, columns = x.shape
-    out, tiles = x.new_empty(matrices, rows, rows), -(-rows // GRAM_LAUNCH["TILE"])
-    gram_kernel[(tiles, tiles, matrices)](
-        x.contiguous(), out, alpha, beta, ROWS=rows, COLUMNS=columns, ADD=bool(beta), **GRAM_LAUNCH
+    out, tiles = x.new_empty(matrices, rows, rows), -(-rows // MATMUL_LAUNCH["TILE"])
+    xxt_kernel[(tiles, tiles, matrices)](
+        x.contiguous(),
+        out,
+        alpha,
+        beta,
+        ROWS=rows,
+        COLUMNS=columns,
+        ADD=bool(beta),
+        **MATMUL_LAUNCH,
     )
     return out
 
@@ -863,7 +765,7 @@ def gram_triton(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
 if HAS_TRITON:
 
     @triton.jit
-    def gram_kernel(
+    def xxt_kernel(
         x: tl.tensor,
         out: tl.tensor,
         alpha: tl.tensor,
@@ -882,7 +784,7 @@ if HAS_TRITON:
         i = tile_i * TILE + tl.arange(0, TILE)[:, None]
         j = tile_j * TILE + tl.arange(0, TILE)[None, :]
         top, left = tile_i * TILE, tile_j * TILE
-        total = alpha * product_tile(
+        total = alpha * matmul_tile(
             x + top * COLUMNS, x + left * COLUMNS, ROWS - top, ROWS - left, COLUMNS, TILE, DEPTH
         )
         inside = (i < ROWS) & (j < ROWS)
@@ -894,16 +796,13 @@ if HAS_TRITON:
             tl.store(out + j * ROWS + i, result, inside)
 
 
-# ------------------------------ 6. The experts' products
+# ------------------------------ 6. The experts' grouped matmul
 
 
-def grouped_product(x: Tensor, matrices: Tensor, ends: Tensor, kernels: bool = False) -> Tensor:
+def grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor, kernels: bool = False) -> Tensor:
     """Rows of x from ends[i - 1] to ends[i], times matrices[i].T. Shapes never depend on `ends`."""
-    if (
-        kernels
-        and x.dtype == torch.bfloat16
-        and matrices.shape[1] % 8 == matrices.shape[2] % 8 == 0
-    ):
+    aligned = matrices.shape[1] % 8 == matrices.shape[2] % 8 == 0  # as torch's kernel requires
+    if kernels and x.dtype == torch.bfloat16 and aligned:
         return F.grouped_mm(x, matrices.mT, offs=ends)
     return _grouped_plain(x, matrices, ends)
 
@@ -938,3 +837,197 @@ _grouped_outer.register_fake(
 _grouped_plain.register_autograd(
     _grouped_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
 )
+
+# ------------------------------ 7. Attention without flex
+
+BAND_BLOCK = 16
+MAX_BANDED_WINDOW = 129  # past this, a band wastes too much work on keys of other documents
+SHORT_ROW = 128  # up to this, all of a row's scores cost a CPU less than even a narrow band
+QUERY_CHUNK = 512
+SLIDING_CHUNK = 128  # where keys end with their query, a long chunk is half masked
+
+
+def blocked_layout(
+    doc_start: Tensor,
+    doc_stop: Tensor,
+    window: int,
+    max_window: int,
+    causal: bool = False,
+    slots: Tensor | None = None,
+) -> Layout:
+    """As `flex_layout`, for attention in a band where the window is narrow, and else in chunks."""
+    first, stop = _visible_keys(doc_start, doc_stop, window, causal, slots)
+    if slots is None and max_window <= MAX_BANDED_WINDOW:
+        return Layout(first, stop, band_mask=_band_mask(first, stop, reach=max_window - 1))
+    return Layout(first, stop)
+
+
+def in_rows(layout: Layout, rows: int, length: int) -> Layout:
+    """For documents that lie within rows of one length, as in transformers' padded batches. Its
+    mask (rows, 1, length, length) is never read on the host, so torch.export can follow it."""
+    key = torch.arange(rows * length, device=layout.first.device).view(rows, 1, 1, length)
+    first, stop = (bound.view(rows, 1, length, 1) for bound in layout[:2])
+    return Layout(layout.first, layout.stop, row_mask=(key >= first) & (key < stop))
+
+
+def row_layout(
+    doc_start: Tensor, doc_stop: Tensor, window: int, causal: bool, length: int
+) -> Layout:
+    """As `flex_layout`, for documents that lie within rows of this length."""
+    bounds = Layout(*_visible_keys(doc_start, doc_stop, window, causal))
+    return in_rows(bounds, len(doc_start) // length, length)
+
+
+def _attend_plain(
+    q: Tensor, k: Tensor, v: Tensor, layout: Layout, dropout: float, qk_normed: bool
+) -> Tensor:
+    """Blocked SDPA, which runs on every device: row by row, in a band, or in chunks."""
+    if layout.row_mask is not None:
+        return _attend_rows(q, k, v, layout.row_mask, dropout, qk_normed)
+    if (group := q.shape[1] // k.shape[1]) > 1:
+        k, v = (x[:, :, None].expand(-1, -1, group, -1).flatten(1, 2) for x in (k, v))
+    if layout.band_mask is not None:
+        return _attend_banded(q, k, v, layout.band_mask, dropout, qk_normed)
+    q, k, v = (x.transpose(0, 1) for x in (q, k, v))
+    seed = torch.randint(2**31, (1,)) if dropout else layout.first[:0]
+    return _attend_chunks(q, k, v, layout.first, layout.stop, seed, dropout).transpose(0, 1)
+
+
+def _scores(q: Tensor, k: Tensor, qk_normed: bool = False) -> Tensor:
+    """(..., queries, keys)."""
+    if not qk_normed:
+        q, k = upcast(q), upcast(k)
+    with torch.autocast(q.device.type, enabled=False):  # a caller's would round them again
+        return (q * q.shape[-1] ** -0.5) @ k.mT
+
+
+def _attend_unfused(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float, qk_normed: bool
+) -> Tensor:
+    """SDPA with an additive mask."""
+    weights = (_scores(q, k, qk_normed) + mask).softmax(dim=-1).to(v.dtype)
+    return (F.dropout(weights, dropout) if dropout else weights) @ v
+
+
+def _attend_rows(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float, qk_normed: bool
+) -> Tensor:
+    lengths = mask.shape[2], mask.shape[3], mask.shape[3]  # a cache holds more keys than queries
+    q, k, v = (
+        x.unflatten(0, (mask.shape[0], length)).transpose(1, 2)
+        for x, length in zip((q, k, v), lengths, strict=True)
+    )
+    grouped, dtype = q.shape[1] > k.shape[1], v.dtype
+    # On a CPU, torch's fused SDPA is slow in bf16: it is either written out, or given fp32.
+    if q.is_cpu and q.itemsize == 2 and qk_normed and not grouped:
+        out = _attend_unfused(q, k, v, ~mask * MASKED, dropout, qk_normed)
+    else:
+        q, k, v = (upcast(x) if x.is_cpu else x for x in (q, k, v))
+        out = F.scaled_dot_product_attention(q, k, v, mask, dropout, enable_gqa=grouped)
+    return out.to(dtype).transpose(1, 2).flatten(0, 1)
+
+
+def _additive_mask(key: Tensor, first: Tensor, stop: Tensor) -> Tensor:
+    return ((key < first) | (key >= stop)).float() * MASKED
+
+
+def _band_mask(first: Tensor, stop: Tensor, reach: int) -> Tensor:
+    reach += -reach % (BAND_BLOCK // 2)  # so that a row of scores fills whole vector registers
+    block = max(BAND_BLOCK, reach)
+    first, stop = _in_blocks(first, block), _in_blocks(stop, block)
+    block_start = torch.arange(len(first), device=first.device)[:, None, None] * block
+    key = block_start + torch.arange(-reach, block + reach, device=first.device)
+    return _additive_mask(key, first[..., None], stop[..., None])[:, None]
+
+
+def _attend_banded(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float, qk_normed: bool
+) -> Tensor:
+    """Narrow windows: a block of queries meets its own keys and `reach` on each side."""
+    length, (blocks, _, block, keys) = len(q), mask.shape
+    reach = (keys - block) // 2
+
+    def in_blocks(x: Tensor, before: int, count: int) -> Tensor:  # (count, H, block, D)
+        x = F.pad(x, (0, 0, 0, 0, before, count * block - before - length))
+        return x.unflatten(0, (count, block)).transpose(1, 2)
+
+    def with_neighbours(x: Tensor) -> Tensor:  # (blocks, H, keys, D)
+        runs = -(-keys // block)
+        x = in_blocks(x, reach, blocks + runs - 1)
+        return torch.cat([x[i : i + blocks] for i in range(runs)], dim=2)[:, :, :keys]
+
+    q, k, v = in_blocks(q, 0, blocks), with_neighbours(k), with_neighbours(v)
+    return _attend_unfused(q, k, v, mask, dropout, qk_normed).transpose(1, 2).flatten(0, 1)[:length]
+
+
+def _chunks(
+    q: Tensor, k: Tensor, first: Tensor, stop: Tensor
+) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Runs of queries, the keys that they span, and their attention weights (H, queries, keys)."""
+    firsts, stops = first.tolist(), stop.tolist()
+    begin = 0
+    while begin < len(firsts):
+        size = SLIDING_CHUNK if q.is_cpu and stops[begin] == begin + 1 else QUERY_CHUNK
+        end = min(begin + size, len(firsts))
+        # Ending where a document ends usually saves the mask; short documents share a chunk.
+        earliest = begin + QUERY_CHUNK // 8
+        end = next((i for i in range(earliest, end) if firsts[i] >= stops[i - 1]), end)
+        rows, keys = slice(begin, end), slice(firsts[begin], stops[end - 1])
+        scores = _scores(q[:, rows], k[:, keys])
+        if firsts[end - 1] > keys.start or stops[begin] < keys.stop:
+            key = torch.arange(keys.start, keys.stop, device=first.device, dtype=first.dtype)
+            scores += _additive_mask(key, first[rows, None], stop[rows, None])
+        yield rows, keys, scores.softmax(dim=-1).to(q.dtype)
+        begin = end
+
+
+def _dropper(seed: Tensor, rate: float, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """Draws dropout's factors for each chunk in turn, and the same ones again in backward."""
+    generator = torch.Generator(device).manual_seed(int(seed)) if rate else None
+    return lambda x: torch.empty_like(x).bernoulli_(1 - rate, generator=generator).div_(1 - rate)
+
+
+@torch.library.custom_op(f"{NAMESPACE}::attend_chunks", mutates_args=())
+def _attend_chunks(
+    q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor, seed: Tensor, dropout: float
+) -> Tensor:
+    """Wide windows, on (H, T, D). The loop depends on the documents, so it is one operator, which
+    compiles with no graph break. It keeps no weights: the backward pass makes them again."""
+    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    out, factors = torch.empty_like(q), _dropper(seed, dropout, q.device)
+    for rows, keys, weights in _chunks(q, k, first, stop):
+        out[:, rows] = (weights * factors(weights) if dropout else weights) @ v[:, keys]
+    return out
+
+
+@torch.library.custom_op(f"{NAMESPACE}::attend_chunks_backward", mutates_args=())
+def _attend_chunks_backward(grad: Tensor, saved: list[Tensor], dropout: float) -> list[Tensor]:
+    grad, q, k, v, first, stop, seed = (x.contiguous() for x in (grad, *saved))
+    wide, factors = torch.promote_types(q.dtype, torch.float32), _dropper(seed, dropout, q.device)
+    dq = torch.empty_like(q)
+    dk, dv = torch.zeros_like(k, dtype=wide), torch.zeros_like(v, dtype=wide)
+    for rows, keys, weights in _chunks(q, k, first, stop):
+        d_weights, used = grad[:, rows] @ v[:, keys].mT, weights
+        if dropout:
+            kept = factors(weights)
+            d_weights, used = d_weights * kept, weights * kept
+        d_scores = torch._softmax_backward_data(d_weights, weights, -1, q.dtype)
+        dq[:, rows] = d_scores @ k[:, keys]
+        dk[:, keys] += d_scores.mT @ q[:, rows]
+        dv[:, keys] += used.mT @ grad[:, rows]
+    scale = q.shape[-1] ** -0.5
+    return [dq.mul_(scale), dk.mul_(scale).to(q.dtype), dv.to(q.dtype)]
+
+
+def _keep_chunk_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:-1])
+    ctx.dropout = inputs[-1]
+
+
+def _chunk_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return *_attend_chunks_backward(grad, list(ctx.saved_tensors), ctx.dropout), *[None] * 4
+
+
+_attend_chunks.register_fake(lambda q, *_: q.new_empty(q.shape))
+_attend_chunks_backward.register_fake(lambda _, xs, rate: [x.new_empty(x.shape) for x in xs[:3]])
+_attend_chunks.register_autograd(_chunk_gradients, setup_context=_keep_chunk_inputs)

@@ -24,11 +24,13 @@ from lmsprint.decoder_tokenizer import DecoderTokenizer
 from lmsprint.devices import World, start_world
 from lmsprint.errors import InputError, clean_exit, say
 from lmsprint.flags import Command, build, require_positive
+from lmsprint.hf.configs import KBERT
 from lmsprint.hf.families import FAMILIES
 from lmsprint.mup import check as mup_check
 from lmsprint.mup import fit as mup_fit
 from lmsprint.mup import sweep as mup_sweep
 from lmsprint.mup.commands import TOOLS, split_flags, tool_command
+from lmsprint.tasks.flops import flops_per_token
 from lmsprint.tasks.next_token import (
     OrderedReader,
     TextReader,
@@ -127,7 +129,9 @@ COMMAND = Command(__doc__, GROUPS, mu_scaling.ALIASES, mu_scaling.REFUSED)
 
 def preset_values(given: dict[str, Any]) -> dict[str, Any]:
     preset = PRESETS[given["preset"]]
-    return preset | resized(preset, given) if given["preset"] == "speedrun" else GPT2 | preset
+    return KBERT | (
+        preset | resized(preset, given) if given["preset"] == "speedrun" else GPT2 | preset
+    )
 
 
 def parse(words: Sequence[str], command: Command = COMMAND) -> dict[str, Any]:
@@ -200,21 +204,20 @@ class Objective:
         by_size = {}
         for step in self.softmax.first_steps():
             options = self.options(step)
-            flops = (model.flops_per_token(1.0, length, options) for length in lengths)
+            flops = (flops_per_token(model, 1.0, length, options) for length in lengths)
             by_size[self.softmax.size(step)] = fmean(flops)
         return mean_over_steps(lambda step: by_size[self.softmax.size(step)], self.plan, steps)
 
 
 def training_loss(model: Transformer, batch: Batch, options: StepOptions) -> Tensor:
-    """A weighted sum, which the optimizer divides. Validation scores the logits instead, so a term
-    that is added here leaves the score alone."""
-    geometry = model.geometry(batch, options.windows)  # attention's masks and rotations
-    loss = model.compiled_whole(model.loss)  # cross-entropy of each next token
-    return loss(batch, geometry, options)
+    """A weighted sum, which the optimizer divides by the step's total weight. Validation scores
+    the model's logits instead, so a term that is added here leaves the score alone."""
+    hidden = model(batch, options, keep=batch.target_index)  # (N, width)
+    return model.loss(hidden, batch, options.vocab_sample)  # cross-entropy of each next token
 
 
 def compile_part(function: Any) -> Any:
-    """On a GPU it is given the embedding, each kind of block, and the head; on a CPU, the loss."""
+    """Warm-up calls this on the model's `embed`, `run_blocks` and `cross_entropy`."""
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 

@@ -18,8 +18,11 @@ from data import RowReader, epochs_of, load, plan_steps, seed_dropout, share, we
 from lmsprint.devices import World, start_world
 from lmsprint.errors import InputError, clean_exit, say
 from lmsprint.flags import Command, build, require_positive
+from lmsprint.hf.configs import KBERT, config_from
 from lmsprint.tasks.denoisers import Control, Mixture, parse_denoisers, with_control_tokens
+from lmsprint.tasks.flops import flops_per_pair
 from lmsprint.tasks.pairs import Pairs, PairShape
+from lmsprint.tasks.router_loss import routers_gradient
 from lmsprint.tasks.validation_ul2 import Validation
 from lmsprint.text.corpus import Corpus
 from lmsprint.training import rot5_flags as rot5
@@ -35,7 +38,7 @@ from lmsprint.training.pretraining import (
 from lmsprint.training.run import Run, default_preset
 from lmsprint.training.trainer_flags import TRAINER_GROUPS, from_trainer, without_trainers_blanks
 from lmsprint.training.warmup import warm_up
-from model import Batch, Dropout, ModelConfig, StepOptions, Transformer
+from model import Batch, Dropout, Extras, ModelConfig, StepOptions, Transformer
 from optim import Optimizer
 
 SAMPLED_TOKENS = 2**19  # whose examples give the batches' sizes and the targets' frequencies
@@ -108,11 +111,11 @@ def configure(words: Sequence[str]) -> tuple[Train, ModelConfig]:
     """The preset, overridden by what the user gave."""
     given = without_trainers_blanks(COMMAND, words)
     preset = PRESETS[given.setdefault("preset", default_preset())]
-    values = preset | rot5.implied(preset, given) | given
+    values = KBERT | preset | rot5.implied(preset, given) | given
     COMMAND.exit_if_help(words, values)
     rot5.check(given, preset)
     base, gentler = from_base_model(given, "encoder-decoder")
-    config = base or build(ModelConfig, values | {"causal": True})
+    config = base or config_from(values | {"causal": True})
     flags = rot5.with_splits(build(Train, values | gentler | from_trainer(given, values)))
     rot5.report_unused(given, flags, config)
     return flags, config
@@ -155,7 +158,6 @@ class Objective:
         return StepOptions(
             vocab_sample=self.softmax.draw(step),
             dropout=Dropout(flags.dropout, flags.dropout, flags.dropout),
-            aux_loss=flags.aux_loss * flags.aux_loss_weight,
         )
 
     def stages(self) -> list[StepOptions]:
@@ -175,7 +177,7 @@ class Objective:
         lengths = sample.source_lengths.mean(), sample.target_lengths.mean()
 
         def at(step: int) -> float:
-            return model.flops_per_pair(*lengths, self.options(step)) * len(sample.rows) / tokens
+            return flops_per_pair(model, *lengths, self.options(step)) * len(sample.rows) / tokens
 
         return mean_over_steps(at, self.plan, steps)
 
@@ -187,16 +189,21 @@ def validate(run: Run, flags: Train, validation: Validation) -> None:
         run.keep_if_best(-scores["val_loss"], scores)
 
 
-def training_loss(model: Transformer, batch: Batch, options: StepOptions) -> Tensor:
-    """A weighted sum, which the optimizer divides. Validation scores the logits instead, so a term
-    that is added here leaves the score alone."""
-    geometry = model.geometry(batch, options.windows)  # attention's masks and rotations
-    loss = model.compiled_whole(model.loss)  # cross-entropy of the targets, and the routers' losses
-    return loss(batch, geometry, options)
+def training_loss(
+    model: Transformer, batch: Batch, options: StepOptions, aux_weight: float = 0.0
+) -> Tensor:
+    """A weighted sum, which the optimizer divides by the step's total weight. Validation scores
+    the model's logits instead, so a term that is added here leaves the score alone."""
+    router_logits: list[Tensor] = []  # stays empty in a model without experts
+    hidden = model(batch, options, extras=Extras(router_logits=router_logits))  # (T, width)
+    loss = model.loss(hidden, batch, options.vocab_sample)  # cross-entropy of the decoder's tokens
+    if aux_weight and router_logits:
+        loss = loss + aux_weight * routers_gradient(model.config, router_logits, batch)
+    return loss
 
 
 def compile_part(function: Any) -> Any:
-    """On a GPU it is given the embedding, each kind of block, and the head; on a CPU, the loss."""
+    """Warm-up calls this on the model's `embed`, `run_blocks` and `cross_entropy`."""
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 
@@ -204,13 +211,15 @@ def train_step(
     objective: Objective, optimizer: Optimizer, step: int, batches: list[Batch]
 ) -> Tensor:
     """Returns the sums of the loss and of the targets' weights, over all ranks."""
-    options, world = objective.options(step), optimizer.world
+    flags, options, world = objective.flags, objective.options(step), optimizer.world
     if any(options.dropout):
-        seed_dropout(objective.flags.seed, step, world)
+        seed_dropout(flags.seed, step, world)
     total_weight = world.sum(weight_of(batches, world.device))
     total_loss = torch.zeros_like(total_weight)
     for batch in optimizer.summing_gradients(batches):
-        loss = training_loss(optimizer.model, batch, options)
+        loss = training_loss(
+            optimizer.model, batch, options, flags.aux_loss * flags.aux_loss_weight
+        )
         loss.backward()
         total_loss += loss.detach()
     optimizer.step(step, total_weight)  # by which it divides the gradients

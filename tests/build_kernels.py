@@ -17,8 +17,8 @@ HEADS_TYPES = dict(
     x="*bf16", matrix="*bf16", cos="*fp32", sin="*fp32", out="*bf16", scales="*fp32", rows="i32"
 )
 RELU2_TYPES = dict(x="*bf16", matrix="*bf16", inner="*bf16", out="*bf16", rows="i32")
-HEADS = dict(COLUMNS=1536, WIDTH=768, SHIFT=64, EPS=1e-6, **ops.PRODUCT_LAUNCH)
-RELU2 = dict(COLUMNS=2048, WIDTH=768, **ops.PRODUCT_LAUNCH)
+HEADS = dict(COLUMNS=1536, WIDTH=768, SHIFT=64, EPS=1e-6, **ops.MATMUL_LAUNCH)
+RELU2 = dict(COLUMNS=2048, WIDTH=768, **ops.MATMUL_LAUNCH)
 LAUNCHES = [
     *((ops.rotated_heads_kernel, HEADS_TYPES, HEADS | {"SIZE": n}) for n in ops.FUSED_HEAD_SIZES),
     (ops.rotated_heads_kernel, HEADS_TYPES, HEADS | {"SIZE": 128, "SHIFT": 0}),
@@ -26,8 +26,8 @@ LAUNCHES = [
     (ops.relu2_kernel, RELU2_TYPES | {"inner": "constexpr"}, RELU2),
     (ops.softmax_loss_kernel, LOSS_TYPES, dict(VOCAB=50432, CAP=15.0, **ops.SOFTMAX_LAUNCH)),
     (ops.softmax_loss_kernel, LOSS_TYPES, dict(VOCAB=8192, CAP=0.0, **ops.SOFTMAX_LAUNCH)),
-    (ops.gram_kernel, GRAM_TYPES, dict(ROWS=768, COLUMNS=2048, ADD=False, **ops.GRAM_LAUNCH)),
-    (ops.gram_kernel, GRAM_TYPES, dict(ROWS=768, COLUMNS=768, ADD=True, **ops.GRAM_LAUNCH)),
+    (ops.xxt_kernel, GRAM_TYPES, dict(ROWS=768, COLUMNS=2048, ADD=False, **ops.MATMUL_LAUNCH)),
+    (ops.xxt_kernel, GRAM_TYPES, dict(ROWS=768, COLUMNS=768, ADD=True, **ops.MATMUL_LAUNCH)),
 ]
 
 

@@ -11,12 +11,11 @@ import torch._inductor.config
 import torch._inductor.kernel.flex.flex_attention as lowering
 import torch.nn.attention.flex_attention as flex
 import torch.utils._triton
-from helpers import allowed_pairs, bounds, dense_attention, with_grads
+from helpers import allowed_pairs, bounds, dense_attention, kbert_config, layout_of, with_grads
 from triton.runtime.interpreter import interpreter_builder
 
 import ops
 from lmsprint.training import warmup
-from model import ModelConfig
 
 # A third of the interpreter's time goes to assertions that it then leaves out.
 interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
@@ -36,7 +35,7 @@ lowering.lower_cpu = scope["flex_attention"]
 
 # Warm-up's own check, on cross-attention with grouped heads; self-attention follows, with the
 # shifted queries of a narrow window.
-paired = ModelConfig(model_dim=32, num_attention_heads=2, kv_heads=1, encoder_layers=1)
+paired = kbert_config(model_dim=32, num_attention_heads=2, kv_heads=1, encoder_layers=1)
 error = warmup.check_flex(paired, torch.empty(0))
 assert error < 1e-5, error
 
@@ -44,7 +43,7 @@ torch.compiler.reset()
 attend = torch.compile(ops.attend, fullgraph=True, dynamic=False)
 qkv = torch.randn(3, 385, 2, 16, generator=torch.Generator().manual_seed(0))
 for lengths, window in [([385], 65), ([127, 128, 129, 1], 4), ([5, 380], 33)]:
-    layout = ops.make_layout(*bounds(lengths), window, max_window=65, flex=True)
+    layout = layout_of(*bounds(lengths), window, max_window=65, flex=True)
     allowed = allowed_pairs(lengths, window)
     torch.testing.assert_close(
         with_grads(lambda *x, layout=layout: attend(*x, layout), *qkv),

@@ -12,11 +12,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import ops
 import predict
+import train_mlm
+import train_ul2
 from data import BatchShape, Rows
 from lmsprint.devices import World
 from lmsprint.errors import clean_exit
-from model import ModelConfig, Transformer
+from lmsprint.hf.configs import KBERT, checked
+from model import ModelConfig, StepOptions, Transformer
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -146,8 +150,8 @@ def random_model(dtype=torch.float32, **settings):
     sizes = dict(
         vocab_size=64, num_layers=4, model_dim=32, num_attention_heads=2, intermediate_dim=48
     )
-    model = Transformer(ModelConfig(**sizes | settings)).to(dtype)
-    model.compute_dtype = dtype
+    model = Transformer(kbert_config(**sizes | settings)).to(dtype)
+    with_backend(model, dtype=dtype)
     for param in model.parameters():
         param.data += 0.15 * torch.randn_like(param)
     return model
@@ -225,3 +229,25 @@ def write_indexed(prefix, sequences, dtype="<u2", code=8):
     )
     Path(f"{prefix}.bin").write_bytes(np.concatenate(sequences).astype(dtype).tobytes())
     return prefix
+
+
+def kbert_config(**settings):
+    """KBERT's model has most of the switches on."""
+    return checked(ModelConfig(**KBERT | settings))
+
+
+def with_backend(model, **changes):
+    model.backend = model.backend._replace(**changes)
+    return model
+
+
+def loss_of(model, batch, options=None, aux_weight=0.0):
+    """The recipes' own training loss."""
+    if model.encoder:
+        return train_ul2.training_loss(model, batch, options or StepOptions(), aux_weight)
+    return train_mlm.training_loss(model, batch, options or StepOptions())
+
+
+def layout_of(doc_start, doc_stop, window, max_window=None, causal=False, flex=False):
+    make, window = ops.flex_layout if flex else ops.blocked_layout, window or 10**6
+    return make(doc_start, doc_stop, window, max_window or window, causal)

@@ -2,11 +2,12 @@
 
 import torch
 import torch.distributed as dist
-from helpers import CPU, as_batches, random_model, random_rows
+from helpers import CPU, as_batches, loss_of, random_model, random_rows, with_backend
 from torch.testing import assert_close
 
 from data import share
 from lmsprint.devices import start_world
+from lmsprint.training.checkpoint import load_optimizer_state, master_weights, optimizer_state
 from optim import OptimFlags, Optimizer
 
 issued, unawaited = [], set()
@@ -47,12 +48,17 @@ class OddState(Optimizer):
                 "by row": torch.zeros(count, rows, 1),
                 "by column": torch.zeros(count * columns, dtype=torch.float64),
                 "by matrix": torch.zeros(count),
+            }
+            bucket.unsharded_state |= {
                 "count": torch.zeros((), dtype=torch.int64),
                 "shared": torch.zeros(7, 3, dtype=torch.bfloat16),
             }
 
     def _muon(self, bucket, *more):
-        state, weights = bucket.state, bucket.own_weights.view(-1, *bucket.matrix_shape)
+        state, weights = (
+            bucket.state | bucket.unsharded_state,
+            bucket.own_weights.view(-1, *bucket.matrix_shape),
+        )
         state["by row"] += weights.mean(2, keepdim=True)
         state["by column"] += weights.mean(1).flatten()
         state["by matrix"] += weights.mean((1, 2))
@@ -65,16 +71,16 @@ class OddState(Optimizer):
 
 
 def resumed(optimizer, world, dtype):
-    saved = optimizer.world.gather(optimizer.state_dict() | optimizer.exact_weights())[0]
+    saved = optimizer.world.gather(optimizer_state(optimizer) | master_weights(optimizer))[0]
     model, optimizer = start(world, dtype)
     model.load_state_dict({name: saved[name] for name in model.state_dict()})
-    optimizer.load_state_dict(saved)
+    load_optimizer_state(optimizer, saved)
     return model, optimizer
 
 
 def start(world, dtype=torch.float32):
     model = random_model(num_layers=1)
-    model.compute_dtype = dtype
+    with_backend(model, dtype=dtype)
     optimizer = OddState(model, OptimFlags(), 4, world)
     optimizer.hold_matrices_as(dtype)
     return model, optimizer
@@ -88,11 +94,11 @@ def train(model, optimizer, steps):
         batches, before = as_batches(rows.take(own.start, own.stop), 1), len(issued)
         for batch in optimizer.summing_gradients(batches):
             assert len(issued) == before
-            model(batch).backward()
+            loss_of(model, batch).backward()
             weight += batch.target_weight.sum()
             sent = len(issued) - before
         if batches and optimizer.world.size > 1:  # all of them, and none after backward
-            assert sent == len(optimizer.rounds) + sum(
+            assert sent == len(optimizer.chunks) + sum(
                 max(0, b.singles - 1) for b in optimizer.buckets
             )
         optimizer.step(step, optimizer.world.sum(weight))
@@ -130,14 +136,14 @@ with start_world() as world:
     train(model, optimizer, range(2))
     wire = [tensor for _, tensors in issued[before:] for tensor in tensors]
     assert {dtype for shape, dtype in wire if shape.numel() > 32 * 32} == {torch.bfloat16}
-    exact = world.gather(optimizer.exact_weights())[0]
+    exact = world.gather(master_weights(optimizer))[0]
     for name, value in model.state_dict().items():
         assert exact[name].dtype == torch.float32 and exact[name].to(value).equal(value)
         assert value.ndim < 2 or not exact[name].equal(value.float())
     again = resumed(optimizer, world, torch.bfloat16)
     assert_close(train(*again, [2]), train(model, optimizer, [2]), atol=0, rtol=0)
     again[1].hold_matrices_as(None)
-    assert_close(again[0].state_dict(), world.gather(optimizer.exact_weights())[0], atol=0, rtol=0)
+    assert_close(again[0].state_dict(), world.gather(master_weights(optimizer))[0], atol=0, rtol=0)
 
     assert issued and all(sequence == issued for sequence in world.gather(issued))
     print("agrees")

@@ -12,7 +12,6 @@ from data import (
     VocabSampler,
     capacities,
     noise,
-    pack,
     plan_steps,
     prefetch,
     share,
@@ -20,6 +19,7 @@ from data import (
 )
 from lmsprint.devices import World
 from lmsprint.shards import TokenStream, open_shard
+from lmsprint.tasks.validation import pack
 from ops import linear_cross_entropy, sampled_cross_entropy
 
 

@@ -8,6 +8,7 @@ from helpers import (
     ROOT,
     chats,
     documents,
+    kbert_config,
     reviews,
     run_main,
     write_jsonl,
@@ -28,7 +29,6 @@ from lmsprint.decoders.megatron_flags import SizeFlags, architecture
 from lmsprint.flags import comments
 from lmsprint.hf import loading
 from lmsprint.training import finetune_start
-from model import ModelConfig
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "records/README.md"]
 
@@ -42,7 +42,7 @@ def commands(page, script):
 def pretended_config(name):
     if re.search("weights|llama|gpt2|smol", name.lower()):
         return architecture(SizeFlags("llama2", 8, 64, 8), None, 4096)
-    return ModelConfig(encoder_layers="ul2" in name)
+    return kbert_config(encoder_layers="ul2" in name)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

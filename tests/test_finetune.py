@@ -275,7 +275,7 @@ def test_the_gpu_presets_batch_grows_with_the_data(modernbert, rows, more, batch
     sized = finetune.with_larger_batch(flags, rows)
     assert sized.batch_size == batch
     for role in ("hidden", "embedding", "head", "scalar"):
-        assert sized.rate(role) == pytest.approx(factor * flags.rate(role))
+        assert sized.lr_of(role) == pytest.approx(factor * flags.lr_of(role))
 
 
 def test_a_run_of_0_2_keeps_its_batch_and_rates():

@@ -69,7 +69,7 @@ def test_kberts_command_carries_over():
 
 def test_a_learning_rate_means_adamw_and_says_so(capsys):
     flags, _ = configure(["--lr", "3e-4"])
-    assert not flags.uses_muon and flags.rate("embedding") == flags.rate("hidden") == 3e-4
+    assert not flags.uses_muon and flags.rate("embedding") == flags.lr_of("hidden") == 3e-4
     assert "means AdamW" in capsys.readouterr().err
 
 

@@ -142,7 +142,7 @@ def test_the_preset_has_the_published_sizes_schedules_and_initial_values(tokeniz
     assert (flags.valid_tokens, flags.shuffle, flags.sampled_logits) == (10_485_760, False, 0)
     assert (config.num_layers, config.num_attention_heads, config.head_dim) == (12, 6, 128)
     assert (config.intermediate_dim, config.global_window) == (3072, 1024)
-    rates = [flags.rate(role) for role in ("embedding", "head", "hidden", "scalar")]
+    rates = [flags.lr_of(role) for role in ("embedding", "head", "hidden", "scalar")]
     assert rates == [0.6, 0.008, 0.04, 0.04] and (flags.adam_beta1, flags.adam_beta2) == (0.9, 0.95)
     for step in range(1875):
         assert rate_factor(flags, step, 1875) == pytest.approx(min(1, (1875 - step) / 562))

@@ -16,6 +16,7 @@ import model
 import train_mlm
 import train_mup
 import train_ul2
+from optim import roles_of
 
 DIFFS = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/hacking.md").read_text(), re.S)
 RUNS = """
@@ -87,7 +88,7 @@ def test_a_term_added_to_the_loss_stays_out_of_the_score(
 ):
     flags = "--preset", "smoke", "--train_data", shard_folder, "--num_steps", 1, "--export", "false"
     run_main(script, *flags, "--output_dir", tmp_path / "plain")
-    for name in ("loss", "token_loss"):
+    for name in ("loss", "cross_entropy"):
         loss = getattr(model.Transformer, name)
         monkeypatch.setattr(model.Transformer, name, lambda *args, loss=loss: loss(*args) + 999)
     run_main(script, *flags, "--output_dir", tmp_path / "more")
@@ -108,6 +109,6 @@ def test_plain_modules_get_a_role_and_keep_their_values(init, monkeypatch):
     monkeypatch.setattr(model.Block, "__init__", with_more)
     built = model.Transformer(random_model(num_layers=1, init=init, use_mup=True).config)
     names, (block,) = ["gate.weight", "gate.bias", "table.weight", "bare"], built.blocks
-    roles = [built.roles()[f"blocks.0.{name}"] for name in names]
+    roles = [roles_of(built)[f"blocks.0.{name}"] for name in names]
     assert roles == ["hidden", "scalar", "embedding", "scalar"] and not block.gate.weight.any()
     assert block.gate(torch.ones(32, dtype=torch.bfloat16)).dtype == torch.bfloat16

@@ -5,14 +5,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import random_model
+from helpers import kbert_config, loss_of, random_model, with_backend
 from torch.testing import assert_close
 
 from lmsprint.tasks.denoisers import Control, with_control_tokens
 from lmsprint.tasks.generation import Sampling, generate
 from lmsprint.tasks.pairs import Pairs, PairShape
+from lmsprint.tasks.router_loss import router_loss
 from lmsprint.training.warmup import check_experts
-from model import Context, ModelConfig, StepOptions, Transformer, router_loss
+from model import Context, Transformer
+from ops import Backend, make_masks
 from train_ul2 import ROT5
 
 PAIRED = dict(causal=True, encoder_layers=2)
@@ -44,7 +46,7 @@ def made_up(*lengths):
 
 
 def logits(model, batch):
-    return model.logits(model.encode(batch, model.geometry(batch)))
+    return model.logits(model(batch))
 
 
 def test_rot5_without_rotation_equals_transformers_t5_without_position_bias(monkeypatch):
@@ -81,7 +83,7 @@ def test_rot5_without_rotation_equals_transformers_t5_without_position_bias(monk
 
 def test_rot5_starts_from_its_stated_values():
     sizes = dict(vocab_size=512, num_layers=1, num_experts=8, intermediate_dim=256)
-    model = Transformer(ModelConfig(**ROT5 | sizes, causal=True, encoder_layers=1))
+    model = Transformer(kbert_config(**ROT5 | sizes, causal=True, encoder_layers=1))
     block = model.blocks[0]
     linears = (
         model.embedding,
@@ -109,19 +111,21 @@ def test_cross_attention_with_grouped_heads_equals_its_formula():
 
     qkv = heads(cross.query, x, 1), heads(cross.key, memory, 1), heads(cross.value, memory, 0)
     expected = F.scaled_dot_product_attention(*qkv, enable_gqa=True).transpose(0, 1).flatten(1)
-    assert_close(cross.cross_attention(x, Context(model.geometry(batch), x, memory)), expected)
+    masks = make_masks(model.config, batch, model.backend)
+    context = Context(model.backend, masks, batch.tokens, x, memory=memory)
+    assert_close(cross(x, context), cross.output(expected))
 
 
 @pytest.mark.parametrize("settings", [PAIRED, VARIED])
 @pytest.mark.parametrize("recompute", [False, True])
 def test_packed_pairs_equal_one_by_one_and_filling_counts_for_nothing(settings, recompute):
-    model, options = random_model(torch.float64, **settings), StepOptions(aux_loss=0.1)
+    model = random_model(torch.float64, **settings)
     examples = made_up((5, 130), (130, 1), (9, 9))
-    alone = sum(model(batch_of([example]), options) for example in examples)
-    model.recompute = recompute
-    packed = model(batch_of(examples, spare=24, rows=5), options)
+    alone = sum(loss_of(model, batch_of([example]), aux_weight=0.1) for example in examples)
+    with_backend(model, recompute=recompute)
+    packed = loss_of(model, batch_of(examples, spare=24, rows=5), aux_weight=0.1)
     assert_close(packed, alone)
-    assert_close(packed, model(batch_of(examples)))  # the value is cross-entropy alone
+    assert_close(packed, loss_of(model, batch_of(examples)))  # the value is cross-entropy alone
     assert_close(*(torch.autograd.grad(loss, list(model.parameters())) for loss in (packed, alone)))
 
 
@@ -130,7 +134,7 @@ def test_experts_equal_a_plain_loop(topk, mlp):
     experts = random_model(torch.float64, num_experts=4, topk_experts=topk, mlp=mlp).blocks[0].mlp
     x = torch.rand(50, 32, dtype=torch.float64, requires_grad=True)
     experts.router.weight.data[1] = -1  # chosen last
-    context, odds = Context({}, x), experts.router(x).softmax(dim=1)
+    context, odds = Context(Backend(), {}, x, x), experts.router(x).softmax(dim=1)
     gates = odds * (odds >= odds.topk(topk).values[:, -1:])
     gates = gates / gates.sum(dim=1, keepdim=True) if topk > 1 else gates
     expected = sum(
@@ -145,8 +149,8 @@ def test_experts_equal_a_plain_loop(topk, mlp):
     assert ours[1].abs().sum() > 1e-3  # the router's
 
 
-def test_torchs_grouped_product_equals_its_twin():
-    config = ModelConfig(model_dim=32, num_attention_heads=2, intermediate_dim=48)
+def test_torchs_grouped_matmul_equals_its_twin():
+    config = kbert_config(model_dim=32, num_attention_heads=2, intermediate_dim=48)
     assert check_experts(config, torch.empty(0, dtype=torch.bfloat16)) < 0.01
 
 

@@ -3,11 +3,13 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import as_batches, random_model, random_rows
+from helpers import as_batches, kbert_config, loss_of, random_model, random_rows, with_backend
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from model import ModelConfig, StepOptions, Transformer, unpadded_batch
+from lmsprint.tasks.flops import flops_per_token
+from model import StepOptions, Transformer, unpadded_batch
+from ops import make_masks
 from train_mlm import configure
 
 MIXING = dict(
@@ -22,7 +24,7 @@ MIXING = dict(
 
 def logits(model, *documents):
     batch = unpadded_batch(torch.cat(documents), torch.tensor([len(d) for d in documents]))
-    return model.logits(model.encode(batch, model.geometry(batch)))
+    return model.logits(model(batch))
 
 
 def kbert(w, tokens, layers, heads, window):
@@ -67,7 +69,7 @@ def kbert(w, tokens, layers, heads, window):
 @pytest.mark.parametrize("heads", [{}, {"kv_heads": 1}, {"head_size": 24}])
 def test_a_fresh_global_layer_adds_the_tokens_that_it_sees(heads):
     sizes = dict(vocab_size=9, num_layers=2, model_dim=32, num_attention_heads=2, unet=False)
-    model = Transformer(ModelConfig(**sizes | heads, layer_pattern="LG", copy_tokens=True))
+    model = Transformer(kbert_config(**sizes | heads, layer_pattern="LG", copy_tokens=True))
     for linear in (model.blocks[1].attention.query, model.blocks[1].attention.value):
         linear.weight.data.zero_()  # it looks everywhere alike, and has no values of its own
     own = F.rms_norm(model.embedding.weight, [32], eps=1e-6)
@@ -92,10 +94,15 @@ def test_global_layers_mix_in_each_token_as_it_was_before_its_neighbours():
 def test_attention_by_rows_changes_nothing(causal):
     model = random_model(torch.float64, layer_pattern="LG", local_window=4, causal=causal)
     (batch,) = as_batches(random_rows([20, 30, 9]), 3)
-    expected = torch.autograd.grad(model(batch), list(model.parameters()))
-    model.by_rows = True
-    assert model.geometry(batch)["G"].layout.row_mask.shape == (3, 1, 48, 48)
-    assert_close(torch.autograd.grad(model(batch), list(model.parameters())), expected)
+    expected = torch.autograd.grad(loss_of(model, batch), list(model.parameters()))
+    with_backend(model, attention="rows")
+    assert make_masks(model.config, batch, model.backend)["G"].layout.row_mask.shape == (
+        3,
+        1,
+        48,
+        48,
+    )
+    assert_close(torch.autograd.grad(loss_of(model, batch), list(model.parameters())), expected)
 
 
 @pytest.mark.parametrize("window", [7, 8192])
@@ -107,7 +114,7 @@ def test_loss_and_gradients_equal_kberts_description(window):
     expected = kbert(params, batch.tokens, 8, 2, window)
     assert_close(logits(model, batch.tokens), expected)
     want = F.cross_entropy(expected[:20], batch.target_value[:20], reduction="sum")
-    got = model(batch)
+    got = loss_of(model, batch)
     assert_close(got, want)
     assert_close(*(torch.autograd.grad(loss, list(params.values())) for loss in (got, want)))
 
@@ -118,7 +125,7 @@ def test_base_has_kberts_parameter_count_and_initial_values():
             sum(p.numel() for p in Transformer(configure(["--preset", "base"])[1]).parameters())
             == 148_832_346
         )
-    model = Transformer(ModelConfig(vocab_size=512, num_layers=1))
+    model = Transformer(kbert_config(vocab_size=512, num_layers=1))
     block = model.blocks[0]
     for linear in (model.embedding, block.attention.query, block.mlp.up):
         assert linear.weight.std().item() == pytest.approx(0.5 / 768**0.5, rel=0.01)
@@ -147,14 +154,16 @@ def test_only_global_layers_see_past_the_local_window():
 def test_the_loss_at_targets_equals_cross_entropy_of_all_logits(settings):
     model = random_model(torch.float64, **settings)
     (batch,) = as_batches(random_rows([3, 40]), 2)
-    everywhere = model.logits(model.encode(batch, model.geometry(batch)))
+    everywhere = model.logits(model(batch))
     each = F.cross_entropy(everywhere[batch.target_index], batch.target_value, reduction="none")
-    assert_close(model(batch), each @ batch.target_weight.double())
+    assert_close(loss_of(model, batch), each @ batch.target_weight.double())
 
 
 def test_rotary_tables_are_exact_in_bf16():
     model = random_model(torch.bfloat16)
-    geometry = model.geometry(unpadded_batch(torch.zeros(8192).long(), torch.tensor([8192])))["G"]
+    geometry = make_masks(
+        model.config, unpadded_batch(torch.zeros(8192).long(), torch.tensor([8192])), model.backend
+    )["G"]
     for position in (8190, 8191):
         angles = [position * 1024 ** (-j / 3) for j in range(4)] + [0] * 4
         assert_close(
@@ -195,7 +204,9 @@ def test_counted_flops_equal_torchs_count():
         **{name: getattr(batch, name)[:16] for name in batch._fields if "target" in name}
     )
     with FlopCounterMode(display=False) as counter:
-        model(batch).backward()
+        loss_of(model, batch).backward()
     # The counter knows neither attention's operator nor the head's gradient, added in place.
     unseen = 4 * 3 * 2 * (2 * 64 * 64 * 32) + 2 * 16 * 32 * 64
-    assert 64 * model.flops_per_token(0.25, 64, StepOptions()) == counter.get_total_flops() + unseen
+    assert (
+        64 * flops_per_token(model, 0.25, 64, StepOptions()) == counter.get_total_flops() + unseen
+    )

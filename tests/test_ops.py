@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import allowed_pairs, bounds, dense_attention, launch, with_grads
+from helpers import allowed_pairs, bounds, dense_attention, launch, layout_of, with_grads
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -29,7 +29,7 @@ class LargestTensor(TorchDispatchMode):
 @pytest.mark.parametrize("lengths", [[1], [5, 130, 9], [2, 300], [127], [129], [1, 1, 700, 3, 320]])
 def test_sdpa_equals_dense_attention(lengths, window, causal):
     qkv = torch.randn(3, sum(lengths), 2, 8, generator=torch.Generator().manual_seed(0)).double()
-    layout = ops.make_layout(*bounds(lengths), window, causal=causal)
+    layout = layout_of(*bounds(lengths), window, causal=causal)
     allowed = allowed_pairs(lengths, window, causal)
     assert_close(
         with_grads(lambda *x: ops.attend(*x, layout), *qkv),
@@ -40,7 +40,7 @@ def test_sdpa_equals_dense_attention(lengths, window, causal):
 @pytest.mark.parametrize("path", ["banded", "chunked"])
 def test_sdpa_in_bf16_is_finite_and_close(path):
     qkv = torch.randn(3, 302, 2, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
-    layout = ops.make_layout(*bounds([2, 300]), 16, **PATHS[path])
+    layout = layout_of(*bounds([2, 300]), 16, **PATHS[path])
     want = with_grads(lambda *x: dense_attention(*x, allowed_pairs([2, 300], 16)), *qkv)
     assert_close(with_grads(lambda *x: ops.attend(*x, layout), *qkv), want, atol=0.05, rtol=0.02)
 
@@ -48,8 +48,7 @@ def test_sdpa_in_bf16_is_finite_and_close(path):
 def bf16_layouts(lengths, causal):
     documents = bounds(lengths)
     return {
-        name: ops.make_layout(*documents, 100, causal=causal, **path)
-        for name, path in PATHS.items()
+        name: layout_of(*documents, 100, causal=causal, **path) for name, path in PATHS.items()
     } | {"rows": ops.row_layout(*documents, 100, causal, sum(lengths))}
 
 
@@ -105,7 +104,7 @@ def test_a_window_of_4_shows_the_same_keys_on_every_path(path, causal):
     both = "1111........ 11111....... 111111...... 1111111..... .1111111.... ..1111111..."
     both += " ...1111111.. ....1111111. .....1111111 ......111111 .......11111 ........1111"
     want = torch.tensor([[cell == "1" for cell in row] for row in both.split()])
-    layout = ops.make_layout(*bounds([12]), 4, causal=causal, **PATHS[path])
+    layout = layout_of(*bounds([12]), 4, causal=causal, **PATHS[path])
     zeros, one_hot = torch.zeros(12, 1, 16), torch.eye(12, 16)[:, None]
     seen = ops.attend(zeros, zeros, one_hot, layout)[:, 0, :12] > 0
     assert torch.equal(seen, want.tril() if causal else want)
@@ -115,14 +114,14 @@ def test_a_window_of_4_shows_the_same_keys_on_every_path(path, causal):
 def test_a_layout_for_another_length_is_refused(path):
     q = torch.zeros(128, 1, 16)
     with pytest.raises(ValueError, match="made for 127 tokens"):
-        ops.attend(q, q, q, ops.make_layout(*bounds([127]), 4, **PATHS[path]))
+        ops.attend(q, q, q, layout_of(*bounds([127]), 4, **PATHS[path]))
 
 
 @pytest.mark.parametrize("path", PATHS)
 def test_no_mask_grows_with_the_square_of_the_length(path):
     length = 8192
     with LargestTensor() as largest:
-        layout = ops.make_layout(*bounds([length]), 64, **PATHS[path])
+        layout = layout_of(*bounds([length]), 64, **PATHS[path])
         x = torch.zeros(1, length, 4)
         assert (
             sum(w.numel() for *_, w in ops._chunks(x, x, layout.first, layout.stop))
@@ -148,7 +147,7 @@ def test_block_lists_visit_every_allowed_pair_once(length):
         cuts, [1, 65, 66, 128, 129, 256, 257, None], [False, True]
     ):
         lengths = [b - a for a, b in itertools.pairwise([0, *cut, length])]
-        layout = ops.make_layout(*bounds(lengths), window, causal=causal, flex=True)
+        layout = layout_of(*bounds(lengths), window, causal=causal, flex=True)
         mask, queries = layout.block_mask, index[:, None] + layout.shift
         passes = mask.mask_mod(0, 0, queries, index)  # full blocks skip this test
         real = slice(layout.shift, layout.shift + length), slice(length)
@@ -165,13 +164,13 @@ def test_block_lists_visit_every_allowed_pair_once(length):
 
 
 def test_block_lists_leave_out_what_is_hidden_and_mark_what_is_full():
-    mask = ops.make_layout(*bounds([256, 768]), 257, flex=True).block_mask
+    mask = layout_of(*bounds([256, 768]), 257, flex=True).block_mask
     assert mask.full_kv_num_blocks.flatten().tolist() == [2, 2, 2, 3, 3, 3, 3, 2]
     assert mask.kv_num_blocks.flatten().tolist() == [0, 0, 1, 1, 2, 2, 1, 1]
 
 
 def test_a_local_layer_visits_two_tiles_of_keys_for_each_of_queries():
-    mask = ops.make_layout(*bounds([1024]), 65, flex=True).block_mask
+    mask = layout_of(*bounds([1024]), 65, flex=True).block_mask
     assert (mask.kv_num_blocks + mask.full_kv_num_blocks).flatten().tolist() == [1, *[2] * 7, 1]
 
 
@@ -291,7 +290,7 @@ def test_the_loss_never_holds_all_logits(monkeypatch):
     assert largest.size == 256 * 500
 
 
-@pytest.mark.parametrize("gram", ["gram_plain", pytest.param("gram_triton", marks=needs_triton)])
+@pytest.mark.parametrize("gram", ["xxt_plain", pytest.param("xxt_triton", marks=needs_triton)])
 @pytest.mark.parametrize("shape", [(1, 5, 7), (2, 128, 64), (2, 300, 130)])
 def test_symmetric_products_equal_float64(shape, gram):
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0)) / shape[2] ** 0.5

@@ -2,12 +2,14 @@ import copy
 
 import pytest
 import torch
-from helpers import CPU, as_batches, launch, random_model, random_rows
+from helpers import CPU, as_batches, launch, loss_of, random_model, random_rows, with_backend
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lmsprint.devices import World
-from optim import OptimFlags, Optimizer, muon_momentum, orthogonalise, rate_factor
+from lmsprint.training.checkpoint import master_weights, optimizer_state
+from lmsprint.training.warmup import warm_up_optimizer
+from optim import OptimFlags, Optimizer, muon_momentum, orthogonalise, rate_factor, roles_of
 
 CONSTANT = dict(warmup_fraction=0, cooldown_fraction=0)
 
@@ -90,9 +92,9 @@ def test_accumulation_weighs_every_target_alike():
         model = random_model()
         optimizer = Optimizer(model, OptimFlags(), 1, CPU)
         for batch in as_batches(random_rows([3, 40, 0]), rows_per_batch):
-            model(batch).backward()
+            loss_of(model, batch).backward()
         optimizer.step(0, torch.tensor(43.0))
-        return optimizer.state_dict()
+        return optimizer_state(optimizer)
 
     assert_close(moments(1), moments(3))
 
@@ -101,38 +103,39 @@ def test_warm_up_and_a_step_with_nothing_to_score_change_nothing():
     model = random_model()
     before = copy.deepcopy(model.state_dict())
     optimizer = Optimizer(model, OptimFlags(weight_decay=0.5), 1, CPU)
-    model(*as_batches(random_rows([9]), 1)).backward()
-    optimizer.warm_up()
+    loss_of(model, *as_batches(random_rows([9]), 1)).backward()
+    warm_up_optimizer(optimizer)
     optimizer = Optimizer(model, OptimFlags(), 1, CPU)
-    model(*as_batches(random_rows([0]), 1)).backward()
+    loss_of(model, *as_batches(random_rows([0]), 1)).backward()
     optimizer.step(0, torch.tensor(0.0))
     assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
 def test_small_steps_survive_in_bf16_training():
     model = random_model()
-    model.compute_dtype, model.skip_weights.data = torch.bfloat16, torch.ones(2)
+    with_backend(model, dtype=torch.bfloat16).skip_weights.data = torch.ones(2)
     optimizer = Optimizer(model, OptimFlags(lr_scalar=1e-4, **CONSTANT), 1, CPU)
-    model(*as_batches(random_rows([9]), 1)).backward()
+    loss_of(model, *as_batches(random_rows([9]), 1)).backward()
     optimizer.step(0, torch.tensor(9.0))
     assert_close((model.skip_weights - 1).abs(), torch.full((2,), 1e-4), atol=1e-6, rtol=0)
-    assert {x.dtype for x in [*model.parameters(), *optimizer.state_dict().values()]} == {
+    assert {x.dtype for x in [*model.parameters(), *optimizer_state(optimizer).values()]} == {
         torch.float32
     }
 
 
 def test_rounded_weights_keep_small_steps_and_long_sums():
     model = random_model()
-    model.compute_dtype, before = torch.bfloat16, model.embedding.weight.detach().clone()
+    with_backend(model, dtype=torch.bfloat16)
+    before = model.embedding.weight.detach().clone()
     optimizer = Optimizer(model, OptimFlags(lr_embed=1e-5, **CONSTANT), 1, CPU)
     optimizer.hold_matrices_as(torch.bfloat16)
-    optimizer.warm_up()
+    warm_up_optimizer(optimizer)
     for _ in optimizer.summing_gradients(range(1024)):  # in bf16, a sum of ones stops at 256
         model.embedding.weight.sum().backward()
     optimizer.step(0, torch.tensor(1024.0))
     assert model.embedding.weight.dtype == torch.bfloat16
-    assert_close(optimizer.state_dict()["embedding.weight/mean"], torch.full_like(before, 0.2))
-    assert_close(optimizer.exact_weights()["embedding.weight"], before - 1e-5, atol=1e-7, rtol=0)
+    assert_close(optimizer_state(optimizer)["embedding.weight/mean"], torch.full_like(before, 0.2))
+    assert_close(master_weights(optimizer)["embedding.weight"], before - 1e-5, atol=1e-7, rtol=0)
 
 
 def test_a_second_backward_is_refused_where_its_gradient_would_be_lost(monkeypatch):
@@ -141,9 +144,9 @@ def test_a_second_backward_is_refused_where_its_gradient_would_be_lost(monkeypat
     model = random_model()
     optimizer = Optimizer(model, OptimFlags(), 1, World(CPU.device, 0, 2))
     batch = next(optimizer.summing_gradients(as_batches(random_rows([9]), 1)))
-    model(batch).backward()
+    loss_of(model, batch).backward()
     with pytest.raises(RuntimeError, match="call backward once"):
-        model(batch).backward()
+        loss_of(model, batch).backward()
 
 
 @pytest.mark.parametrize("ranks", [2, 8, 64])
@@ -153,10 +156,10 @@ def test_no_padding_of_muons_buckets_is_sent(ranks, monkeypatch):
     monkeypatch.setattr(World, "reduce", lambda _, tensor, owner: sent.append(tensor.numel()))
     model = random_model(num_layers=12, neighbours=1)
     optimizer = Optimizer(model, OptimFlags(), 1, World(CPU.device, 0, ranks))
-    optimizer.rounds = [each for each in optimizer.rounds if each.bucket.matrix_shape]
+    optimizer.chunks = [each for each in optimizer.chunks if each.bucket.matrix_shape]
     optimizer.zero_grad()
     assert list(optimizer.summing_gradients([])) == []
-    hidden = [name for name, role in model.roles().items() if role == "hidden"]
+    hidden = [name for name, role in roles_of(model).items() if role == "hidden"]
     assert sum(sent) == sum(model.get_parameter(name).numel() for name in hidden)
 
 
@@ -187,7 +190,7 @@ def test_a_parameter_that_takes_no_part_keeps_no_old_gradient():
     model.embedding.weight.sum().backward()
     for step in range(2):
         optimizer.step(step, torch.tensor(1.0))
-    assert (optimizer.state_dict()["embedding.weight/mean"] == 0.25).all()
+    assert (optimizer_state(optimizer)["embedding.weight/mean"] == 0.25).all()
 
 
 def test_three_ranks_equal_one_and_issue_collectives_that_nccl_accepts():

@@ -8,8 +8,8 @@ import predict
 from lmsprint.decoder_tokenizer import DecoderTokenizer
 from lmsprint.errors import InputError
 from lmsprint.tasks.denoisers import with_control_tokens
+from lmsprint.tasks.heads import TaskHead, with_head
 from lmsprint.text.chat import chatml
-from model import TaskHead
 
 TEXTS = ["A fox, at last", "The mill", "Well, no"]
 
@@ -23,7 +23,7 @@ def run(tmp_path, tokenizer):
         if model.encoder:
             model.task = head
         else:
-            model.replace_head(head)
+            with_head(model, head)
         return list(predict.predictions(model, own, predict.Predict(input=str(tmp_path / name))))
 
     return run

@@ -23,7 +23,7 @@ import train_ul2
 from lmsprint.hf import exports
 from lmsprint.training import checkpoint
 from model import ModelConfig, Transformer
-from optim import OptimFlags, Optimizer, rate_and_decay, rate_factor
+from optim import OptimFlags, Optimizer, lr_and_decay, rate_factor
 
 
 @pytest.fixture(scope="module")
@@ -182,7 +182,7 @@ def test_rates_keep_their_ratio_under_a_schedule_and_in_a_copy():
             (old - linear.weight).mean().item() for old, linear in zip(before, watched, strict=True)
         ]
         assert moved == pytest.approx([0.01 * factor, 0.01 * factor / 4], abs=1e-6)
-    assert rate_and_decay(OptimFlags(lr_hidden=0.02), "hidden", model.config)[0] == 0.02  # Muon's
+    assert lr_and_decay(OptimFlags(lr_hidden=0.02), "hidden", model.config)[0] == 0.02  # Muon's
 
 
 @pytest.mark.parametrize("script", [train_mlm, train_ul2])

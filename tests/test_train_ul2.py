@@ -116,7 +116,7 @@ def test_a_full_width_gpu_step_traces_whole(shard_folder, monkeypatch, layers, r
             dataclasses.replace(config, vocab_size=50944, num_layers=layers, encoder_layers=layers)
         )
     model.recompute = recompute
-    model.compute_dtype, model.flex, model.kernels, graphs = torch.bfloat16, True, True, []
+    model.backend.dtype, model.flex, model.kernels, graphs = torch.bfloat16, True, True, []
 
     def backend(graph, inputs):
         graphs.append("".join(module.code for module in graph.modules() if hasattr(module, "code")))

@@ -24,11 +24,13 @@ from lmsprint.decoders.steps import in_tokens
 from lmsprint.devices import World
 from lmsprint.flags import build
 from lmsprint.hf import exports
+from lmsprint.hf.configs import config_from
 from lmsprint.hf.families import FAMILIES
 from lmsprint.tasks.examples import Example, ExampleReader
+from lmsprint.tasks.heads import TaskHead, with_head
 from lmsprint.tokenizer import Tokenizer
 from lmsprint.training.warmup import describe_path, warm_up
-from model import ModelConfig, TaskHead, Transformer
+from model import Transformer
 from optim import Optimizer
 
 EXAMPLES = {"cpu": 32, "cuda": 128}  # in the peer's step; ours holds about as many
@@ -61,17 +63,11 @@ def uneven_turns(
 
 
 def random_modernbert(tokenizer: Tokenizer, layers: int, width: int) -> Transformer:
-    return Transformer(
-        ModelConfig(
-            vocab_size=tokenizer.padded_size,
-            num_layers=layers,
-            model_dim=width,
-            num_attention_heads=max(1, width // 64),
-            **FAMILIES["modernbert"].fixed,
-            intermediate_dim=width * 3 // 2,
-            layer_pattern="GLL",
-        )
-    )
+    sizes = dict(
+        vocab_size=tokenizer.padded_size, num_layers=layers, model_dim=width, layer_pattern="GLL",
+        num_attention_heads=max(1, width // 64), intermediate_dim=width * 3 // 2,
+    )  # fmt: skip
+    return Transformer(config_from(FAMILIES["modernbert"].fixed | sizes))
 
 
 def our_steps(
@@ -124,12 +120,12 @@ def classify_speed(
 ) -> Iterator[dict[str, Any]]:
     """A row for each side, on one device."""
     world, repeats = World(world.device), 10 if world.device.type == "cuda" else 2
-    model.replace_head(head)
+    with_head(model, head)
     with tempfile.TemporaryDirectory() as folder:
         exports.write(Path(folder), model, tokenizer, UNTRAINED, {})
         ours = our_steps(model.to(world.device), examples, precision, world)
         next(ours)
-        peer = peer_steps(Path(folder), examples, model.compute_dtype, world)
+        peer = peer_steps(Path(folder), examples, model.backend.dtype, world)
         next(peer)
         steps = partial(next, ours), partial(next, peer)
         sizes, times = uneven_turns(steps, world, rounds, repeats)
@@ -196,7 +192,7 @@ class Padded(Rival):
 
         exports.write(folder, tuner.model, tuner.task.tokenizer, UNTRAINED, {}, fetch)
         model = auto.from_pretrained(folder, dtype=torch.float32)
-        precision = PRECISIONS[tuner.engine.stage.compute_dtype]
+        precision = PRECISIONS[tuner.engine.stage.backend.dtype]
         super().__init__(model, tuner.world, precision, RATE, num_steps=1)
         self.path += ", dynamic padding"
         assert isinstance(tuner.task, Instruction)

@@ -43,10 +43,10 @@ from lmsprint.errors import InputError, say
 from lmsprint.files import read_json
 from lmsprint.shards import SHARD_PATTERN, ShardWriter, TokenStream, open_shard
 from lmsprint.tasks.examples import Example
+from lmsprint.tasks.heads import TaskHead
 from lmsprint.text.corpus import Corpus
 from lmsprint.tokenizer import Tokenizer
 from lmsprint.training.trials import TOLERANCE, flash_versions, relative_error, use_flash
-from model import TaskHead
 from optim import orthogonalise
 
 Results = Iterator[dict[str, Any]]
@@ -184,7 +184,7 @@ class Stages:
     def muon_kernel(self) -> Results:
         config = self.config
         x = self.randn(config.num_layers, config.model_dim, config.intermediate_dim).to(self.dtype)
-        fused = partial(orthogonalise, x, ops.gram_triton)
+        fused = partial(orthogonalise, x, ops.xxt_triton)
         twin = partial(self.compile(orthogonalise), x)
         yield self.checked("Muon's kernel", [fused()], [orthogonalise(x.double())])
         yield self.timed("orthogonalisation", fused, twin)
@@ -200,7 +200,7 @@ class Stages:
         def exact(x: Tensor, matrices: Tensor) -> Tensor:
             return torch.cat([a @ b.T for a, b in zip(x.split(sizes), matrices, strict=True)])
 
-        grouped = partial(ops.grouped_product, ends=ends, kernels=True)
+        grouped = partial(ops.grouped_matmul, ends=ends, kernels=True)
         yield self.check("the experts' product", grouped, exact, x.bfloat16(), matrices.bfloat16())
 
     def attention(self) -> Results:
@@ -219,10 +219,10 @@ class Stages:
             allowed = (document[:, None] == document) & (distance.abs() < window)
             allowed = allowed & (distance >= 0) if causal else allowed
             bounds, qkv = (offsets[document - 1], offsets[document]), self.randn(3, length, *heads)
-            layout = partial(ops.make_layout, *bounds, window, causal=causal)
-            paths = {"blocked SDPA": (ops.attend, layout(), 2)}
+            mask = *bounds, window, window, causal
+            paths = {"blocked SDPA": (ops.attend, ops.blocked_layout(*mask), 2)}
             if self.on_gpu:
-                paths["flex attention"] = attend, layout(flex=True, compiled=self.compile), 2
+                paths["flex attention"] = attend, ops.flex_layout(*mask, self.compile), 2
             for version in self.flash_versions:
                 borders = ops.Borders(offsets, length, length - 109)
                 flash = ops.flash_layout(bounds[0], borders, window, causal)
@@ -243,7 +243,7 @@ class Stages:
     def warm_up_of(self, ours: Recipe, name: str) -> dict[str, Any]:
         """A run goes on after a fault, on a slower path. Here that is a failure."""
         faults = [f"{race.name}: {race.fault}" for race in ours.races if race.fault]
-        if self.on_gpu and not ours.model.flex:
+        if self.on_gpu and ours.model.backend.attention != "flex":
             faults.append(f"it took the path {ours.path}")
         return {
             "check": f"{name}'s warm-up",

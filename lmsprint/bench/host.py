@@ -55,15 +55,13 @@ def stand_in_for_flex(q: Tensor, k: Tensor, v: Tensor, layout: Any) -> Tensor:
 
 
 def take_a_gpus_path(model: Transformer, *_: Any) -> bool:
-    model.compute_dtype, model.flex, model.kernels = torch.bfloat16, True, True
-    model.kernel_names = {"heads", "mlp", "loss", "muon"}
+    model.backend = ops.Backend(torch.bfloat16, "flex", kernels=warmup.KERNELS[:4])
     return True
 
 
 def launch_nothing() -> None:
     config.cpu_backend, config.compile_threads, config.force_disable_caches = "triton", 1, True
     config.autotune_local_cache = False
-    start = warmup.start_compiling
     for owner, name, value in [
         (_triton, "triton_hash_with_backend", always("none")),
         (torch._inductor.runtime.triton_helpers, "set_driver_to_cpu", always(None)),
@@ -78,7 +76,6 @@ def launch_nothing() -> None:
         (warmup, "choose_path", take_a_gpus_path),
         (warmup, "race_kernels", always([])),
         (warmup, "race_flash", always([])),
-        (warmup, "start_compiling", lambda model, compiler, whole: start(model, compiler)),
     ]:
         setattr(owner, name, value)
 

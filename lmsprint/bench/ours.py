@@ -90,7 +90,7 @@ class OursUl2(Recipe):
         sizes = int(pairs.rows[-1]) + 1, len(pairs.source), len(pairs.target)
         (batch,) = PairShape(*sizes, self.objective.control.start).batches(pairs)
         model, batch = self.model, to_device(batch, self.world.device)
-        return model.logits(model.encode(batch, model.geometry(batch, flex=False)))
+        return model.logits(model(batch))
 
 
 class OursGpt(Recipe):
@@ -99,4 +99,4 @@ class OursGpt(Recipe):
     def next_logits(self, rows: Rows) -> Tensor:
         (batch,) = self.objective.shape(len(rows.tokens)).batches(rows)
         model, batch = self.model, to_device(batch, self.world.device)
-        return model.logits(model.encode(batch, model.geometry(batch, flex=False)))
+        return model.logits(model(batch))

@@ -116,9 +116,9 @@ def side_by_side(
     sides: dict[str, Contestant] = {"lmsprint": ours, "transformers": peer}
     memory = {name: peak_bytes(side, world) for name, side in sides.items()}
     size = min(2048, 8 * ours.model.config.model_dim)  # or a rehearsal would do little else
-    ceiling = product_ceiling(ours.model.compute_dtype, world, size)
+    ceiling = product_ceiling(ours.model.backend.dtype, world, size)
     times = interleaved({name: side.step for name, side in sides.items()}, world, rounds, repeats)
-    ceiling = max(ceiling, product_ceiling(ours.model.compute_dtype, world, size))
+    ceiling = max(ceiling, product_ceiling(ours.model.backend.dtype, world, size))
     tokens = ours.flags.batch_size / world.size
     for name, side in sides.items():
         speed = median_and_range([tokens / t for t in times[name]])

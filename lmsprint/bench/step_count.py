@@ -34,7 +34,7 @@ from lmsprint.errors import InputError, clean_exit, say
 from lmsprint.training import trials
 from lmsprint.training.pretraining import load_start
 from lmsprint.training.warmup import describe_path, warm_up
-from model import Batch, Transformer
+from model import Batch, StepOptions, Transformer
 from optim import Optimizer
 
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
@@ -53,7 +53,7 @@ def gram_cost(x: Tensor, TILE: int, **_: Any) -> tuple[float, int]:
 KERNEL_COSTS: dict[str, Callable[..., tuple[float, int]]] = {
     "rotated_heads_kernel": product_cost,
     "relu2_kernel": product_cost,
-    "gram_kernel": gram_cost,
+    "xxt_kernel": gram_cost,
     "softmax_loss_kernel": lambda logits, **_: (0, bytes_in(logits)),  # which it also writes
 }
 
@@ -137,7 +137,7 @@ def pretraining(script: Any, words: Sequence[str], world: World, folder: Path) -
         shape = warm_up(optimizer, flags, objective.shape, *parts)
         with torch.no_grad():  # validation's graphs
             example = to_device(shape.examples()[0], GPU)
-            model.at_targets(example, model.geometry(example))
+            model(example, StepOptions(), None if model.encoder else example.target_index)
         return Job(
             model,
             lambda: next(objective.steps(middle, shape, replace(world, device=CPU)))[1],
@@ -224,14 +224,16 @@ def count(start: Start, world: CountedWorld) -> tuple[list[Launch], dict[str, An
         began = time.process_time()
         job = start()
         lowering = time.process_time() - began
-    if not job.model.flex:
+    if job.model.backend.attention != "flex":
         raise InputError(
             "only a compiled step with flex attention can be counted; see the path above"
         )
     batches = job.batches()
-    with torch.compiler.set_stance("force_eager"):
-        for batch in batches:
-            job.model.geometry(batch, job.windows)
+    model, uncompiled = job.model, ops.Backend(attention="flex")
+    for batch in batches:  # in the order in which a pass makes them
+        ops.make_masks(model.config, batch, uncompiled, job.windows)
+        if model.encoder and batch.encoder_input:
+            ops.make_masks(model.encoder.config, batch.encoder_input.source, uncompiled)
     with ledger, torch.compiler.set_stance("fail_on_recompile"):
         batches = [to_device(batch, GPU) for batch in batches]
         world.sent.clear()

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from lmsprint.errors import InputError, say
 from lmsprint.flags import build, refuse_together, require_positive
 from lmsprint.hf import loading
+from lmsprint.hf.configs import config_from
 from lmsprint.hf.families import FAMILIES, family_of
 from lmsprint.training.run import from_bf16
 from model import ModelConfig
@@ -309,7 +310,7 @@ def _new_config(sizes: SizeFlags, row_length: int) -> ModelConfig:
     if row["family"] == "gemma" and values["mlp"] == "geglu":
         values["mlp"] = "geglu_tanh"
     values["learned_positions"] = values["context_length"] if values["rope"] == "none" else 0
-    return build(ModelConfig, values)
+    return config_from(values)
 
 
 def architecture(sizes: SizeFlags, base_model: str | None, row_length: int) -> ModelConfig:

@@ -10,7 +10,7 @@ from lmsprint.decoders.parallel import Engine
 from lmsprint.decoders.stage import local
 from lmsprint.errors import InputError
 from lmsprint.flags import require_fraction, require_positive
-from optim import OptimFlags, adamw_step, rate_and_decay, rate_factor
+from optim import OptimFlags, adamw_update, lr_and_decay, rate_factor, roles_of
 
 DecayStyle = Literal["cosine", "linear", "constant", "inverse-square-root"]
 
@@ -67,9 +67,9 @@ class ShardedAdamW:
         self._shares = torch.tensor(shares, device=engine.world.device)
         # By muP's factor on the rate, and by whether they decay: as in Megatron-LLM, all matrices.
         self._groups: dict[tuple[float, bool], list[str]] = {}
-        roles, at_one = engine.stage.roles(), OptimFlags(learning_rate=1.0)
+        roles, at_one = roles_of(engine.stage), OptimFlags(learning_rate=1.0)
         for name, param in self.params.items():
-            factor, _ = rate_and_decay(at_one, roles[name], engine.stage.config)
+            factor, _ = lr_and_decay(at_one, roles[name], engine.stage.config)
             self._groups.setdefault((factor, param.ndim == 2), []).append(name)
 
     def state(self) -> dict[str, Tensor]:
@@ -97,5 +97,5 @@ class ShardedAdamW:
             )
             scales = flags.rate(step, self.num_steps) * factor, flags.weight_decay / factor * decays
             own = [grads[name] for name in names]
-            adamw_step(weights, own, means, squares, step, *scales, divisor, flags)
+            adamw_update([weights, own, means, squares], step, *scales, divisor, flags)
         self.zero_grad()

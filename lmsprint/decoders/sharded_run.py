@@ -151,10 +151,11 @@ class ShardedRun(Run):
     def _check(self, folder: Path, tokenizer: Tokenizer) -> None:
         """No rank has all the logits, so each token's loss is compared."""
         engine, tokens = self.optimizer.engine, exports.probe(self.model, tokenizer)
-        ids, rounded = tokens.numpy()[None], engine.stage.compute_dtype != torch.float32
+        ids, rounded = tokens.numpy()[None], engine.stage.backend.dtype != torch.float32
         rows = Rows(ids[:, :-1], ids[:, 1:] < 0, ids[:, 1:], np.ones(ids[:, 1:].shape))
         (batch,) = BatchShape(1, len(tokens) - 1, (len(tokens) - 1,)).batches(rows)
-        engine.stage.compute_dtype = torch.float32  # weights may still be rounded, on either side
+        # The weights may still be rounded, on either side.
+        engine.stage.backend = engine.stage.backend._replace(dtype=torch.float32)
         scores = engine.scores(to_device(batch, self.world.device))
         found = self.world.gather(None if scores is None else scores[0, : len(tokens) - 1].cpu())
         if not self.folder:

@@ -17,7 +17,7 @@ from lmsprint.hf.weights import Weights
 from lmsprint.text.megatron import prefix_of, weighted_sources
 from lmsprint.text.raw_text import default_tokenizer
 from lmsprint.text.sources import find_corpus_files
-from model import ModelConfig, Transformer
+from model import ModelConfig, Transformer, gpt2_values
 
 
 def first_tokenizer(
@@ -86,6 +86,6 @@ def first_weights(
         torch.manual_seed(zlib.crc32(f"{seed} {name}".encode()))  # whichever others this rank has
         if name in made:
             value = made[name]
-            yield name, model.gpt2_values(name, value.shape) if value.is_meta else value
+            yield name, gpt2_values(model, name, value.shape) if value.is_meta else value
         else:  # LoRA's, which start by changing nothing
             yield name, torch.randn(shape) * shape[1] ** -0.5 * name.endswith("lora_in")

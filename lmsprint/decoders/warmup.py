@@ -17,7 +17,8 @@ from lmsprint.decoders.start import tensors_of
 from lmsprint.devices import collecting_rarely
 from lmsprint.errors import InputError
 from lmsprint.training.warmup import rows_that_work
-from model import Batch, uncompiled
+from model import Batch
+from ops import uncompiled
 
 
 def stand_in(engine: Engine, flags: LoraFlags) -> Stage:
@@ -27,21 +28,12 @@ def stand_in(engine: Engine, flags: LoraFlags) -> Stage:
     c = replace(real.config, head_size=real.config.head_dim)
     split = "num_attention_heads", "kv_heads", "intermediate_dim", "vocab_size"
     stage = type(real)(replace(c, **{n: getattr(c, n) // tensor for n in split if getattr(c, n)}))
-    for setting in (
-        "compute_dtype",
-        "compiled",
-        "flex",
-        "kernels",
-        "kernel_names",
-        "recompute",
-        "dropout",
-    ):
-        setattr(stage, setting, getattr(real, setting))
+    stage.backend, stage.dropout = real.backend, real.dropout
     for i in range(1, c.num_layers):
         stage.blocks[i] = stage.blocks[0]
     if flags.lora_rank:
         add_lora(stage, flags, real.tuned_ids, torch.float32)
-    stage.to(real.compute_dtype if copies > 1 else torch.float32)
+    stage.to(real.backend.dtype if copies > 1 else torch.float32)
     for value in tensors_of(stage.to_empty(device=engine.world.device)).values():
         value.data.zero_()
     return stage
@@ -49,7 +41,7 @@ def stand_in(engine: Engine, flags: LoraFlags) -> Stage:
 
 def _examples(stage: Stage, shape: BatchShape) -> list[Batch]:
     """Each capacity compiles. Uncompiled, only the largest matters."""
-    return shape.examples()[-1 if stage.compiled is uncompiled else 0 :]
+    return shape.examples()[-1 if stage.backend.compile is uncompiled else 0 :]
 
 
 @collecting_rarely()
@@ -80,7 +72,7 @@ def first_steps(engine: Engine, shape: BatchShape, count: int) -> None:
             engine.backward([to_device(batch, engine.world.device)] * count)
     except torch.OutOfMemoryError:
         cures = ["a lower --micro_batch_size"] * (shape.rows > 1)
-        cures += ["--gradient_checkpointing"] * (not engine.stage.recompute)
+        cures += ["--gradient_checkpointing"] * (not engine.stage.backend.recompute)
         raise InputError(
             f"{shape.rows} row(s) of {shape.row_length} tokens do not fit in memory; try "
             f"{', '.join([*cures, 'a lower --row_length'])}, --lora_rank or more ranks"

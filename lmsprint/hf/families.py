@@ -8,9 +8,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lmsprint.errors import InputError, say
+from lmsprint.hf.configs import KBERT
 from lmsprint.hf.loading import stored_task
+from lmsprint.tasks.heads import TaskHead
 from lmsprint.tokenizer import Tokenizer
-from model import ModelConfig, TaskHead
+from model import ModelConfig
 
 UNLIMITED = 2**30  # a window that no document fills
 QKV = [f"blocks.{{}}.attention.{name}" for name in ("query", "key", "value")]
@@ -368,7 +370,7 @@ def decoder_from_theirs(stored: Mapping[str, Any], where: str) -> ModelConfig:
         lone = 1 if stored.get("multi_query", True) else None
         values["kv_heads"] = stored.get("num_kv_heads") if grouped else lone
         values["parallel_norms"] = norms if parallel else 0
-    return ModelConfig(**values, init="gpt2")
+    return ModelConfig(**KBERT | values, init="gpt2")
 
 
 def decoder_to_theirs(config: ModelConfig, name: str) -> dict[str, Any]:
@@ -397,7 +399,7 @@ def bert_from_theirs(stored: Mapping[str, Any], where: str) -> ModelConfig:
     values = shared_settings(stored, where)
     offset = 0 if stored["model_type"] == "bert" else stored.get("pad_token_id", 1) + 1
     values["learned_positions"] -= offset
-    return ModelConfig(**values, position_offset=offset)
+    return ModelConfig(**KBERT | values, position_offset=offset)
 
 
 def bert_to_theirs(config: ModelConfig, tokenizer: Tokenizer, name: str) -> dict[str, Any]:
@@ -425,13 +427,13 @@ def config_from_theirs(stored: Mapping[str, Any], where: str) -> ModelConfig:
         bases[kind] = rope.get("rope_theta") or stored.get(old_name, default)
     kinds = {name: kind for kind, name in LAYER_TYPES.items()}
     pattern = "".join(kinds[name] for name in stored.get("layer_types") or [])
-    return ModelConfig(
-        **values,
+    values |= dict(
         layer_pattern=pattern or "G".ljust(stored.get("global_attn_every_n_layers", 3), "L"),
         local_window=stored.get("local_attention", 128) // 2 + 1,
         rope_base=bases["G"],
         local_rope_base=bases["L"],
     )
+    return ModelConfig(**KBERT | values)
 
 
 def warn_of_dropout(stored: Mapping[str, Any], where: str) -> None:

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model import ModelConfig, TaskHead
+from lmsprint.tasks.heads import TaskHead
+from model import ModelConfig
 
 
 def _rotated(x: Tensor, c: ModelConfig, kind: str) -> Tensor:

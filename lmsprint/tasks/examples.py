@@ -9,6 +9,8 @@ import torch
 
 from data import SHUFFLE, BatchShape, Rows, shuffled
 from lmsprint.tasks.cache import Stored
+from lmsprint.tasks.flops import flops_per_token
+from lmsprint.tasks.heads import task_logits
 from model import StepOptions, Transformer, unpadded_batch
 
 OPEN_ROWS = 16  # that an example may still join; more would fill them no better
@@ -116,7 +118,7 @@ class ExampleReader:
 
     def flops_per_token(self, model: Transformer, options: StepOptions) -> float:
         length = float(np.average(self.lengths, weights=self.lengths))  # that a token lies in
-        return model.flops_per_token(1.0, length, options)
+        return flops_per_token(model, 1.0, length, options)
 
 
 def _runs(documents: Sequence[np.ndarray], tokens: int) -> Iterator[Sequence[np.ndarray]]:
@@ -134,8 +136,7 @@ def infer(model: Transformer, documents: Sequence[np.ndarray]) -> Iterator[np.nd
     for run in _runs(documents, INFERENCE_TOKENS[device.type]):
         lengths = torch.tensor([len(document) for document in run], device=device)
         batch = unpadded_batch(torch.from_numpy(np.concatenate(run)).long().to(device), lengths)
-        geometry = model.geometry(batch, flex=False)
-        logits = model.task_logits(batch, geometry, lengths.cumsum(0) - lengths).cpu()
+        logits = task_logits(model, batch, lengths.cumsum(0) - lengths).cpu()
         per_token = model.task is not None and not model.task.pooled
         yield from (x.numpy() for x in (logits.split(lengths.tolist()) if per_token else logits))
 

@@ -28,8 +28,7 @@ Logits = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 def padded_logits(model: Transformer, ids: Tensor, real: Tensor, wanted: Tensor) -> Tensor:
     batch = unpadded_batch(ids[real], real.sum(dim=1))
-    geometry = model.geometry(batch, flex=False)
-    return model.logits(model.encode(batch, geometry, keep=wanted[real].nonzero()[:, 0]))
+    return model.logits(model(batch, keep=wanted[real].nonzero()[:, 0]))
 
 
 def probes(corpus: Corpus, max_tokens: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,8 @@ from lmsprint.flags import require_fraction, require_positive
 from lmsprint.tasks.denoisers import Control
 from lmsprint.text.chat import Chat
 from lmsprint.tokenizer import Tokenizer
-from model import Batch, Cache, Transformer, unpadded_batch, widened, with_source
+from model import Batch, Extras, Transformer, unpadded_batch, with_source
+from ops import upcast
 
 AT_ONCE = 16  # prompts
 
@@ -39,13 +40,29 @@ class Sampling:
         return lambda logits: self.pick(logits[:, : tokenizer.size], generator)
 
     def pick(self, logits: Tensor, generator: torch.Generator) -> Tensor:
-        logits = widened(logits)
+        logits = upcast(logits)
         if self.temperature < 1e-6:
             return logits.argmax(dim=1)
         best, ids = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]), dim=1)
         odds = ((best - best[:, :1]) / self.temperature).softmax(dim=1)
         odds = odds * (odds.cumsum(dim=1) - odds < self.top_p)
         return ids.gather(1, odds.multinomial(1, generator=generator))[:, 0]
+
+
+@dataclass
+class Cache:
+    """The KV cache: each attention layer's keys and values, in `size` slots that prompts share."""
+
+    size: int
+    slots: Tensor  # (T,) where the tokens of this pass belong
+    stored: dict[torch.nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def extend(self, layer: torch.nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        if layer not in self.stored:
+            shape = self.size, *k.shape[1:]
+            self.stored[layer] = k.new_zeros(shape), v.new_zeros(shape)
+        keys, values = self.stored[layer]
+        return keys.index_copy_(0, self.slots, k), values.index_copy_(0, self.slots, v)
 
 
 def _packed(documents: Sequence[np.ndarray], device: torch.device) -> Batch:
@@ -77,7 +94,7 @@ def continue_ids(
         batch = Batch(tokens, positions, starts, starts + room, none, none, none)
         cache.slots = starts + positions
         batch = batch if source is None else with_source(batch, source, owner)
-        hidden = model.encode(batch, model.geometry(batch, flex=False, cache=cache), last, cache)
+        hidden = model(batch, keep=last, extras=Extras(cache=cache))
         tokens, owner, positions = pick(model.logits(hidden)), owner[last], positions[last] + 1
         going = []
         for i, (number, token) in enumerate(zip(owner.tolist(), tokens.tolist(), strict=True)):

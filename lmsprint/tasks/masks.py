@@ -22,9 +22,7 @@ def best_tokens(
     device = model.embedding.weight.device
     tokens = torch.from_numpy(ids).to(device)
     batch = unpadded_batch(tokens, torch.tensor([len(ids)], device=device))
-    hidden = model.encode(
-        batch, model.geometry(batch), keep=(tokens == tokenizer.mask).nonzero()[:, 0]
-    )
+    hidden = model(batch, keep=(tokens == tokenizer.mask).nonzero()[:, 0])
     ordinary = tokenizer.ordinary_ids
     scores, ranks = (
         model.logits(hidden).softmax(dim=1).cpu()[:, ordinary].topk(min(top_k, len(ordinary)))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from model import Batch, Pairing
+from model import Batch, EncoderInput
 
 GRAIN = 64  # tokens; a side's capacity is a multiple of this
 
@@ -118,5 +118,5 @@ class PairShape:
             target_index=torch.arange(self.target_size),
             target_value=target.tokens,
             target_weight=torch.from_numpy(example < len(pairs.rows)).float(),
-            pairing=Pairing._make([source, *map(torch.from_numpy, arrays)]),
+            encoder_input=EncoderInput._make([source, *map(torch.from_numpy, arrays)]),
         )

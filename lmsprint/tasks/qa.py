@@ -15,12 +15,13 @@ from lmsprint.tasks.base import Files, Scores, Task, count_leaks, with_validatio
 from lmsprint.tasks.cache import Keep
 from lmsprint.tasks.cores import on_all_cores
 from lmsprint.tasks.examples import Example, infer, log_softmax
+from lmsprint.tasks.heads import TaskHead
 from lmsprint.tasks.words import answer_words
 from lmsprint.text.labelled import TaskFlags, count
 from lmsprint.text.questions import Question, locate, questions_in
 from lmsprint.text.spool import Spool
 from lmsprint.tokenizer import Tokenizer
-from model import TaskHead, Transformer
+from model import Transformer
 
 FLAWS = {
     "moved_answers": "answer(s) of {} are not at their answer_start, and are taken from the "

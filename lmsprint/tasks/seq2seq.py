@@ -14,14 +14,16 @@ from lmsprint.tasks.cache import Keep
 from lmsprint.tasks.cores import on_all_cores
 from lmsprint.tasks.denoisers import Control
 from lmsprint.tasks.examples import Example, ExampleReader
+from lmsprint.tasks.flops import flops_per_pair
 from lmsprint.tasks.generation import Sampling, as_text, generate
+from lmsprint.tasks.heads import TaskHead
 from lmsprint.tasks.pairs import Pairs, PairShape
 from lmsprint.tasks.words import rouge_words
 from lmsprint.text.labelled import FIELD_FLAGS, TaskFlags, count
 from lmsprint.text.spool import Spool
 from lmsprint.text.tables import Table, open_table
 from lmsprint.tokenizer import Tokenizer
-from model import TaskHead, Transformer
+from model import Transformer
 
 SOURCE_FIELDS = [
     "source",
@@ -84,7 +86,7 @@ class PairReader(ExampleReader):
 
     def flops_per_token(self, model: Transformer, options: Any) -> float:
         source, whole = np.mean([e.place for e in self.examples]), self.lengths.mean()
-        return float(model.flops_per_pair(float(source), whole - source, options) / whole)
+        return float(flops_per_pair(model, float(source), whole - source, options) / whole)
 
 
 def rouge_l(said: str, truth: str) -> float:
@@ -209,7 +211,7 @@ class Seq2Seq(Task):
                 1, len(pairs.source), len(pairs.target), self.control.start
             ).batches(pairs)
             batch = to_device(batch, model.embedding.weight.device)
-            logits = model.logits(model.encode(batch, model.geometry(batch, flex=False)))
+            logits = model.logits(model(batch))
             losses = torch.nn.functional.cross_entropy(logits, batch.target_value, reduction="none")
             written = generate(model, self.control, [e.tokens[: e.place] for e in some], Sampling())
             for ids, own in zip(

@@ -16,13 +16,14 @@ from lmsprint.tasks.base import Files, Scores, Task, count_leaks, with_validatio
 from lmsprint.tasks.cache import Keep
 from lmsprint.tasks.cores import on_all_cores
 from lmsprint.tasks.examples import Example, infer, log_softmax
+from lmsprint.tasks.heads import TaskHead
 from lmsprint.tasks.words import WORD
 from lmsprint.text.labelled import TaskFlags, count, label_key, tidy_label
 from lmsprint.text.spool import Spool
 from lmsprint.text.tables import CONLL_SUFFIXES, TABLE_SUFFIXES
 from lmsprint.text.tagged import Sentence, sentences_in
 from lmsprint.tokenizer import Tokenizer
-from model import TaskHead, Transformer
+from model import Transformer
 
 Entity = tuple[str, int, int]  # its type, its first word, and the one past its last
 

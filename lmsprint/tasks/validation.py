@@ -2,17 +2,18 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from data import BatchShape, Rows, pack, share, to_device
+from data import BatchShape, Rows, share, to_device
 from lmsprint.devices import World
 from lmsprint.errors import InputError, say
 from lmsprint.text.corpus import Corpus
-from model import Batch, Transformer
+from model import Batch, StepOptions, Transformer
 from ops import logit_chunks
 
 MASK_RATE = 0.15
@@ -28,6 +29,23 @@ def validation_pieces(corpus: Corpus, max_tokens: int, room: int) -> list[np.nda
         for before, stop in itertools.pairwise([-1, *marks, len(stream)])
         for start in range(before + 1, stop, room)
     ]
+
+
+def pack(lengths: Sequence[int], row_length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Place whole examples of these lengths in rows, in order. Returns the flat place of each of
+    their tokens, and `opens` (rows, row_length), in which a row's padding is a document too."""
+    starts, at = [], 0
+    for length in lengths:
+        if at % row_length + length > row_length:
+            at += -at % row_length
+        starts.append(at)
+        at += length
+    opens = np.zeros(at + -at % row_length + 1, bool)
+    opens[starts] = opens[np.add(starts, lengths)] = True
+    places = np.arange(sum(lengths)) + np.repeat(
+        np.add(starts, lengths) - np.cumsum(lengths), lengths
+    )
+    return places, opens[:-1].reshape(-1, row_length)
 
 
 def validation_rows(corpus: Corpus, max_tokens: int, length: int, keep_tails: bool) -> Rows:
@@ -73,7 +91,8 @@ def evaluate(model: Transformer, batches: list[Batch], world: World) -> float:
     nothing that a recipe adds to its loss counts. Ranks may have unequal shares."""
     sums = torch.zeros(2, dtype=torch.float64, device=world.device)
     for batch in (to_device(batch, world.device) for batch in batches):
-        hidden, *_ = model.compiled_whole(model.at_targets)(batch, model.geometry(batch))
+        keep = None if batch.encoder_input else batch.target_index  # there all tokens are targets
+        hidden = model(batch, StepOptions(), keep)
         for rows in logit_chunks(hidden, model.embedding.weight):
             labels, weights = batch.target_value[rows], batch.target_weight[rows]
             losses = F.cross_entropy(model.logits(hidden[rows]), labels, reduction="none")

@@ -10,7 +10,7 @@ from lmsprint.tasks.denoisers import Mixture
 from lmsprint.tasks.pairs import Pairs, PairShape
 from lmsprint.tasks.validation import SEED, evaluate
 from lmsprint.text.corpus import Corpus
-from model import Batch, Transformer
+from model import Batch, Extras, Transformer
 
 
 def validation_pairs(
@@ -70,11 +70,13 @@ class Validation:
         """(layers, experts): the share of a layer's visits by real tokens that each expert gets."""
         config = model.config
         visits = np.zeros((config.encoder_layers + config.num_layers, config.num_experts))
-        for batch in (to_device(b, self.world.device) for own in self.batches for b in own):
-            assert batch.pairing is not None
-            _, decoder, encoder = model.run_stacks(batch, model.geometry(batch, flex=False))
-            rows = [batch.pairing.source_row] * len(encoder) + [batch.pairing.row] * len(decoder)
-            for layer, (logits, row) in enumerate(zip(encoder + decoder, rows, strict=True)):
+        for batch in (to_device(b, self.world.device) for some in self.batches for b in some):
+            own = batch.encoder_input
+            assert own is not None
+            router_logits: list[torch.Tensor] = []
+            model(batch, extras=Extras(router_logits=router_logits))
+            rows = [own.source_row] * config.encoder_layers + [own.row] * config.num_layers
+            for layer, (logits, row) in enumerate(zip(router_logits, rows, strict=True)):
                 chosen = logits[row < self.shape.rows].topk(config.topk_experts).indices
                 visits[layer] += np.bincount(chosen.flatten().cpu(), minlength=config.num_experts)
         visits = np.sum(self.world.gather(visits), axis=0)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from lmsprint.errors import say
 from lmsprint.text.labelled import KNOWN_FIELDS, guess_by_content, label_key, text_columns
@@ -19,14 +20,13 @@ from lmsprint.text.tables import (
     open_table,
     plain_name,
 )
-from model import TaskHead
 
 
 def _lines(path: Path, flags: TableFlags) -> Iterator[str]:
     return map("".join, read_documents(path, ReadFlags(None, "line", flags.encoding)))
 
 
-def _is_table(path: Path, flags: TableFlags, task: TaskHead) -> bool:
+def _is_table(path: Path, flags: TableFlags, task: Any) -> bool:
     """Prose has commas too, so a .txt file needs a sign of the training file: its header, its
     labels, or the tabs of a file with no header."""
     head = list(itertools.islice(filter(str.strip, _lines(path, flags)), HEAD_ROWS))
@@ -50,7 +50,7 @@ def input_texts(
     path: Path,
     flags: TableFlags,
     fields: Sequence[str],
-    task: TaskHead | None,
+    task: Any | None,
     faults: Faults | None,
 ) -> Iterator[tuple[int, Sequence[str]]]:
     """Each row's line or number, and its text or pair. The model was trained on `fields`."""

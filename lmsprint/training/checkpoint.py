@@ -11,8 +11,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from lmsprint.devices import World
 from lmsprint.errors import InputError, refuse_newer, say
 from lmsprint.files import save_tensors
+from optim import Bucket, Optimizer
 
 FORMAT_VERSION = 2
 PATTERN = "step_*.safetensors"
@@ -81,3 +83,63 @@ def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
 def load_newest(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
     """The tensors and progress of the newest checkpoint that is whole."""
     return newest_whole(checkpoints(folder), _read)
+
+
+def master_weights(optimizer: Optimizer) -> dict[str, Tensor]:
+    """The model's state in fp32, on the CPU. All ranks call this, and the first gets the result."""
+    weights = optimizer.model.state_dict()
+    for bucket in (bucket for bucket in optimizer.buckets if bucket.has_bf16_copy):
+        weights |= bucket.by_name(bucket.whole(bucket.own_weights))
+    return _on_first_rank(weights, optimizer.world)
+
+
+def optimizer_state(optimizer: Optimizer) -> dict[str, Tensor]:
+    """All ranks' state as `parameter/slot`, on the CPU. All call this, and the first gets it."""
+    state: dict[str, Tensor] = {}
+    for bucket, world in ((bucket, optimizer.world) for bucket in optimizer.buckets):
+        for slot, shard in bucket.state.items():
+            _require_sharded(slot, shard, bucket)
+            pieces = _by_parameter(bucket.whole(shard), bucket)
+            state |= _on_first_rank({f"{name}/{slot}": x for name, x in pieces.items()}, world)
+        for slot, own in bucket.unsharded_state.items():
+            state |= _on_first_rank({f"{min(bucket.params)}/{slot}": world.stack(own)}, world)
+    return state
+
+
+def load_optimizer_state(optimizer: Optimizer, state: Mapping[str, Tensor]) -> None:
+    """On any number of ranks. The weights in `state` become the master weights."""
+    world = optimizer.world
+    for bucket in optimizer.buckets:
+        masters = bucket.weights.to(bucket.own_weights.dtype)
+        for name, view in bucket.by_name(masters).items():
+            view.copy_(state.get(name, view))
+        bucket.own_weights.copy_(bucket.own(masters))
+        for slot, shard in bucket.state.items():
+            whole = shard.new_zeros(shard.numel() * world.size, device="cpu")
+            for name, view in _by_parameter(whole, bucket).items():
+                view.copy_(state[f"{name}/{slot}"].view_as(view))
+            shard.copy_(bucket.own(whole).view(shard.shape))
+        for slot, own in bucket.unsharded_state.items():
+            by_rank = state[f"{min(bucket.params)}/{slot}"]
+            own.copy_(by_rank[world.rank % len(by_rank)])
+
+
+def _require_sharded(slot: str, shard: Tensor, bucket: Bucket) -> None:
+    by_matrix = bucket.matrix_shape and shard.ndim and len(shard) % bucket.grid[0] == 0
+    if not by_matrix and shard.numel() != len(bucket.own_weights):
+        raise InputError(
+            f"bucket.state[{slot!r}] has the shape {tuple(shard.shape)}, which does not follow the "
+            "rank's weights by element or by matrix; keep it in bucket.unsharded_state"
+        )
+
+
+def _by_parameter(state: Tensor, bucket: Bucket) -> dict[str, Tensor]:
+    """Each parameter's part of all ranks' flat state."""
+    if len(state) == len(bucket.weights):
+        return bucket.by_name(state)
+    matrices = bucket.grid[0] * bucket.grid[1]  # the last ones may be padding
+    return dict(zip(bucket.params, state.view(matrices, -1), strict=False))
+
+
+def _on_first_rank(tensors: Mapping[str, Tensor], world: World) -> dict[str, Tensor]:
+    return {k: v.to("cpu", copy=True) for k, v in tensors.items()} if world.rank == 0 else {}

@@ -21,47 +21,47 @@ from model import Block, Transformer
 
 # Of each function as the kernels know it. Whoever changes a kernel to match an edit updates these.
 DIGESTS = {
-    "project": "6e9e1735",
-    "rms_norm": "1a4dcc4f",
+    "project": "1839f79a",
+    "rms_norm": "5d50ee09",
     "apply_rope": "a2bdb2b2",
-    "Attention.make_heads": "d665aab8",
-    "Attention.heads": "12d27632",
-    "Attention.norm_and_rope": "49e43d1f",
+    "Attention.make_heads": "0fa206ac",
+    "Attention.split_heads": "4fd6aa0b",
+    "Attention.norm_and_rope": "d8867388",
     "Linear.forward": "f2eb0702",
     "relu2": "7754c601",
-    "drop": "318e92f9",
-    "MLP.forward": "f191cbbf",
-    "MLP.inputs": "02b0eff0",
-    "MLP.activate": "db910fb6",
+    "drop": "968d1122",
+    "MLP.forward": "87805033",
+    "MLP.activate": "d305f05a",
     "softmax_loss_plain": "5576862b",
     "softcap": "ec84d8ee",
-    "gram_plain": "17d39d9d",
+    "xxt_plain": "792118a5",
     "_grouped_plain": "4d7206ac",
     "_grouped_outer": "9218219c",
     "_grouped_backward": "bada5b2f",
     "_groups": "cded9454",
     "_attend_plain": "30ac5800",
-    "_scores": "e4fe2b2c",
-    "_written_out": "27be2273",
+    "_scores": "21fc7f74",
+    "_attend_unfused": "9c3ae512",
     "_additive_mask": "93d8ef4c",
-    "_attend_rows": "7708c806",
+    "_attend_rows": "4344d5f4",
     "row_layout": "3bae436d",
     "in_rows": "6016340e",
-    "_attend_banded": "357af568",
+    "_attend_banded": "30d73a5c",
     "_band_mask": "c61a8e4d",
     "_attend_chunks": "ebc68346",
     "_attend_chunks_backward": "b2947932",
     "_chunks": "6b6d5d32",
-    "Transformer.stack_geometry": "a88fd20e",
-    "make_layout": "ac86a012",
-    "_visible_keys": "90e0b28b",
+    "blocked_layout": "977c222e",
+    "make_masks": "69e208e4",
+    "flex_layout": "c2d05042",
+    "_visible_keys": "a7d4f0bd",
     "_attend_flex": "c0d391d3",
     "_flex_tensors": "07f9d145",
     "_block_lists": "8e978320",
     "_block_mask": "cb1828d8",
     "_loss_and_grads": "ab24b361",
-    "linear_cross_entropy": "df65b78d",
-    "sampled_cross_entropy": "e97aed44",
+    "linear_cross_entropy": "dac0ba87",
+    "sampled_cross_entropy": "5ba1ae14",
 }
 NOT_CODE = {"annotation", "returns", "type_comment"}  # fields of a syntax tree's nodes
 
@@ -73,26 +73,26 @@ def replaced_by(path: str, model: Transformer) -> list[Any]:
     if path == "heads":
         found += [layers.project, layers.rms_norm, layers.apply_rope]
         for layer in (block.attention for block in blocks):
-            found += [layer.make_heads, layer.heads, layer.norm_and_rope]
+            found += [layer.make_heads, layer.split_heads, layer.norm_and_rope]
             found += _run_by_calling(layer.query, layer.key, layer.value)
     elif path == "mlp":
-        found += [layers.project, layers.relu2, layers.drop]
+        found += [layers.relu2, layers.drop]
         for layer in (block.mlp for block in blocks if getattr(block.mlp, "fusable", False)):
-            found += [layer.forward, layer.inputs, layer.activate]
+            found += [layer.forward, layer.activate]
             found += _run_by_calling(layer.up, layer.down)
     elif path == "loss":
         found += [ops.softmax_loss_plain, ops.softcap]
     elif path == "muon":
-        found += [ops.gram_plain]
+        found += [ops.xxt_plain]
     elif path == "experts":
         found += [ops._grouped_plain, ops._grouped_outer, ops._grouped_backward, ops._groups]
     elif path == "flex":
-        found += [ops._attend_plain, ops._scores, ops._written_out, ops._additive_mask]
+        found += [ops._attend_plain, ops._scores, ops._attend_unfused, ops._additive_mask]
         found += [ops._attend_rows, ops.row_layout, ops.in_rows, ops._attend_banded, ops._band_mask]
-        found += [ops._attend_chunks, ops._attend_chunks_backward, ops._chunks]
+        found += [ops._attend_chunks, ops._attend_chunks_backward, ops._chunks, ops.blocked_layout]
     else:
         assert path == "flash"
-        found += [model.stack_geometry, ops.make_layout, ops._visible_keys, ops._attend_flex]
+        found += [ops.make_masks, ops.flex_layout, ops._visible_keys, ops._attend_flex]
         found += [ops._flex_tensors, ops._block_lists, ops._block_mask]
     return found
 
@@ -151,5 +151,5 @@ def may_replace(functions: list[Any], stand_in: str) -> bool:
 
 def may_sample_softmax() -> bool:
     """An edit to the whole softmax's loss would not reach a sampled one, unless that has it too."""
-    whole = [ops.softmax_loss_plain, ops._loss_and_grads, layers.linear_cross_entropy]
-    return bool(edited([layers.sampled_cross_entropy])) or may_replace(whole, "the sampled softmax")
+    whole = [ops.softmax_loss_plain, ops._loss_and_grads, ops.linear_cross_entropy]
+    return bool(edited([ops.sampled_cross_entropy])) or may_replace(whole, "the sampled softmax")

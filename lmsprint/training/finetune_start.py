@@ -11,9 +11,11 @@ import torch
 from lmsprint.errors import InputError, say
 from lmsprint.hf import loading
 from lmsprint.hf.weights import Naming, WeightFiles
+from lmsprint.tasks.heads import TaskHead, with_head
 from lmsprint.training import kbert_flags
 from lmsprint.training.optimizer_flags import gentle_rate
-from model import ModelConfig, Role, TaskHead, Transformer
+from model import ModelConfig, Role, Transformer
+from optim import roles_of
 
 GROWTH_POWER = 1.5
 HEAD_BOOST = 10  # of a new head's rate
@@ -116,7 +118,7 @@ def growth(name: str, config: ModelConfig) -> dict[Role, float]:
         return {}
     model, first = loading.load_model(name, needs_head=False)[0], 0.5 * config.model_dim**-0.5
     sizes: dict[Role, list[float]] = {"hidden": [], "embedding": []}
-    for key, role in model.roles().items():
+    for key, role in roles_of(model).items():
         sizes.get(role, []).append(model.get_parameter(key).square().mean().sqrt().item())
     return {role: statistics.median(own) / first for role, own in sizes.items()}
 
@@ -151,7 +153,7 @@ def fit_head(model: Transformer, head: TaskHead, named: bool, seed: int, base: s
     if model.task:
         say("the base model's head is for another task or other classes, so a new one starts")
     torch.manual_seed(seed)
-    model.replace_head(head)
+    with_head(model, head)
     if base and model.head_pooler is not None:  # BERT's was pretrained, and is used if it is there
         wanted = "head_pooler.weight", "head_pooler.bias"
         stored = Naming(model).from_theirs(WeightFiles(base), wanted)

@@ -5,8 +5,8 @@ from typing import Any
 
 from lmsprint.errors import InputError, say
 from lmsprint.flags import refuse_together, require_fraction, require_positive
+from lmsprint.hf.configs import NOT_FLAGS
 from lmsprint.training.pretraining import FOR_UL2, check_flags
-from model import NOT_FLAGS
 
 EVERYWHERE = {  # in its classifier too, with two common names
     "input_bin": "train_data",

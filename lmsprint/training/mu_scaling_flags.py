@@ -8,9 +8,10 @@ from typing import Any
 from lmsprint.errors import InputError, say
 from lmsprint.flags import build, refuse_together
 from lmsprint.hf import loading
+from lmsprint.hf.configs import NOT_FLAGS, config_from
 from lmsprint.training.pretraining import FOR_UL2
 from lmsprint.training.trainer_flags import TRAINER_ALIASES
-from model import NOT_FLAGS, ModelConfig
+from model import ModelConfig
 
 ALIASES = {
     "hp_tune_actual_width": "model_dim",
@@ -91,4 +92,4 @@ def new_config(flags: Any, values: Mapping[str, Any], given: Mapping[str, Any]) 
         sizes["learned_positions"] = values.get("learned_positions", flags.row_length)
     elif values.get("tie_head", True):  # else every input would be zero
         sizes["readout_zero_init"] = given.get("readout_zero_init", False)
-    return build(ModelConfig, {**values, **sizes})
+    return config_from({**values, **sizes})

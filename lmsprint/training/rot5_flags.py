@@ -6,11 +6,12 @@ from typing import Any
 
 from lmsprint.errors import InputError, say
 from lmsprint.flags import refuse_together
+from lmsprint.hf.configs import NOT_FLAGS
 from lmsprint.text.saved_datasets import named_split
 from lmsprint.training import pretraining
 from lmsprint.training.optimizer_flags import widened_under_mup
 from lmsprint.training.trainer_flags import TRAINER_ALIASES
-from model import NOT_FLAGS, ModelConfig
+from model import ModelConfig
 
 ALIASES = {
     "tokenizer_name": "tokenizer",

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,22 +17,14 @@ import ops
 from lmsprint.devices import World
 from lmsprint.errors import say
 from lmsprint.training.edits import may_replace, replaced_by
-from model import (
-    FUSED_KERNELS,
-    Batch,
-    Block,
-    Context,
-    ModelConfig,
-    StepOptions,
-    Transformer,
-    Wiring,
-)
+from model import Batch, Context, ModelConfig, StepOptions, Transformer
 from optim import Optimizer, orthogonalise
 
 # Of the norm. A wrong kernel is off by about 1.
 TOLERANCE = {torch.float32: 1e-2, torch.bfloat16: 6e-2}
 LAYER_TOLERANCE = 3e-2  # of a whole block, whose residual stream dilutes a kernel's error
 TIMED_CALLS = 10
+FUSED_KERNELS = "heads", "mlp"  # each stands in for a few lines of a layer
 Trial = Callable[[bool], list[Tensor]]  # outputs and gradients: by the kernel, or by its twin
 
 
@@ -88,7 +80,7 @@ def check_muon_kernel(config: ModelConfig, like: Tensor) -> float:
         _randn(2, width, columns, like=like).detach()
         for columns in (width, config.intermediate_dim)
     ]
-    ours = [orthogonalise(stack, ops.gram_triton) for stack in stacks]
+    ours = [orthogonalise(stack, ops.xxt_triton) for stack in stacks]
     return relative_error(ours, [orthogonalise(stack) for stack in stacks])
 
 
@@ -98,7 +90,7 @@ def check_experts(config: ModelConfig, like: Tensor) -> float:
     ends = torch.tensor([3, 3, 70, 100], dtype=torch.int32, device=like.device)  # one has no token
 
     def outputs(kernels: bool) -> list[Tensor]:
-        out = ops.grouped_product(inputs[0], inputs[1], ends, kernels)
+        out = ops.grouped_matmul(inputs[0], inputs[1], ends, kernels)
         return [out, *torch.autograd.grad(out, inputs, out.detach())]
 
     return relative_error(outputs(True), outputs(False))
@@ -114,7 +106,8 @@ def check_flex(config: ModelConfig, like: Tensor) -> float:
 
     def outputs(attend: Callable[..., Tensor], flex: bool, window: int) -> list[Tensor]:
         documents = bounds[document - 1], bounds[document]
-        layout = ops.make_layout(*documents, window, flex=flex, compiled=compiler)
+        make = partial(ops.flex_layout, compile=compiler) if flex else ops.blocked_layout
+        layout = make(*documents, window, window)
         if config.encoder_layers:  # cross-attention's mask is not square
             layout = ops.cross_layout(layout.first[:700], layout.stop[:700], length, flex, compiler)
         queries, groups = len(layout.first), config.kv_heads
@@ -187,29 +180,34 @@ def _disturbed(block: nn.Module) -> Any:
     return deepcopy(block, replaced)
 
 
+def with_kernel(backend: ops.Backend, name: str, on: bool = True) -> ops.Backend:
+    return backend._replace(
+        kernels=tuple(sorted({*backend.kernels} - {name} | ({name} if on else set())))
+    )
+
+
 def layer_trial(model: Transformer, batch: Batch, kinds: str, kernel: str) -> Trial:
     """Whole blocks, one of each kind, so that what a kernel costs its neighbours counts too.
     Both sides take the kernels that have won so far."""
-    stack, batch = (model.encoder, batch.pairing.source) if batch.pairing else (model, batch)
-    assert stack is not None
-    like = torch.empty(0, dtype=model.compute_dtype, device=batch.tokens.device)
+    stack: Any = model.encoder or model
+    batch = batch.encoder_input.source if batch.encoder_input else batch
+    like = torch.empty(0, dtype=model.backend.dtype, device=batch.tokens.device)
     x, upstream = (
         _randn(len(batch.tokens), model.config.model_dim, like=like, seed=i) for i in (0, 1)
     )
     blocks = [_disturbed(stack.blocks[stack.config.layer_kinds.index(kind)]) for kind in kinds]
 
-    contexts, flash = {}, model.flash
-    for side in (True, False):
-        model.flash = kinds if side and kernel == "flash" else ""
-        geometry = model.stack_geometry(stack.config, batch, None, flex=True)
-        fused = tuple(k for k in FUSED_KERNELS if model.takes(k) or (side and k == kernel))
-        contexts[side] = Context(geometry, upstream, tokens=batch.tokens, fused=fused)
-    model.flash = flash
+    without = model.backend._replace(flash="")
+    with_it = with_kernel(without, kernel) if kernel != "flash" else without._replace(flash=kinds)
+    contexts = {
+        side: Context(backend, ops.make_masks(stack.config, batch, backend), batch.tokens, upstream)
+        for side, backend in [(True, with_it), (False, without)]
+    }
 
     def outputs(side: bool) -> list[Tensor]:
-        results, layers = [], model.compiled(stack.layers)
+        results, run_blocks = [], model.backend.compile(stack.run_blocks)
         for block in blocks:
-            out = layers(x, [Wiring(block)], contexts[side], False)[0]
+            out = run_blocks([block], x, contexts[side], last=False)
             inputs = x, block.attention.query.weight, next(block.mlp.parameters())
             results += [out, *torch.autograd.grad(out, inputs, upstream.detach())]
         return results
@@ -218,26 +216,25 @@ def layer_trial(model: Transformer, batch: Batch, kinds: str, kernel: str) -> Tr
 
 
 def loss_trial(model: Transformer, batch: Batch) -> Trial:
-    like = torch.empty(0, dtype=model.compute_dtype, device=batch.tokens.device)
+    like = torch.empty(0, dtype=model.backend.dtype, device=batch.tokens.device)
     hidden = _randn(len(batch.target_value), model.config.model_dim, like=like)
 
     def outputs(side: bool) -> list[Tensor]:
-        model.switch("loss", side)
-        token_loss = model.compiled(model.token_loss)
-        loss = token_loss(hidden, batch.target_value, batch.target_weight, None)
+        model.backend = with_kernel(model.backend, "loss", side)
+        loss = model.loss(hidden, batch)
         return list(torch.autograd.grad(loss, hidden))
 
     return outputs
 
 
 def muon_trial(optimizer: Optimizer) -> Trial:
-    like = torch.empty(0, dtype=optimizer.model.compute_dtype, device=optimizer.world.device)
+    like = torch.empty(0, dtype=optimizer.model.backend.dtype, device=optimizer.world.device)
     stacks = [
         _randn(bucket.grid[0], *bucket.matrix_shape, like=like).detach()
         for bucket in optimizer.buckets
         if bucket.matrix_shape
     ]
-    grams = {True: ops.gram_triton, False: ops.gram_plain}
+    grams = {True: ops.xxt_triton, False: ops.xxt_plain}
     return lambda side: [orthogonalise(stack, grams[side]) for stack in stacks]
 
 
@@ -246,9 +243,9 @@ def race_kernels(
 ) -> Iterator[Race]:
     """Leaves the winners switched on in the model, which is compiled, with flex attention."""
     model, world = optimizer.model, optimizer.world
-    block, config = cast(Block, model.blocks[0]), model.config
-    kinds = "".join(sorted(set((config.encoder if batch.pairing else config).layer_kinds)))
-    fusing = model.kernels and model.compute_dtype.itemsize == 2  # fp32 would round to TF32
+    block, config = model.blocks[0], (model.encoder or model).config
+    kinds = "".join(sorted(set(config.layer_kinds)))
+    fusing = model.backend.dtype.itemsize == 2  # fp32 would round to TF32
     fusable = {
         "heads": block.attention.fusable,
         "mlp": getattr(block.mlp, "fusable", False) and not stages[0].dropout.inner,
@@ -259,14 +256,15 @@ def race_kernels(
         if fusing and fusable[name] and unedited(name, f"the {name} kernel", model, world)
     }
     # These two have passed their checks already.
-    if model.takes("loss") and not all(options.vocab_sample for options in stages):
+    if "loss" in model.backend.kernels and not all(options.vocab_sample for options in stages):
         trials["loss"] = partial(loss_trial, model, batch)
-    if model.takes("muon"):
+    if "muon" in model.backend.kernels:
         trials["muon"] = partial(muon_trial, optimizer)
-    model.kernel_names -= {"heads", "mlp", "loss", "muon"}
+    for name in ("loss", "muon"):
+        model.backend = with_kernel(model.backend, name, on=False)
     for name, trial in trials.items():
         result = race(f"the {name} kernel", trial(), world, name in FUSED_KERNELS)
-        model.switch(name, result.won)
+        model.backend = with_kernel(model.backend, name, result.won)
         yield result
 
 
@@ -294,7 +292,7 @@ def race_flash(
     """Each version against flex, in each kind of layer. A process can use only one version, so
     the one that saves the most is taken, in the kinds of layer where it wins."""
     config = model.config
-    if not batch.borders or model.compute_dtype.itemsize > 2 or config.kv_heads:
+    if not batch.borders or model.backend.dtype.itemsize > 2 or config.kv_heads:
         return
     if not unedited("flash", "flash attention", model, world):
         return
@@ -317,4 +315,4 @@ def race_flash(
         yield result
     best = max(saved, key=lambda version: sum(saved[version].values()))
     use_flash(best)
-    model.flash = "".join(saved[best])
+    model.backend = model.backend._replace(flash="".join(saved[best]))

@@ -161,7 +161,7 @@ def test_a_contestant_follows_edits_to_its_recipe(contestant, script, corpus, mo
     monkeypatch.setattr(script, "train_step", only_odd_steps)
     ours = contestant({"preset": "smoke", "compile": True}, corpus, CPU)
     assert [learns() for _ in range(4)] == [False, True, False, True]
-    assert ours.model.loss in compiled
+    assert ours.model.cross_entropy in compiled
 
 
 def test_scaling_times_the_recipes_own_loss(corpus, monkeypatch):
@@ -420,7 +420,7 @@ def test_the_gpu_command_rehearses_on_two_cpu_ranks(tmp_path):
 @needs_triton
 def test_the_gpu_command_reports_a_wrong_kernel_and_goes_on(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(
-        ops, "gram_triton", lambda *args, **more: ops.gram_plain(*args, **more).tril()
+        ops, "xxt_triton", lambda *args, **more: ops.xxt_plain(*args, **more).tril()
     )
     monkeypatch.setattr(bench_gpu, "CHECKS", ("loss_kernel", "muon_kernel"))
     monkeypatch.setattr(bench_gpu, "COMPARISONS", {"instruction": 0})
@@ -439,7 +439,7 @@ def failed_checks(tmp_path, monkeypatch, stage):
     return [row["check"] for row in rows if row.get("passed") is False]
 
 
-def test_the_gpu_command_fails_on_a_wrong_grouped_product(tmp_path, monkeypatch):
+def test_the_gpu_command_fails_on_a_wrong_grouped_matmul(tmp_path, monkeypatch):
     right = torch.nn.functional.grouped_mm
     monkeypatch.setattr(
         torch.nn.functional, "grouped_mm", lambda x, w, offs: right(x, w.flip(0), offs=offs)

@@ -28,6 +28,7 @@ from lmsprint.decoders.stage import Stage, local
 from lmsprint.devices import World
 from lmsprint.errors import InputError
 from lmsprint.training.warmup import start_compiling
+from ops import Backend
 
 TENSOR, PIPELINE = ["--tensor_model_parallel_size", 2], ["--pipeline_model_parallel_size", 2]
 STEPS = [
@@ -222,10 +223,7 @@ def test_the_llama_3_8b_step_traces_on_eight_ranks(layout, monkeypatch):
     torch._dynamo.reset()
     counters.clear()
     graphs, stage = [], Stage(llama3(LLAMA_8B))
-    stage.compute_dtype = torch.bfloat16
-    stage.flex = True
-    stage.kernels = True
-    stage.recompute = True
+    stage.backend = Backend(torch.bfloat16, "flex", kernels=("loss",), recompute=True)
 
     def backend(graph, inputs):
         graphs.append(graph.code)

@@ -17,6 +17,7 @@ import train_mlm
 from lmsprint.errors import InputError
 from lmsprint.hf import exports, loading
 from lmsprint.hf.weights import Naming
+from lmsprint.tasks.heads import task_logits
 from model import unpadded_batch
 
 PAIRS = [("The red fox", "hides the old mill."), ("river", "The stone bridge watches"), ("a", "b")]
@@ -28,8 +29,8 @@ def packed_logits(model, documents):
     lengths = torch.tensor([len(document) for document in documents])
     batch = unpadded_batch(torch.from_numpy(np.concatenate(documents)), lengths)
     if model.task:
-        return model.task_logits(batch, model.geometry(batch), lengths.cumsum(0) - lengths)
-    return model.logits(model.encode(batch, model.geometry(batch)))
+        return task_logits(model, batch, lengths.cumsum(0) - lengths)
+    return model.logits(model(batch))
 
 
 def real_logits(model, inputs):

@@ -30,7 +30,7 @@ save_file({"logits": model(**tokenizer("The red fox crosses.", return_tensors="p
 
 def own_logits(model, ids):
     batch = unpadded_batch(torch.as_tensor(ids), torch.tensor([len(ids)]))
-    return model.logits(model.encode(batch, model.geometry(batch)))
+    return model.logits(model(batch))
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from helpers import random_model
 from torch.testing import assert_close
 
 from lmsprint.hf import exports, loading
-from model import TaskHead
+from lmsprint.tasks.heads import TaskHead, with_head
 
 RESULT = {"parameters": 1, "tokens": 1}
 IDS = torch.randint(4, 300, (3, 12), generator=torch.Generator().manual_seed(0))
@@ -19,7 +19,7 @@ def export(folder, tokenizer, task=None, **settings):
     sizes = dict(vocab_size=512, num_layers=2, layer_pattern="LG", local_window=3, neighbours=1)
     model = random_model(**sizes | settings, head_bias=True)
     if task:
-        model.replace_head(task)
+        with_head(model, task)
     exports.write(folder, model, tokenizer, RESULT, {})
     return model
 

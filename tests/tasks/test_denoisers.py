@@ -114,7 +114,9 @@ def test_rows_that_do_not_fit_start_another_batch(tokenizer):
     assert [
         t for b in batches for t in b.target_value[b.target_weight > 0].tolist()
     ] == pairs.target.tolist()
-    sources = (b.pairing.source.tokens[b.pairing.source_row < 8].tolist() for b in batches)
+    sources = (
+        b.encoder_input.source.tokens[b.encoder_input.source_row < 8].tolist() for b in batches
+    )
     assert [t for source in sources for t in source] == pairs.source.tolist()
     roomy = PairShape.fitting(pairs, 8, 64, 7)
     assert len(roomy.batches(pairs)) == 3

@@ -10,7 +10,8 @@ from torch.testing import assert_close
 from data import BatchShape
 from lmsprint.hf import exports
 from lmsprint.tasks.examples import Example, ExampleReader, infer
-from model import StepOptions, TaskHead
+from lmsprint.tasks.heads import TaskHead, task_loss, with_head
+from model import StepOptions
 
 
 def made_up(count, longest):
@@ -41,7 +42,7 @@ def test_each_epoch_holds_every_example_once_in_new_company():
 )
 def test_packed_training_and_inference_equal_one_by_one(kind, pooling):
     model = random_model(torch.float64, layer_pattern="LG", local_window=4, neighbours=1)
-    model.replace_head(TaskHead(kind, 256, ("a", "b", "c"), pooling))
+    with_head(model, TaskHead(kind, 256, ("a", "b", "c"), pooling))
     model.double()
     examples = [e._replace(place=i % 2 * (kind == "qa")) for i, e in enumerate(made_up(9, 140))]
     alone = [exports.document_logits(model, torch.from_numpy(e.tokens)) for e in examples]
@@ -60,7 +61,7 @@ def test_packed_training_and_inference_equal_one_by_one(kind, pooling):
     batches = BatchShape(4, 160, (reader.most_per_row,)).batches(
         reader.read(range(reader.rows_per_epoch))
     )
-    packed = sum(model(batch, StepOptions(label_smoothing=0.1)) for batch in batches)
+    packed = sum(task_loss(model, batch, StepOptions(), label_smoothing=0.1) for batch in batches)
     assert_close(packed, expected)
     assert_close(
         *(torch.autograd.grad(loss, list(model.parameters())) for loss in (packed, expected))

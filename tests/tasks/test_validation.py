@@ -47,7 +47,7 @@ def test_the_score_is_the_mean_over_masks_however_it_is_batched(corpus):
         tokens, torch.from_numpy(np.diff(np.flatnonzero(rows.opens), append=len(tokens)))
     )
     masked = tokens == corpus.tokenizer.mask
-    logits = model.logits(model.encode(batch, model.geometry(batch)))[masked]
+    logits = model.logits(model(batch))[masked]
     expected = F.cross_entropy(logits, torch.from_numpy(rows.labels.ravel()).long()[masked]).item()
     for size in (12, 36, 999):
         assert evaluate(model, validation_batches(rows, size, CPU), CPU) == pytest.approx(

@@ -64,7 +64,7 @@ Z_LOSS = (
         ((ops, "relu2", ".square()", ".square().clamp(max=1e6)"), {"mlp"}),
         ((ops, "rms_norm", "eps=RMS_EPS", "eps=1e-5"), {"heads"}),
         ((ops, "apply_rope", "halves * cos", "1.001 * halves * cos"), {"heads"}),
-        ((ops, "gram_plain", "alpha=alpha", "alpha=1.001 * alpha"), {"muon"}),
+        ((ops, "xxt_plain", "alpha=alpha", "alpha=1.001 * alpha"), {"muon"}),
         ((ops, "_scores", "@ k.mT", "@ k.mT.clamp(max=50)"), {"flex"}),
         ((ops, "_attend_flex", "enable_gqa=", "scale=0.12, enable_gqa="), {"flash"}),
         ((ops, "_groups", "ends[:-1]", "ends[:-1].clamp(min=1)"), {"experts"}),
@@ -103,7 +103,7 @@ def test_a_hook_a_builtin_or_another_class_in_any_layer_is_an_edit(monkeypatch):
     assert turned_off(model) == {"mlp"}
     model.blocks[1].attention.key = nn.Linear(64, 64, bias=False)
     assert turned_off(model) == {"mlp", "heads"}
-    monkeypatch.setattr(ops, "gram_plain", torch.tanh)
+    monkeypatch.setattr(ops, "xxt_plain", torch.tanh)
     assert turned_off(model) == {"mlp", "heads", "muon"}
 
 

@@ -10,7 +10,6 @@ from torch._dynamo.utils import counters
 
 import train_mlm
 from lmsprint.bench.gpu import synthetic_corpus
-from lmsprint.training import warmup
 
 GROWING = "--sampled_logits", 64, "--sampled_logits_end", 300, "--full_softmax_fraction", 0.2
 
@@ -57,15 +56,13 @@ def test_mfu_counts_only_the_logits_that_are_computed(gpu_objective):
         assert spared == pytest.approx(6 * 0.25 * 768 * (50_432 - size))
 
 
-@pytest.mark.parametrize("whole", [True, False], ids=["as on a CPU", "as on a GPU"])
-def test_no_stage_compiles_after_warm_up(smoke, tmp_path, monkeypatch, capsys, whole):
+def test_no_stage_compiles_after_warm_up(smoke, tmp_path, monkeypatch, capsys):
     torch.compiler.reset()
     counters.clear()
-    compile_with, start = torch.compile, warmup.start_compiling
+    compile_with = torch.compile
     monkeypatch.setattr(
         torch, "compile", lambda f, **options: compile_with(f, backend="eager", **options)
     )
-    monkeypatch.setattr(warmup, "start_compiling", lambda *args, **_: start(*args, whole))
     run_main(train_mlm, *smoke, *GROWING, "--num_layers", 1, "--compile", "--output_dir", tmp_path)
     assert (
         "compiled, blocked SDPA, plain kernels, softmax sampled at 64 then 256 then 300 then full"

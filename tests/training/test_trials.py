@@ -9,9 +9,11 @@ from helpers import (
     allowed_pairs,
     as_batches,
     dense_attention,
+    loss_of,
     random_model,
     random_rows,
     run_main,
+    with_backend,
 )
 from torch import nn
 from torch.nn.attention import _registry
@@ -24,6 +26,7 @@ from lmsprint.devices import World
 from lmsprint.training import edits, trials, warmup
 from lmsprint.training.warmup import describe_path
 from model import StepOptions
+from ops import Backend
 from optim import OptimFlags, Optimizer
 
 pytestmark = pytest.mark.skipif(not ops.HAS_TRITON, reason="Triton is not installed")
@@ -55,7 +58,7 @@ def stand_ins(monkeypatch):
 
 def small_model(dtype, **settings):
     model = random_model(model_dim=64, layer_pattern="LG", local_window=5, **settings)
-    model.compute_dtype, model.kernels, model.flex = dtype, True, True
+    with_backend(model, dtype=dtype, attention="flex")
     return model, *as_batches(random_rows([20]), 1)
 
 
@@ -64,14 +67,14 @@ def test_the_fastest_path_gives_the_plain_loss_and_gradients(causal):
     model, batch = small_model(torch.float32, causal=causal)
 
     def outputs():
-        loss = model(batch)
+        loss = loss_of(model, batch)
         return loss, *torch.autograd.grad(loss, list(model.parameters()))
 
-    model.kernel_names = {"heads", "mlp", "loss"}
+    with_backend(model, kernels=("heads", "mlp", "loss"))
     fused = outputs()
-    model.flash = "LG"
+    with_backend(model, flash="LG")
     flashed = outputs()
-    model.kernels = model.flex = False
+    model.backend = Backend()
     for ours in (fused, flashed):
         assert_close(ours, outputs(), atol=1e-3, rtol=1e-3)
 
@@ -79,7 +82,8 @@ def test_the_fastest_path_gives_the_plain_loss_and_gradients(causal):
 def raced(monkeypatch, *times, windows=None):
     """In fp16, as the interpreter has no bf16. `times` are the kernel's and the twin's, in turn."""
     model, batch = small_model(torch.float16)
-    model.kernel_names, clock, options = {"loss"}, iter(times), StepOptions(windows)
+    with_backend(model, kernels=("loss",))
+    clock, options = iter(times), StepOptions(windows)
     monkeypatch.setattr(trials, "seconds", lambda action, _: action() and next(clock))
     races = [*trials.race_kernels(Optimizer(model, OptimFlags(), 1, CPU), batch, [options])]
     return [*races, *trials.race_flash(model, batch, options, CPU)], describe_path(model)
@@ -104,8 +108,8 @@ def test_an_edit_to_a_twin_turns_its_kernel_off(monkeypatch, capsys):
 
 
 def test_a_wrong_kernel_loses_its_race(monkeypatch):
-    right = ops._relu2_product
-    monkeypatch.setattr(ops, "_relu2_product", lambda *inputs: right(*inputs).roll(1, 0))
+    right = ops._relu2_matmul
+    monkeypatch.setattr(ops, "_relu2_matmul", lambda *inputs: right(*inputs).roll(1, 0))
     races, path = raced(monkeypatch, *[1, 2] * 5)
     assert "off by" in races[1].fault and path.endswith("Triton kernels (heads loss)")
 
@@ -166,7 +170,7 @@ def test_flash_is_told_the_longest_document_and_no_needless_window(window, causa
 
 def test_choices_are_timed_on_trainings_own_documents(smoke, shard_folder, tmp_path, monkeypatch):
     def as_on_a_gpu(model, *_):
-        model.flex = True
+        with_backend(model, attention="flex")
         return False
 
     def timed(optimizer, batch, stages):

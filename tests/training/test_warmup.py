@@ -1,7 +1,7 @@
 """The choice of path, and the GPU's branches forced on the CPU or on the meta device."""
 
 import dataclasses
-from functools import partial
+from functools import cache, partial
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -9,7 +9,16 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.attention.flex_attention as flex
-from helpers import CPU, ROUNDING, exported_weights, losses, random_model, run_main
+from helpers import (
+    CPU,
+    ROUNDING,
+    exported_weights,
+    kbert_config,
+    loss_of,
+    losses,
+    random_model,
+    run_main,
+)
 from torch._dynamo.utils import counters
 from torch.testing import assert_close
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -20,12 +29,13 @@ from data import BatchShape, StepFlags, load, noise
 from lmsprint.devices import World
 from lmsprint.training import warmup
 from lmsprint.training.run import TrainingFlags
-from model import ModelConfig, StepOptions, Transformer
-from optim import Optimizer
+from model import StepOptions, Transformer
+from ops import Backend
+from optim import Optimizer, roles_of
 
 needs_triton = pytest.mark.skipif(not ops.HAS_TRITON, reason="Triton is not installed")
 META = World(torch.device("meta"))
-SMALL = ModelConfig(vocab_size=256, model_dim=32, num_attention_heads=2, intermediate_dim=48)
+SMALL = kbert_config(vocab_size=256, model_dim=32, num_attention_heads=2, intermediate_dim=48)
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +49,7 @@ def fresh_compiler():
     ("check", "kernel", "spoil"),
     [
         (warmup.check_loss_kernel, "softmax_loss_triton", lambda out: (out[0], out[1].roll(1, 1))),
-        (warmup.check_muon_kernel, "gram_triton", torch.tril),
+        (warmup.check_muon_kernel, "xxt_triton", torch.tril),
     ],
 )
 def test_checks_pass_a_right_kernel_and_catch_a_wrong_one(monkeypatch, check, kernel, spoil):
@@ -87,8 +97,8 @@ def test_a_gpu_takes_a_slower_path_and_says_so(monkeypatch, capsys, change, expe
     model = random_model()
     compiled = warmup.choose_path(model, TrainingFlags(), META)
     err = capsys.readouterr().err
-    taken = set(filter(model.takes, warmup.KERNELS))
-    assert (model.compute_dtype, taken, model.flex, compiled) == expected
+    taken = set(model.backend.kernels)
+    assert (model.backend.dtype, taken, model.backend.attention == "flex", compiled) == expected
     assert said in err and bool(said) == bool(err)
 
 
@@ -103,10 +113,10 @@ def test_running_out_of_memory_halves_the_micro_batch(
 ):
     loss = Transformer.loss
 
-    def cramped(self, batch, *rest):
+    def cramped(self, hidden, batch, *rest):
         if len(batch.tokens) > 128:
             raise torch.OutOfMemoryError
-        return loss(self, batch, *rest)
+        return loss(self, hidden, batch, *rest)
 
     monkeypatch.setattr(Transformer, "loss", cramped)
     run_main(train_mlm, *smoke, "--output_dir", tmp_path)
@@ -120,8 +130,8 @@ def test_the_micro_batch_follows_the_cards_memory(monkeypatch, gibibytes, rows):
         torch.cuda, "get_device_properties", lambda _: MagicMock(total_memory=gibibytes * 2**30)
     )
     with torch.device("meta"):
-        model = Transformer(ModelConfig())
-    model.compute_dtype = torch.bfloat16
+        model = Transformer(kbert_config())
+    model.backend.dtype = torch.bfloat16
     assert (
         warmup.micro_batch_rows(model, StepFlags(batch_size=2**18), World(torch.device("cuda")))
         in rows
@@ -148,27 +158,22 @@ def test_an_edit_turns_a_gpus_kernel_off_before_its_check(monkeypatch, capsys):
     monkeypatch.setattr(ops, "HAS_TRITON", True)
     monkeypatch.setattr(ops, "softmax_loss_plain", partial(ops.softmax_loss_plain))
     model = random_model()
-    assert warmup.choose_path(model, TrainingFlags(), META) and model.kernel_names == {"muon"}
+    assert warmup.choose_path(model, TrainingFlags(), META) and model.backend.kernels == ("muon",)
     assert "the loss kernel is off" in capsys.readouterr().err
 
 
-# In parts: the embedding and three blocks, which all capacities share; the last block and the head
+# The embedding and three blocks, which all capacities share; the last block and the head
 # for each of three; and for validation, the embedding and four blocks.
-@pytest.mark.parametrize(("whole", "graphs"), [(True, 3 + 1), (False, 4 + 2 * 3 + 5)])
-def test_nothing_compiles_after_warm_up(tmp_path, smoke, monkeypatch, whole, graphs):
+def test_nothing_compiles_after_warm_up(tmp_path, smoke, monkeypatch):
     """Documents, window, rates and mask rate all change, and the last step is short."""
     compile_with = torch.compile
     monkeypatch.setattr(
         torch, "compile", lambda f, **options: compile_with(f, backend="eager", **options)
     )
-    start = warmup.start_compiling
-    monkeypatch.setattr(warmup, "start_compiling", lambda *args, **_: start(*args, whole))
     flags = *smoke, "--num_steps", 100, "--max_epochs", 0.33, "--global_window", 1032, "--compile"
     run_main(train_mlm, *flags, "--output_dir", tmp_path / "a", "--valid_loss_every", 7)
     assert len(losses(tmp_path / "a")) >= 15
-    assert counters["stats"]["unique_graphs"] == graphs and not counters["graph_break"]
-    if not whole:
-        return
+    assert counters["stats"]["unique_graphs"] == 4 + 2 * 3 + 5 and not counters["graph_break"]
     torch.compiler.reset()
     examples = BatchShape.examples
     monkeypatch.setattr(BatchShape, "examples", lambda shape: examples(shape)[-1:])
@@ -200,18 +205,18 @@ def test_compiled_training_equals_uncompiled_and_resumes_exactly(tmp_path, shard
 def test_a_full_width_gpu_step_traces_whole_on_eight_ranks(tokenizer, monkeypatch):
     """The meta device holds no values, so reading one, or a tensor left on the CPU, is an error."""
     monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
-    monkeypatch.setattr(ops, "gram_kernel", MagicMock())
+    monkeypatch.setattr(ops, "xxt_kernel", MagicMock())
     flags, config = train_mlm.configure(["--preset", "gpu", "--num_layers", "4"])
     with torch.device("meta"):
         model = Transformer(dataclasses.replace(config, vocab_size=50432))
-    model.compute_dtype, model.flex, model.kernels = torch.bfloat16, True, True
     graphs = []
 
     def backend(graph, inputs):
         graphs.append("".join(module.code for module in graph.modules() if hasattr(module, "code")))
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    model.loss = torch.compile(model.loss, backend=backend, fullgraph=True, dynamic=False)
+    compiler = cache(partial(torch.compile, backend=backend, fullgraph=True, dynamic=False))
+    model.backend = Backend(torch.bfloat16, "flex", kernels=("loss", "muon"), compile=compiler)
     rows = flags.batch_size // flags.row_length // 8
     labels = np.random.default_rng(0).integers(tokenizer.size, size=(rows, flags.row_length))
     steps = [
@@ -227,13 +232,13 @@ def test_a_full_width_gpu_step_traces_whole_on_eight_ranks(tokenizer, monkeypatc
             param.register_post_accumulate_grad_hook(lambda _, name=name: reached.add(name))
         for step, (batch,) in enumerate(load(steps, shape, META.device)):
             window = train_mlm.global_window(flags, config, step / 2)
-            model(batch, StepOptions({"G": window})).backward()
+            loss_of(model, batch, StepOptions({"G": window})).backward()
             optimizer.step(step, optimizer.world.sum(batch.target_weight.sum()))
     finally:
         dist.destroy_process_group()
-    (code,) = graphs
+    code = "".join(graphs)
     assert (
         code.count("higher_order.flex_attention(") == config.num_layers and "loss_and_grads" in code
     )
-    assert not counters["graph_break"] and reached == set(model.roles())
-    assert ops.gram_kernel.__getitem__.call_count == 2 * 4 * 10  # steps, shapes, products
+    assert not counters["graph_break"] and reached == set(roles_of(model))
+    assert ops.xxt_kernel.__getitem__.call_count == 2 * 4 * 10  # steps, shapes, products
