@@ -20,12 +20,11 @@ from lmsprint.files import locked
 from lmsprint.flags import Command, build, refuse_together, require_positive
 from lmsprint.shards import MOVING_IN, SHARD_PATTERN, SHARD_TOKENS, open_shard
 from lmsprint.tasks.classify import choose_labels
-from lmsprint.text.corpus import DataFlags
+from lmsprint.text.flags import DataFlags, ReadFlags
 from lmsprint.text.labelled import LABELS_FILE, LabelledReader, TaskFlags, write_labelled_shards
 from lmsprint.text.paths import RAW_SUFFIXES, each_file_once, find_split, suffix
-from lmsprint.text.readers import ReadFlags
+from lmsprint.text.raw_text import report_short_vocabulary, sample_texts, write_shards
 from lmsprint.text.tables import TABLE_SUFFIXES, TableFlags
-from lmsprint.text.to_shards import report_short_vocabulary, sample_texts, write_shards
 from lmsprint.tokenizer import Tokenizer, load_tokenizer, train_bpe
 
 

@@ -19,15 +19,17 @@ import train_mup
 import train_ul2
 from lmsprint.errors import InputError
 from lmsprint.shards import TokenStream, open_shard
-from lmsprint.text import readers
-from lmsprint.text.readers import ReadFlags, read_documents
+from lmsprint.text import records
+from lmsprint.text.documents import read_documents
+from lmsprint.text.flags import ReadFlags
 from lmsprint.text.tables import MAX_COLUMNS, TableFlags, read_table
 
 READ_ALL = """
 import sys
 from pathlib import Path
 from lmsprint.errors import InputError
-from lmsprint.text.readers import ReadFlags, read_documents
+from lmsprint.text.documents import read_documents
+from lmsprint.text.flags import ReadFlags
 from lmsprint.text.tables import TableFlags, read_table
 for path in map(Path, sys.argv[1:]):
     try:
@@ -50,7 +52,7 @@ def test_a_line_of_gigabytes_is_refused_under_a_memory_cap(tmp_path):
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31)),
         capture_output=True, text=True, cwd=ROOT,
     )  # fmt: skip
-    assert done.stdout.count(f"line 2: over {readers.MAX_RECORD:,} characters") == 3, done.stderr
+    assert done.stdout.count(f"line 2: over {records.MAX_RECORD:,} characters") == 3, done.stderr
 
 
 def test_deep_nesting_and_too_many_columns_are_refused(tmp_path):

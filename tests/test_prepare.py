@@ -10,8 +10,8 @@ import tokenizers
 from helpers import documents, refusal, reviews, run_main, write_jsonl, write_records, write_tsv
 
 import prepare
-from lmsprint.text import to_shards
-from lmsprint.text.readers import ReadFlags
+from lmsprint.text import raw_text
+from lmsprint.text.flags import ReadFlags
 from lmsprint.tokenizer import load_tokenizer
 
 
@@ -27,7 +27,7 @@ def stored_tokens(folder, dtype="<u2"):
 
 @pytest.mark.parametrize("workers", [1, 3])
 def test_shards_hold_the_documents_in_order(tmp_path, shard_folder, capsys, monkeypatch, workers):
-    monkeypatch.setattr(to_shards, "JOB_CHARACTERS", 200)
+    monkeypatch.setattr(raw_text, "JOB_CHARACTERS", 200)
     texts = [*documents(60), "a", "[CLS] quoted [MASK]"]
     files = (
         write_jsonl(tmp_path / "a.jsonl", ["", *texts[:30], " \n"]),
@@ -86,9 +86,9 @@ def test_a_poor_fit_is_reported_and_a_trained_bpe_cures_it(tmp_path, shard_folde
 
 
 def test_the_sample_for_a_bpe_is_bounded_and_spread(tmp_path, monkeypatch):
-    monkeypatch.setattr(to_shards, "BPE_SAMPLE_CHARACTERS", 10_000)
+    monkeypatch.setattr(raw_text, "BPE_SAMPLE_CHARACTERS", 10_000)
     files = [write_jsonl(tmp_path / f"{letter}.jsonl", [letter * 1000] * 100) for letter in "ab"]
-    assert "".join(to_shards.sample_texts(files, ReadFlags())) == "a" * 5000 + "b" * 5000
+    assert "".join(raw_text.sample_texts(files, ReadFlags())) == "a" * 5000 + "b" * 5000
 
 
 def test_old_shards_are_replaced_only_on_request_and_on_success(tmp_path, shard_folder, capsys):
@@ -116,13 +116,13 @@ def test_a_spreadsheets_texts_give_the_tokens_of_the_same_json(tmp_path, shard_f
 
 
 def test_the_sample_follows_the_bytes_of_many_files_and_reaches_their_ends(tmp_path, monkeypatch):
-    monkeypatch.setattr(to_shards, "BPE_SAMPLE_CHARACTERS", 50_000)
+    monkeypatch.setattr(raw_text, "BPE_SAMPLE_CHARACTERS", 50_000)
     files = [tmp_path / f"{i}.txt" for i in range(1000)]
     for path in files:
         path.write_text("s" * 100)
-    assert "".join(to_shards.sample_texts(files[:500], ReadFlags())) == "s" * 50_000
+    assert "".join(raw_text.sample_texts(files[:500], ReadFlags())) == "s" * 50_000
     files.append(write_jsonl(tmp_path / "large.jsonl", ["a" * 500] * 300 + ["z" * 500] * 500))
-    sample = "".join(to_shards.sample_texts(files, ReadFlags()))
+    sample = "".join(raw_text.sample_texts(files, ReadFlags()))
     assert [sample.count(letter) for letter in "saz"] == pytest.approx([1e4, 15e3, 25e3], abs=500)
 
 

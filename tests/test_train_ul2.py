@@ -32,7 +32,8 @@ from data import to_device
 from lmsprint.tasks.denoisers import Control, with_control_tokens
 from lmsprint.tasks.generation import as_text
 from lmsprint.tasks.seq2seq import rouge_l
-from lmsprint.text.corpus import DataFlags, load_corpus
+from lmsprint.text.corpus import load_corpus
+from lmsprint.text.flags import DataFlags
 from lmsprint.tokenizer import Tokenizer
 from model import Transformer
 from optim import rate_factor

@@ -21,11 +21,12 @@ from lmsprint.errors import InputError
 from lmsprint.shards import SHARD_PATTERN, TokenStream, open_shard
 from lmsprint.tasks.base import digest
 from lmsprint.tasks.classify import Classify
-from lmsprint.text.corpus import Corpus, DataFlags
+from lmsprint.text.corpus import Corpus
+from lmsprint.text.documents import read_documents
+from lmsprint.text.flags import DataFlags, ReadFlags
 from lmsprint.text.labelled import TaskFlags
 from lmsprint.text.paths import find_files, suffix
-from lmsprint.text.readers import ReadFlags, read_documents
-from lmsprint.text.to_shards import write_shards
+from lmsprint.text.raw_text import write_shards
 from lmsprint.tokenizer import load_tokenizer
 
 PREPARE_BYTES = 2**25  # of input files, as they lie on disk

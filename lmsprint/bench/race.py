@@ -39,7 +39,8 @@ from lmsprint.mup.reports import plot
 from lmsprint.tasks.far_context import far_context
 from lmsprint.tasks.validation import validation_rows
 from lmsprint.tasks.validation_ul2 import validation_pairs
-from lmsprint.text.corpus import Corpus, DataFlags, load_corpus
+from lmsprint.text.corpus import Corpus, load_corpus
+from lmsprint.text.flags import DataFlags
 from lmsprint.training.folder import source_files
 
 Settings = dict[str, Any]

@@ -26,7 +26,7 @@ from lmsprint.bench.h100 import build_stand_in
 from lmsprint.errors import InputError, RunError, say
 from lmsprint.files import read_json
 from lmsprint.flags import require_positive
-from lmsprint.text.corpus import DataFlags
+from lmsprint.text.flags import DataFlags
 
 KNOWN_TORCH = "2.11", "2.13", "2.14"
 WORKER = """

@@ -32,8 +32,8 @@ from lmsprint.hf import loading
 from lmsprint.hub import required_file
 from lmsprint.tasks.far_context import PIECE, ROWS_AT_ONCE, Logits, far_context, padded_logits
 from lmsprint.tasks.validation import validation_rows
-from lmsprint.text.corpus import Corpus, DataFlags, load_corpus
-from lmsprint.text.raw_text import token_stream
+from lmsprint.text.corpus import Corpus, load_corpus, token_stream
+from lmsprint.text.flags import DataFlags
 from lmsprint.text.sources import find_corpus_files
 from lmsprint.tokenizer import Tokenizer
 from lmsprint.training.folder import logged_settings

@@ -31,7 +31,8 @@ from lmsprint.flags import require_positive
 from lmsprint.hf.families import family_of
 from lmsprint.hf.loading import load_model
 from lmsprint.tasks.classify import Classify
-from lmsprint.text.corpus import Corpus, DataFlags, load_corpus
+from lmsprint.text.corpus import Corpus, load_corpus
+from lmsprint.text.flags import DataFlags
 from lmsprint.text.labelled import TaskFlags
 
 Part = Literal[

@@ -13,7 +13,7 @@ from lmsprint.errors import InputError, say
 from lmsprint.flags import require_fraction, require_positive
 from lmsprint.tasks.next_token import BorderFlags
 from lmsprint.text.chat import CHATML_MARKS
-from lmsprint.text.corpus import DataFlags
+from lmsprint.text.flags import DataFlags
 from lmsprint.text.megatron import Blend, split_weights
 from lmsprint.text.tables import TableFlags
 

@@ -20,10 +20,9 @@ from lmsprint.decoders.base import (
 from lmsprint.errors import InputError, say
 from lmsprint.shards import TokenStream
 from lmsprint.tasks.next_token import BorderFlags, TextReader, first_rows
-from lmsprint.text.corpus import hold_out_documents
+from lmsprint.text.corpus import hold_out_documents, token_stream
 from lmsprint.text.megatron import open_indexed, prefix_of, split_ranges, weighted_sources
 from lmsprint.text.paths import Split, without_validation
-from lmsprint.text.raw_text import token_stream
 from lmsprint.text.sources import find_corpus_files, find_validation
 
 SEARCHED_AT_ONCE = 2**22  # tokens

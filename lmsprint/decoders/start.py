@@ -14,8 +14,8 @@ from lmsprint.errors import InputError, say
 from lmsprint.hf import loading
 from lmsprint.hf.added import added_names, partly_built
 from lmsprint.hf.weights import Weights
+from lmsprint.text.corpus import default_tokenizer
 from lmsprint.text.megatron import prefix_of, weighted_sources
-from lmsprint.text.raw_text import default_tokenizer
 from lmsprint.text.sources import find_corpus_files
 from model import ModelConfig, Transformer
 

@@ -19,7 +19,7 @@ import tokenizers
 from data import Rows
 from lmsprint.errors import InputError, say
 from lmsprint.text.cache import cached_folder, versions
-from lmsprint.text.corpus import DataFlags
+from lmsprint.text.flags import DataFlags
 from lmsprint.tokenizer import Tokenizer
 
 Item = TypeVar("Item")

@@ -16,9 +16,16 @@ from lmsprint.tasks.base import Files, Scores, count_leaks
 from lmsprint.tasks.cache import Keep
 from lmsprint.tasks.classify import MAX_SHOWN_CLASSES, Classify, choose_labels, text_logits
 from lmsprint.tasks.examples import ExampleReader
-from lmsprint.text.labelled import Keyed, LabelledReader, TaskFlags, count, label_key
+from lmsprint.text.labelled import (
+    Keyed,
+    LabelledReader,
+    LabelSetReader,
+    NumberReader,
+    TaskFlags,
+    count,
+    label_key,
+)
 from lmsprint.text.spool import Spool
-from lmsprint.text.targets import LabelSetReader, NumberReader
 from lmsprint.tokenizer import Tokenizer
 from model import Batch, TaskHead, Transformer
 

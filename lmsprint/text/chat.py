@@ -4,8 +4,9 @@ import json
 import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -13,10 +14,16 @@ from tokenizers import AddedToken
 
 from lmsprint.decoder_tokenizer import DecoderTokenizer
 from lmsprint.errors import InputError, say
-from lmsprint.text.cells import structure
-from lmsprint.text.replies import PROBE, ignored_fields, joined, last_reply
-from lmsprint.text.templates import TOKEN, Record, Template
-from lmsprint.text.templates import TemplateRefusal as TemplateRefusal
+from lmsprint.text.records import structure
+from lmsprint.text.templates import (
+    PROBE,
+    TOKEN,
+    Record,
+    Template,
+    ignored_fields,
+    joined,
+    last_reply,
+)
 
 CHATML_MARKS = "<|im_start|>", "<|im_end|>"
 REASONING = "reasoning_content", "thinking", "reasoning"  # transformers' names for one field
@@ -44,23 +51,17 @@ def chatml(
     )
 
 
-class Message(NamedTuple):
+@dataclass(frozen=True)
+class Message:
+    """Two messages are equal if their roles and texts are."""
+
     role: str
     content: str
-
-
-class Turn(Message):
-    """A message with more to it than its text."""
-
-    fields: Mapping[str, Any] = {}  # for the template; a `content` of parts or None stands in
-    variables: Mapping[str, Any] = {}  # for the template too, of the whole conversation: `tools`
-    scored = True  # if it is a reply
-
-    @classmethod
-    def of(cls, message: Message, **changes: Any) -> "Turn":
-        turn = cls(*message)
-        vars(turn).update(getattr(message, "__dict__", {}), **changes)
-        return turn
+    # Further fields for the template. A `content` among them (parts, or None) replaces the text.
+    fields: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    # The template's variables for the whole conversation, such as `tools`.
+    variables: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    scored: bool = field(default=True, compare=False)  # whether a reply counts in the loss
 
 
 class Chat:
@@ -92,15 +93,20 @@ class Chat:
         text = self.template.attempt(own + asked if role == "system" else asked + own, {})
         return bool(re.search(f"(?<!['\"]){PROBE}", text or ""))
 
-    def _record(self, turn: Turn) -> Record:
+    def _record(self, message: Message) -> Record:
         """As transformers hands it to a template, with its content in a form that this takes."""
-        if turn.role not in self._forms:
+        if message.role not in self._forms:
             parts = [{"type": "text", "text": PROBE}]
-            self._forms[turn.role] = self._shows(turn.role, PROBE), self._shows(turn.role, parts)
-        takes_text, takes_parts = self._forms[turn.role]
-        record = self.template.shielded({**turn._asdict(), **turn.fields})
+            self._forms[message.role] = (
+                self._shows(message.role, PROBE),
+                self._shows(message.role, parts),
+            )
+        takes_text, takes_parts = self._forms[message.role]
+        record = self.template.shielded(
+            {"role": message.role, "content": message.content, **message.fields}
+        )
         if isinstance(content := record["content"], str | list):
-            text = self.template.shielded(turn.content)
+            text = self.template.shielded(message.content)
             # Parts that together spell a special token must not reach the template apart.
             apart = isinstance(content, list) and "".join(part["text"] for part in content) == text
             if not (apart and takes_parts):
@@ -110,15 +116,17 @@ class Chat:
             record = {"thinking": reasoning, **record, "reasoning_content": reasoning}
         return {name: value for name, value in record.items() if value is not None}
 
-    def _prepared(self, turns: Sequence[Turn]) -> tuple[list[Record], Record, list[str]]:
+    def _prepared(self, messages: Sequence[Message]) -> tuple[list[Record], Record, list[str]]:
         """The template's messages and variables, and the names of the fields that it ignores."""
-        records = list(map(self._record, turns))
-        variables = self.template.shielded({k: v for t in turns for k, v in t.variables.items()})
-        names = {name for turn in turns for name in turn.fields}
+        records = list(map(self._record, messages))
+        variables = self.template.shielded({k: v for t in messages for k, v in t.variables.items()})
+        names = {name for message in messages for name in message.fields}
         # Files follow OpenAI's form, which many templates refuse. They get the nearest that works.
         for parse in (False, True) if "tool_calls" in names else ():
             if self.template.attempt(records, variables) is None:
-                records = [self._record(_with_plainer_calls(turn, parse)) for turn in turns]
+                records = [
+                    self._record(_with_plainer_calls(message, parse)) for message in messages
+                ]
         names |= variables.keys() & {"tools", "documents"}
         names -= {"content", "tool_calls", *REASONING}
         ignored = list(ignored_fields(self.template, records, variables, sorted(names)))
@@ -154,19 +162,19 @@ class Chat:
     ) -> tuple[list[tuple[np.ndarray, np.ndarray]], list[Note]]:
         """Ids up to a reply's stop token, and which of them are scored: once for most templates,
         and more often for one that rewrites earlier turns. The notes say what is not learned."""
-        turns, notes = list(map(Turn.of, messages)), list[Note]()
-        ends = [i + 1 for i, turn in enumerate(turns) if turn.role == "assistant"]
-        notes += [UNANSWERED] * (len(turns) > max(ends, default=0))
-        notes += [CONTEXT for end in ends if not turns[end - 1].scored]
-        if not (ends := [end for end in ends if turns[end - 1].scored]):
+        notes: list[Note] = []
+        ends = [i + 1 for i, message in enumerate(messages) if message.role == "assistant"]
+        notes += [UNANSWERED] * (len(messages) > max(ends, default=0))
+        notes += [CONTEXT for end in ends if not messages[end - 1].scored]
+        if not (ends := [end for end in ends if messages[end - 1].scored]):
             return [], notes
-        records, variables, ignored = self._prepared(turns[: ends[-1]])
-        probe = self._record(Turn("assistant", PROBE))
+        records, variables, ignored = self._prepared(messages[: ends[-1]])
+        probe = self._record(Message("assistant", PROBE))
         found = {end: last_reply(self.template, records[:end], variables, probe) for end in ends}
         replies = [reply for reply in found.values() if reply]
         texts = joined(replies, self.template.written[self.tokenizer.special["eos"]])
         last = max((end for end in ends if found[end]), default=0)
-        lost = [*(f"`{name}`" for name in ignored), *_altered(turns[:last], texts)]
+        lost = [*(f"`{name}`" for name in ignored), *_altered(messages[:last], texts)]
         notes += [
             ("altered", f"conversations have {what} that the chat template drops or changes")
             for what in dict.fromkeys(lost)
@@ -182,7 +190,7 @@ class Chat:
 
     def prompt(self, messages: Sequence[Message]) -> np.ndarray:
         """What the model reads before it replies."""
-        records, variables, ignored = self._prepared(list(map(Turn.of, messages)))
+        records, variables, ignored = self._prepared(messages)
         for name in sorted(set(ignored) - self._named):
             say(f"warning: the chat template leaves out `{name}`")
             self._named.add(name)
@@ -198,7 +206,7 @@ class Chat:
         return int(ids[-1])
 
 
-def _with_plainer_calls(turn: Turn, parse: bool) -> Turn:
+def _with_plainer_calls(message: Message, parse: bool) -> Message:
     """With an empty content in place of none, and with `parse` objects in place of JSON text."""
 
     def parsed(value: Any, name: str = "") -> Any:
@@ -206,17 +214,17 @@ def _with_plainer_calls(turn: Turn, parse: bool) -> Turn:
             return structure(value)
         return {k: parsed(v, k) for k, v in value.items()} if isinstance(value, dict) else value
 
-    if not (calls := turn.fields.get("tool_calls")):
-        return turn
-    own = {"tool_calls": list(map(parsed, calls)), "content": turn.content}
-    return Turn.of(turn, fields={**turn.fields, **own})
+    if not (calls := message.fields.get("tool_calls")):
+        return message
+    own = {"tool_calls": list(map(parsed, calls)), "content": message.content}
+    return replace(message, fields={**message.fields, **own})
 
 
-def _altered(turns: Sequence[Turn], texts: Sequence[Sequence[str]]) -> Iterator[str]:
+def _altered(messages: Sequence[Message], texts: Sequence[Sequence[str]]) -> Iterator[str]:
     """The kinds of text that do not appear whole."""
     rendered = "".join(part for parts in texts for part in parts)
-    for turn in turns:
-        own = {name: str(turn.fields.get(name) or "") for name in REASONING}
-        for name, text in {"content": turn.content, **own}.items():
+    for message in messages:
+        own = {name: str(message.fields.get(name) or "") for name in REASONING}
+        for name, text in {"content": message.content, **own}.items():
             if text.strip() not in rendered:
-                yield f"`{name}` from the {turn.role}"
+                yield f"`{name}` from the {message.role}"

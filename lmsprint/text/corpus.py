@@ -7,20 +7,18 @@ Published shards need only this file. Finding other files is the job of sources.
 that of raw_text.py; each is loaded when a run needs it.
 """
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from lmsprint import hub
 from lmsprint.errors import InputError, say
 from lmsprint.shards import Shard, TokenStream, open_shard
-from lmsprint.text.read_flags import ReadFlags
+from lmsprint.text.flags import DataFlags
 from lmsprint.tokenizer import Tokenizer, load_tokenizer
 
-DefaultData = Literal["docstrings", "fineweb-edu", "kbert", "fineweb"]
 HELD_OUT_SHARE = 0.02
 
 
@@ -61,25 +59,6 @@ HUB_CORPORA = {
 
 
 @dataclass(frozen=True)
-class DataFlags(ReadFlags):
-    train_data: tuple[str, ...] = ()  # shards or raw files: paths, folders, globs, hf://datasets/
-    valid_data: tuple[str, ...] = ()  # the same; by default the last documents are held out
-    default_data: DefaultData = "docstrings"  # if none is given
-    tokenizer: str | None = None  # a tiktoken name, a Hub id, a tokenizer.json or its folder
-    train_bpe: int | None = None  # instead, train a byte-level BPE of this size on the raw files
-    token_dtype: Literal["uint16", "uint32"] | None = None  # of .bin files that have no header
-    valid_tokens: int = 10_485_760  # validate on at most the first this many tokens
-    cache_dir: str | None = None  # of tokenized files; else $LMSPRINT_CACHE or ~/.cache/lmsprint
-    separator: str | None = None  # between cells: one character, or `tab`; by default recognised
-    quoted: bool | None = None  # a TSV has CSV's quotes, as GLUE's do not; by default recognised
-
-    @property
-    def cache(self) -> Path:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lmsprint")
-        return Path(self.cache_dir or os.environ.get("LMSPRINT_CACHE") or home).expanduser()
-
-
-@dataclass(frozen=True)
 class Corpus:
     tokenizer: Tokenizer
     train: TokenStream
@@ -116,17 +95,11 @@ def load_corpus(
             )
         tokenizer = tokenizer or theirs
     held_out = " ".join(flags.valid_data) or ", ".join(path.name for path in valid_files[:3])
-    if any(path.suffix.lower() != ".bin" for path in train_files + valid_files):
-        from lmsprint.text.raw_text import as_shards, default_tokenizer
+    tokenizer = tokenizer or default_tokenizer(train_files, flags)
 
-        tokenizer = tokenizer or default_tokenizer(train_files, flags)
-        train_files = as_shards(train_files, tokenizer, flags)
-        valid_files = as_shards(valid_files, tokenizer, flags)
-    tokenizer = tokenizer or shards_tokenizer(train_files, flags)
-
-    train = shard_stream(train_files, tokenizer, flags)
+    train = token_stream(train_files, tokenizer, flags)
     if valid_files:
-        valid = shard_stream(valid_files, tokenizer, flags)
+        valid = token_stream(valid_files, tokenizer, flags)
     else:
         train, valid, held_out = hold_out_documents(train, tokenizer.opener, flags.valid_tokens)
     digests = {
@@ -158,8 +131,14 @@ def _download(
     return files, valid_files
 
 
-def shards_tokenizer(shards: list[Path], flags: DataFlags) -> Tokenizer:
-    """The one saved beside them, or else that of the default corpus."""
+def default_tokenizer(files: list[Path], flags: DataFlags) -> Tokenizer:
+    """A BPE trained on raw text, the tokenizer saved beside shards, or the default corpus's."""
+    shards = [path for path in files if path.suffix.lower() == ".bin"]
+    if not shards or shards != files:
+        from lmsprint.text.raw_text import cached_bpe
+
+        if bpe := cached_bpe(files, flags):
+            return bpe
     if flags.train_bpe is not None:
         raise InputError(
             f"--train_bpe needs raw text, but {shards[0]} is already tokenized; drop the flag, or "
@@ -169,13 +148,16 @@ def shards_tokenizer(shards: list[Path], flags: DataFlags) -> Tokenizer:
         return load_tokenizer(str(beside))
     for path in shards:  # a bad shard should not be reported as a failed download
         open_shard(path, flags.token_dtype)
-    return load_tokenizer(
-        HUB_CORPORA["kbert"].tokenizer if flags.default_data == "kbert" else "gpt2"
-    )
+    default = HUB_CORPORA["kbert"].tokenizer if flags.default_data == "kbert" else "gpt2"
+    return load_tokenizer(default)
 
 
-def shard_stream(paths: list[Path], tokenizer: Tokenizer, flags: DataFlags) -> TokenStream:
-    shards = [open_shard(path, flags.token_dtype) for path in paths]
+def token_stream(files: list[Path], tokenizer: Tokenizer, flags: DataFlags) -> TokenStream:
+    if any(path.suffix.lower() != ".bin" for path in files):
+        from lmsprint.text.raw_text import as_shards
+
+        files = as_shards(files, tokenizer, flags)
+    shards = [open_shard(path, flags.token_dtype) for path in files]
     for shard in shards:
         _check_tokenizer(shard, tokenizer)
     return TokenStream(shards, tokenizer.size)

@@ -7,9 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from lmsprint.errors import say
+from lmsprint.text.documents import read_documents
+from lmsprint.text.flags import ReadFlags
 from lmsprint.text.labelled import KNOWN_FIELDS, guess_by_content, label_key, text_columns
 from lmsprint.text.paths import TEXT_SUFFIXES, suffix
-from lmsprint.text.readers import ReadFlags, read_documents
 from lmsprint.text.tables import (
     FASTTEXT_LABEL,
     HEAD_ROWS,

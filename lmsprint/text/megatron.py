@@ -48,9 +48,6 @@ class Indexed:
         bounds = self.start(sequences.start), self.start(sequences.stop)
         return TokenStream([self.shard], vocab_size, *bounds)
 
-    def sequences(self) -> list[np.ndarray]:
-        return np.split(self.shard.map(), self.offsets[1:] // self.shard.dtype.itemsize)
-
 
 def read_idx(prefix: Path) -> Indexed:
     """Of the .idx alone."""

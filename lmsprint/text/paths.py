@@ -2,18 +2,23 @@
 
 import glob
 import itertools
+import json
 import os
 import re
 import shlex
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+from urllib.parse import quote, unquote
 
 from lmsprint import hub
 from lmsprint.errors import InputError, say
-from lmsprint.text.saved_datasets import arrow_files, is_saved_split, saved_splits
+from lmsprint.files import read_json
 
 TEXT_SUFFIXES = (".txt", ".text", ".md")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -39,6 +44,9 @@ SPLIT_WORDS: dict[Split, set[str]] = {
     "valid": {"valid", "validation", "val", "dev", "eval"},
     "test": {"test"},
 }
+DATASET_PREFIX = "hf://datasets/"
+ADDRESS = re.compile(r"([^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(.*))?")
+DATASET_CURE = "Check the name, or give local files"
 
 
 class Entry(NamedTuple):
@@ -80,11 +88,6 @@ def find_split(
 def validation_beside(pattern: str, kinds: Sequence[str]) -> list[Path]:
     """The validation split that goes with a pattern's training split, if it has one."""
     return _fetched(pattern, _splits(pattern, kinds).get("valid", []))
-
-
-def find_splits(pattern: str, kinds: Sequence[str]) -> dict[Split | None, list[Path]]:
-    """Every split at once, in silence. Files that belong to none are under None."""
-    return {split: _fetched(pattern, some) for split, some in _splits(pattern, kinds).items()}
 
 
 def find_files(patterns: Sequence[str], kinds: Sequence[str] = RAW_SUFFIXES) -> list[Path]:
@@ -166,8 +169,8 @@ def _data(
 ) -> list[Entry]:
     """The data among all that a pattern leads to. A file that is named outright always is."""
     root = Path(pattern).expanduser()
-    if pattern.startswith(hub.DATASET_PREFIX):
-        found = hub.dataset_matches(pattern, suffix(pattern) in (".bin", *kinds, *DATA_SUFFIXES))
+    if pattern.startswith(DATASET_PREFIX):
+        found = _dataset_matches(pattern, suffix(pattern) in (".bin", *kinds, *DATA_SUFFIXES))
         entries = [Entry(Path(name), size, Path(match)) for name, size, match in found]
         if len(entries) == 1 and pattern.endswith(f"/{entries[0].path}"):
             return entries
@@ -279,8 +282,8 @@ def _files_under(
 
 def _fetched(pattern: str, entries: Sequence[Entry]) -> list[Path]:
     paths = [entry.path for entry in entries]
-    if pattern.startswith(hub.DATASET_PREFIX):
-        paths = [hub.download_from_dataset(pattern, path.as_posix()) for path in paths]
+    if pattern.startswith(DATASET_PREFIX):
+        paths = [download_from_dataset(pattern, path.as_posix()) for path in paths]
     return list({path.resolve(): path for path in paths}.values())
 
 
@@ -295,3 +298,152 @@ def _some(entries: Sequence[Entry]) -> str:
         e.path.name if e.path == e.match else str(e.path.relative_to(e.match)) for e in largest
     ]
     return ", ".join(names) + f" and {len(entries) - 3:,} more" * (len(entries) > 3)
+
+
+def is_saved_split(path: Path) -> bool:
+    index = path / "state.json"
+    return index.is_file() and b"_data_files" in index.read_bytes()
+
+
+def read_index(path: Path) -> Any:
+    try:
+        return read_json(path)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path} ({error}); save the dataset again") from None
+
+
+def _listed(path: Path, key: str) -> list[Path]:
+    """What an index names, which must lie beside it."""
+    try:
+        names = [x if isinstance(x, str) else x["filename"] for x in read_index(path)[key]]
+        if all(Path(name).name == name != ".." for name in names):
+            return [path.parent / name for name in names]
+    except (KeyError, TypeError):
+        pass
+    raise InputError(f"{path} does not list {key} in its own folder; save the dataset again")
+
+
+def saved_splits(folder: Path) -> list[Path]:
+    """Empty unless this is a folder of several splits."""
+    index = folder / "dataset_dict.json"
+    return _listed(index, "splits") if index.is_file() else []
+
+
+def named_split(folder: str, name: str, flag: str) -> str:
+    """The path of one split of --dataset_path, which `flag` names."""
+    splits = {path.name: str(path) for path in saved_splits(Path(folder).expanduser())}
+    if name not in splits:
+        raise InputError(
+            f"--dataset_path {folder} has no split {name!r}; its splits are "
+            f"{', '.join(splits) or 'none'}. Name one with --{flag}, or use --train_data"
+        )
+    return splits[name]
+
+
+def arrow_files(split: Path) -> list[Path]:
+    return _listed(split / "state.json", "_data_files")
+
+
+def parse_address(address: str) -> tuple[str, str, str]:
+    """The repository, revision and path of `hf://datasets/owner/name[@revision][/path]`."""
+    if not (parts := ADDRESS.fullmatch(address.removeprefix(DATASET_PREFIX))):
+        raise InputError(f"{address} is not of the form {DATASET_PREFIX}owner/name[@revision]/path")
+    revision = unquote(parts[2] or "main").replace("~parquet", "refs/convert/parquet")
+    return parts[1], revision, (parts[3] or "").strip("/")
+
+
+def download_from_dataset(address: str, name: str) -> Path:
+    repo, revision, _ = parse_address(address)
+    return hub.download(repo, name, DATASET_CURE, "dataset", revision)
+
+
+def _dataset_matches(address: str, is_file: bool = False) -> list[tuple[str, int, str]]:
+    """Each file's name and size, with what the address matched: it, or a folder above it.
+    `is_file` tells that it ends as a file's name does, so that only a glob needs a listing."""
+    from huggingface_hub import try_to_load_from_cache
+
+    repo, revision, pattern = parse_address(address)
+    wanted = Path(pattern).parts
+    folder = "/".join(takewhile(lambda part: not set(part) & set("*?["), wanted))
+    if is_file and pattern and folder == pattern:
+        with hub.explain_errors(f"look for {address}", DATASET_CURE):
+            cached = try_to_load_from_cache(repo, pattern, revision=revision, repo_type="dataset")
+        if not cached:
+            _keep_listing(repo, revision, folder, {pattern: 0})  # the cache is about to be partial
+        return [(pattern, 0, pattern)]
+    found = []
+    for name, size in sorted(list_dataset(repo, revision, folder).items()):
+        parts = name.split("/")
+        if (length := _matched_length(wanted, parts)) is not None:
+            found.append((name, size, "/".join(parts[:length])))
+    return found
+
+
+def _matched_length(pattern: Sequence[str], parts: Sequence[str], done: int = 0) -> int | None:
+    """How many parts of a name a glob covers, by the rules of `glob`. None if it does not fit."""
+    if not pattern or done == len(parts):
+        return None if pattern else done
+    hidden = parts[done].startswith(".") and not pattern[0].startswith(".")
+    if pattern[0] == "**":
+        here = _matched_length(pattern[1:], parts, done)
+        return here if here is not None or hidden else _matched_length(pattern, parts, done + 1)
+    fits = fnmatchcase(parts[done], pattern[0]) and not hidden
+    return _matched_length(pattern[1:], parts, done + 1) if fits else None
+
+
+def _listing_file(repo: str, revision: str, folder: str) -> Path:
+    from huggingface_hub import constants
+
+    home = Path(constants.HF_ASSETS_CACHE, "lmsprint", quote(f"{repo}@{revision}", safe=""))
+    return home / f"files-{quote(folder, safe='')}.json"
+
+
+def _keep_listing(repo: str, revision: str, folder: str, sizes: dict[str, int]) -> dict[str, int]:
+    kept = _listing_file(repo, revision, folder)
+    with suppress(OSError):  # a shared cache may be read-only
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        (partial := kept.with_suffix(f".{os.getpid()}")).write_text(json.dumps(sizes))
+        partial.replace(kept)
+    return sizes
+
+
+def list_dataset(repo: str, revision: str, folder: str) -> dict[str, int]:
+    """The sizes of at least the files under a folder. They are kept, for use without the Hub."""
+    from huggingface_hub import HfApi, errors
+
+    with hub.explain_errors(f"list {DATASET_PREFIX}{repo}/{folder}", DATASET_CURE):
+        try:
+            tree = HfApi().list_repo_tree(
+                repo, folder or None, recursive=True, revision=revision, repo_type="dataset"
+            )
+            sizes = {item.path: item.size for item in tree if hasattr(item, "size")}
+        except errors.EntryNotFoundError:
+            return {}
+        except Exception as error:
+            if (
+                hub.http_status(error) == 404
+                or (cached := _cached_listing(repo, revision, folder)) is None
+            ):
+                raise
+            return cached
+    return _keep_listing(repo, revision, folder, sizes)
+
+
+def _cached_listing(repo: str, revision: str, folder: str) -> dict[str, int] | None:
+    """The last one that was made, so that a missing file is noticed; or else, in a cache that
+    another program filled, whatever is there."""
+    from huggingface_hub import snapshot_download
+
+    if _listing_file(repo, revision, folder).parent.exists():
+        for above in (Path(folder), *Path(folder).parents):
+            if (kept := _listing_file(repo, revision, "/".join(above.parts))).exists():
+                return json.loads(kept.read_text())
+        return None
+    with suppress(OSError):
+        under = f"{folder}/*".lstrip("/")
+        options: Any = {"revision": revision, "local_files_only": True, "allow_patterns": under}
+        root = Path(snapshot_download(repo, repo_type="dataset", **options))
+        say(f"warning: the Hub cannot list {repo}, so the files in {root} stand for all of it")
+        files = [path for path in root.rglob("*") if path.is_file()]
+        return {path.relative_to(root).as_posix(): path.stat().st_size for path in files}
+    return None

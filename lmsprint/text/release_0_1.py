@@ -8,10 +8,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
-from lmsprint import hub
 from lmsprint.errors import InputError
-from lmsprint.text.paths import RAW_SUFFIXES
-from lmsprint.text.saved_datasets import is_saved_split
+from lmsprint.text.paths import (
+    DATASET_PREFIX,
+    RAW_SUFFIXES,
+    download_from_dataset,
+    is_saved_split,
+    list_dataset,
+    parse_address,
+)
 
 NOT_DATA = re.compile(
     r"\..*|(readme|licen[sc]e)\.\w+|merges\.txt|(tokenizer.*|vocab|config|dataset_infos?|labels)\.json",
@@ -21,13 +26,13 @@ NOT_DATA = re.compile(
 
 def find_files(pattern: str) -> list[Path]:
     """Of all splits. Only gzip was unpacked, and on the Hub a `*` crossed folders."""
-    if pattern.startswith(hub.DATASET_PREFIX):
-        repo, revision, wanted = hub.parse_address(pattern)
+    if pattern.startswith(DATASET_PREFIX):
+        repo, revision, wanted = parse_address(pattern)
         names = [wanted]
         if set(wanted) & set("*?[") or not Path(wanted).suffix:
-            names = sorted(hub.list_dataset(repo, revision, ""))
+            names = sorted(list_dataset(repo, revision, ""))
             names = [n for n in names if fnmatch(n, wanted or "*") or n.startswith(f"{wanted}/")]
-        files = [hub.download_from_dataset(pattern, name) for name in _data_only(names)]
+        files = [download_from_dataset(pattern, name) for name in _data_only(names)]
     elif is_saved_split(path := Path(pattern).expanduser()) or os.path.isfile(path):
         files = [path]
     else:

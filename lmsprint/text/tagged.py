@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lmsprint.errors import InputError, say
-from lmsprint.text.cells import structure
-from lmsprint.text.fields import without_surrogates
 from lmsprint.text.labelled import ENTITY_TAG, WORD_FIELDS
 from lmsprint.text.paths import JSON_SUFFIXES, suffix
-from lmsprint.text.readers import ReadFlags, lines, open_text
+from lmsprint.text.records import lines, open_text, structure, without_surrogates
 from lmsprint.text.tables import (
     CONLL_SUFFIXES,
     HEAD_ROWS,
@@ -36,7 +34,7 @@ class Sentence(NamedTuple):
 
 def _lines(path: Path, flags: TableFlags) -> Iterator[list[str]]:
     """Each one's cells. Where tabs part them, a word may hold a space."""
-    with open_text(path, ReadFlags(encoding=flags.encoding), INSPECTED_BYTES) as stream:
+    with open_text(path, flags.encoding, INSPECTED_BYTES) as stream:
         for line in (line.lstrip("\ufeff").strip(" \t\n") for line in lines(stream, path)):
             if line.strip() and not COMMENT.fullmatch(line):
                 yield re.split(r" *\t *" if "\t" in line else " +", line)

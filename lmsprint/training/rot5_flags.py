@@ -6,7 +6,7 @@ from typing import Any
 
 from lmsprint.errors import InputError, say
 from lmsprint.flags import refuse_together
-from lmsprint.text.saved_datasets import named_split
+from lmsprint.text.paths import named_split
 from lmsprint.training import pretraining
 from lmsprint.training.optimizer_flags import widened_under_mup
 from lmsprint.training.trainer_flags import TRAINER_ALIASES

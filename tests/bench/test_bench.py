@@ -24,7 +24,8 @@ from lmsprint.bench.race import Ul2Scorer, score
 from lmsprint.hf import exports
 from lmsprint.tasks.validation import evaluate, validation_batches, validation_rows
 from lmsprint.tasks.validation_ul2 import Validation
-from lmsprint.text.corpus import DataFlags, load_corpus
+from lmsprint.text.corpus import load_corpus
+from lmsprint.text.flags import DataFlags
 from lmsprint.training import warmup
 from lmsprint.training.trials import Race
 

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from helpers import CPU, SHARED, needs_shared, random_model, write_jsonl
 
 from lmsprint.tasks.validation import evaluate, validation_batches, validation_rows
-from lmsprint.text.corpus import DataFlags, load_corpus
+from lmsprint.text.corpus import load_corpus
+from lmsprint.text.flags import DataFlags
 from model import unpadded_batch
 
 

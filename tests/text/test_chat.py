@@ -6,9 +6,10 @@ from helpers import write_records
 
 from lmsprint.decoder_tokenizer import DecoderTokenizer, load_decoder_tokenizer
 from lmsprint.errors import InputError
-from lmsprint.text.chat import CHATML_MARKS, Chat, Message, TemplateRefusal, chatml
+from lmsprint.text.chat import CHATML_MARKS, Chat, Message, chatml
 from lmsprint.text.conversations import read_conversations
 from lmsprint.text.tables import TableFlags
+from lmsprint.text.templates import TemplateRefusal
 
 TEMPLATES = {
     "chatml": chatml(),
@@ -32,6 +33,10 @@ TWO_TURNS = [
     Message("user", "the old"),
     Message("assistant", "mill watches "),
 ]
+
+
+def as_record(message):
+    return {"role": message.role, "content": message.content}
 
 
 def chat_of(tokenizer, template):
@@ -98,7 +103,7 @@ def test_a_released_template_gives_transformers_ids(from_hub):
     from_hub(name)
     chat = Chat(load_decoder_tokenizer(name))
     theirs = transformers.AutoTokenizer.from_pretrained(name)
-    records = [message._asdict() for message in TWO_TURNS]
+    records = [as_record(message) for message in TWO_TURNS]
     whole = theirs.apply_chat_template(records)["input_ids"]
     assert chat.encode(TWO_TURNS)[0].tolist() == whole[:-1]  # a line's end follows the stop token
     prompt = theirs.apply_chat_template(records[:3], add_generation_prompt=True)["input_ids"]
@@ -107,7 +112,7 @@ def test_a_released_template_gives_transformers_ids(from_hub):
 
 ASKED = [Message("user", "Add.\n\n1 + 2"), Message("assistant", "3")]
 LAYOUTS = [
-    {"messages": [message._asdict() for message in ASKED]},
+    {"messages": [as_record(message) for message in ASKED]},
     {
         "Messages": [
             {"Role": "User", "content": [{"type": "text", "text": ASKED[0].content}]},
@@ -126,7 +131,7 @@ LAYOUTS = [
     {"input": ASKED[0].content, "output": "3"},
     {"prompt": ASKED[0].content, "completion": "3"},
 ]
-HALVES = {"prompt": [ASKED[0]._asdict()], "completion": [ASKED[1]._asdict()]}
+HALVES = {"prompt": [as_record(ASKED[0])], "completion": [as_record(ASKED[1])]}
 
 
 def read(path, **flags):
@@ -149,7 +154,7 @@ def test_mixed_layouts_spreadsheets_and_named_fields(tmp_path):
         "My data\r\nSystem;Instruction;Response\r\n\r\nBe kind;Café?;Oui\r\n".encode("cp1252")
     )
     assert read(tmp_path / "a.csv") == [
-        [("system", "Be kind"), ("user", "Café?"), ("assistant", "Oui")]
+        [Message("system", "Be kind"), Message("user", "Café?"), Message("assistant", "Oui")]
     ]
     path = write_records(
         tmp_path / "b.jsonl", [{"q": "a", "output": "b", "history": [["c", "d"]]}] * 2

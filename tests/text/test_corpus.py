@@ -12,7 +12,8 @@ import train_mlm
 from lmsprint.errors import InputError
 from lmsprint.old_runs import resumes_0_1
 from lmsprint.text import raw_text, sources
-from lmsprint.text.corpus import DataFlags, load_corpus
+from lmsprint.text.corpus import load_corpus
+from lmsprint.text.flags import DataFlags
 from lmsprint.tokenizer import train_bpe
 from lmsprint.training.pretraining import PretrainFlags
 

@@ -19,6 +19,10 @@ from lmsprint.text.megatron import (
 SEQUENCES = [[1, 2, 3], [], [100], [7, 7, 7, 7]]
 
 
+def sequences_of(indexed):
+    return np.split(indexed.shard.map(), indexed.offsets[1:] // indexed.shard.dtype.itemsize)
+
+
 @pytest.mark.parametrize(
     ("code", "dtype"), [(1, "u1"), (2, "i1"), (3, "<i2"), (4, "<i4"), (5, "<i8"), (8, "<u2")]
 )
@@ -28,14 +32,14 @@ def test_every_integer_dtype_reads_back(tmp_path, code, dtype):
         prefix_of(f"{prefix}.idx") == prefix_of(f"{prefix}.bin") == prefix_of(str(prefix)) == prefix
     )
     indexed = open_indexed(prefix)
-    assert [sequence.tolist() for sequence in indexed.sequences()] == SEQUENCES
+    assert [sequence.tolist() for sequence in sequences_of(indexed)] == SEQUENCES
     assert indexed.stream(range(1, 4), 101).read(0, 99).tolist() == [100, 7, 7, 7, 7]
 
 
 @needs_shared
 def test_the_real_files_read_back_whole():
     prefix = SHARED / "shards/megatron/fim_text_document"
-    sequences = open_indexed(prefix).sequences()
+    sequences = sequences_of(open_indexed(prefix))
     assert len(sequences) == 1000 and {(s[0], s[-1]) for s in sequences} == {(128000, 128001)}
     assert np.concatenate(sequences).tolist() == np.fromfile(f"{prefix}.bin", "<i4").tolist()
 
@@ -61,7 +65,7 @@ def test_a_damaged_index_is_refused_or_reads_as_before(tmp_path):
             damaged[rng.randrange(len(damaged))] = rng.choice([0, 1, 6, 255, rng.randrange(256)])
         (tmp_path / "a.idx").write_bytes(damaged)
         try:
-            assert [s.tolist() for s in open_indexed(prefix).sequences()] == SEQUENCES
+            assert [s.tolist() for s in sequences_of(open_indexed(prefix))] == SEQUENCES
         except InputError:
             refused += 1
     assert refused > 200

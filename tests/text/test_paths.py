@@ -10,11 +10,11 @@ import shlex
 import pytest
 from stand_in_hub import hub_here as hub_here
 
-from lmsprint import hub
 from lmsprint.errors import InputError
 from lmsprint.text import paths
+from lmsprint.text.documents import read_documents
+from lmsprint.text.flags import ReadFlags
 from lmsprint.text.paths import RAW_SUFFIXES, find_files, find_split, validation_beside
-from lmsprint.text.readers import ReadFlags, read_documents
 from lmsprint.text.tables import TableFlags, find_tables, read_table
 
 SET = "hf://datasets/owner/set"
@@ -103,7 +103,9 @@ def test_hub_globs_follow_the_rules_of_glob(tmp_path):
             pattern.append("*")
         matches = glob.glob("/".join(pattern), root_dir=tmp_path, recursive=True)
         expected = [f for f in files if any(f"{f}/".startswith(f"{m}/") for m in matches)]
-        assert [f for f in files if hub._matched_length(pattern, f.split("/"))] == expected, pattern
+        assert [f for f in files if paths._matched_length(pattern, f.split("/"))] == expected, (
+            pattern
+        )
         fitted += bool(expected)
     assert fitted > 100
 

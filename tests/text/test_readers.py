@@ -9,9 +9,10 @@ import pyarrow.parquet
 import pytest
 
 from lmsprint.errors import InputError
-from lmsprint.text import readers
+from lmsprint.text import documents, records
+from lmsprint.text.documents import read_documents
+from lmsprint.text.flags import ReadFlags
 from lmsprint.text.paths import find_files
-from lmsprint.text.readers import ReadFlags, read_documents
 
 TEXTS = ["Café “au lait”\nsecond line", 'a "quote", a \\ and ]', "x"]
 RECORDS = [{"id": i, "text": text} for i, text in enumerate(TEXTS)]
@@ -55,9 +56,9 @@ def test_json_as_people_save_it(tmp_path, name, content):
 
 @pytest.mark.parametrize("block", range(1, 40, 3))
 def test_json_records_may_straddle_any_read(tmp_path, monkeypatch, block):
-    monkeypatch.setattr(readers, "BLOCK", block)
-    records = [{"score": -1.5e-7, "ok": False, "text": f"{text} 🙂"} for text in TEXTS * 5]
-    assert read(tmp_path / "a.json", json.dumps(records)) == [record["text"] for record in records]
+    monkeypatch.setattr(records, "BLOCK", block)
+    rows = [{"score": -1.5e-7, "ok": False, "text": f"{text} 🙂"} for text in TEXTS * 5]
+    assert read(tmp_path / "a.json", json.dumps(rows)) == [row["text"] for row in rows]
 
 
 def test_empty_records_are_blank_and_half_a_surrogate_is_replaced(tmp_path):
@@ -199,7 +200,8 @@ def test_unused_text_is_noted_with_the_flag_that_adds_it(tmp_path, name):
 
 @pytest.mark.parametrize("block", [1, 3, 10, 999])
 def test_a_mark_ends_documents_wherever_a_read_ends(tmp_path, monkeypatch, block):
-    monkeypatch.setattr(readers, "BLOCK", block)
+    monkeypatch.setattr(records, "BLOCK", block)
+    monkeypatch.setattr(documents, "BLOCK", block)
     rng = random.Random(block)
     texts = [
         "".join(rng.choices(["a", "<|", "b\nc", "|>"], k=rng.randint(1, 60))) for _ in range(40)

@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+from dataclasses import replace
 from datetime import datetime
 
 import pytest
@@ -11,9 +12,8 @@ from helpers import write_records
 
 from lmsprint.decoder_tokenizer import DecoderTokenizer, load_decoder_tokenizer
 from lmsprint.errors import InputError
-from lmsprint.text.chat import CHATML_MARKS, EMPTY, Chat, Message, Turn, chatml
-from lmsprint.text.conversations import read_conversations
-from lmsprint.text.messages import read_messages
+from lmsprint.text.chat import CHATML_MARKS, EMPTY, Chat, Message, chatml
+from lmsprint.text.conversations import read_conversations, read_messages
 from lmsprint.text.tables import TableFlags
 from lmsprint.text.templates import SHIELD
 
@@ -93,7 +93,7 @@ def spans_of(chat, ids, scored):
 
 def as_read(messages, tools):
     first, *rest = read_messages(messages, "here")
-    return [Turn.of(first, variables={"tools": tools} if tools else {}), *rest]
+    return [replace(first, variables={"tools": tools} if tools else {}), *rest]
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

@@ -5,8 +5,7 @@ import pytest
 from helpers import write_records, write_tsv
 
 from lmsprint.errors import InputError
-from lmsprint.text.labelled import LabelledReader, TaskFlags
-from lmsprint.text.targets import LabelSetReader, NumberReader
+from lmsprint.text.labelled import LabelledReader, LabelSetReader, NumberReader, TaskFlags
 
 SETS = [["red"], ["blue"], ["blue", "red"], [], ["wet"], ["red", "wet"]]
 NAMES = "blue", "red", "wet"
