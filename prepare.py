@@ -32,15 +32,15 @@ from lmsprint.tokenizer import Tokenizer, load_tokenizer, train_bpe
 class Prepare(ReadFlags, TableFlags):
     files: tuple[str, ...] = ()  # files, folders, globs or hf://datasets/ addresses
     output_dir: str | None = None  # where the shards and their tokenizer.json go
-    overwrite_output_dir: bool = False  # replace the shards that the folder already holds
+    overwrite_output_dir: bool = False  # replace the shards that --output_dir already holds
     tokenizer: str = "gpt2"  # a tiktoken name, a Hub id, a tokenizer.json or its folder
-    train_bpe: int | None = None  # instead, train a byte-level BPE of this size on a sample
-    task: Literal["text", "gpt", "classify"] = "text"  # labelled rows, or else documents
-    label_field: str | None = None  # classify: the column of the label; by default a guess
+    train_bpe: int | None = None  # train a byte-level BPE tokenizer of this size on the files
+    task: Literal["text", "gpt", "classify"] = "text"  # classify reads rows with labels
+    label_field: str | None = None  # classify: the column of the label; by default guessed
     label_names: tuple[str, ...] = ()  # classify: the classes in order
-    ignore_labels: tuple[str, ...] = ()  # classify: further spellings of "no label"
+    ignore_labels: tuple[str, ...] = ()  # classify: label values that mean that a row has no label
     shard_tokens: int = SHARD_TOKENS  # tokens in each shard but the last
-    workers: int | None = None  # threads; by default one a core
+    workers: int | None = None  # tokenizing threads; by default one for each core
 
     def __post_init__(self) -> None:
         ReadFlags.__post_init__(self)
@@ -54,7 +54,8 @@ COMMAND = Command(__doc__, {"prepare": Prepare}, {"train_data": "files"}, positi
 
 
 def find_input(flags: Prepare, output: Path) -> list[Path]:
-    """The training split. Shards are input only as labelled rows, from another folder."""
+    """The files of the training split. Shards count as input only for --task classify, and only
+    from outside the output folder."""
     labelled = flags.task == "classify"
 
     def is_output(path: Path) -> bool:
@@ -68,7 +69,7 @@ def find_input(flags: Prepare, output: Path) -> list[Path]:
 def write_labelled(
     files: Sequence[Path], folder: Path, tokenizer: Tokenizer, flags: Prepare
 ) -> dict[str, Any]:
-    """As `write_shards`, for a classifier."""
+    """Writes labelled shards, and returns the same counts as `write_shards`."""
     reader = LabelledReader(build(TaskFlags, vars(flags)), tokenizer)
     rows = reader.read(files)
     labels = choose_labels(reader.flags, rows, reader.class_names, ())
@@ -80,12 +81,12 @@ def write_labelled(
 
 @contextmanager
 def replacing(folder: Path, patterns: Sequence[str]) -> Iterator[Path]:
-    """Yields a folder to fill, whose files then replace those of these patterns. Bad input leaves
-    the old ones whole, and a kill leaves them whole or marked as unfinished."""
+    """Yields a folder to fill, whose files then replace those in `folder` that match `patterns`.
+    Bad input leaves the old files whole, and a kill leaves them whole or marked as unfinished."""
     folder.mkdir(parents=True, exist_ok=True)
     partial, moving = folder / ".partial", folder / MOVING_IN
     with locked(folder):
-        shutil.rmtree(partial, ignore_errors=True)  # a killed run's
+        shutil.rmtree(partial, ignore_errors=True)  # left by a killed run
         try:
             partial.mkdir()
             yield partial

@@ -19,7 +19,8 @@ ROLES = "bos", "eos", "pad", "unk", "sep", "cls", "mask"
 
 
 class DecoderTokenizer(Tokenizer):
-    """`roles` spells its `bos`, `eos`, `pad` and `unk`. Writing ends at `eos`, and at `stops`."""
+    """`roles` maps `bos`, `eos`, `pad` and `unk` to their tokens. Generation stops at EOS, and at
+    the ids in `stops`."""
 
     def __init__(
         self,
@@ -33,24 +34,25 @@ class DecoderTokenizer(Tokenizer):
         super().__init__(inner, name)
         self.eos: int = inner.token_to_id(self.special["eos"]) or 0
         self.stops = list(dict.fromkeys([self.eos, *stops]))
+        # The special tokens that the tokenizer puts before any text.
         sample = inner.encode("a")
         self.prefix = sample.ids[: [*sample.special_tokens_mask, 0].index(0)]
 
-    def _complete(self) -> tuple[str, ...]:
+    def _add_special_tokens(self) -> tuple[str, ...]:
         roles = {k: v for k, v in self.roles.items() if self.inner.token_to_id(v) is not None}
         named = tuple(dict.fromkeys(roles[role] for role in ("bos", "eos") if role in roles))
-        if not (frame := self._own_frame() or named):
+        if not (ends := self._known_bos_eos() or named):
             raise InputError(
                 f"{self.name} has no token that ends a text; name its eos_token in a "
                 "tokenizer_config.json beside it"
             )
-        self.special = {"bos": frame[0], "eos": frame[-1]} | roles
-        self._add_missing([*frame, *self.special.values()])
-        return frame
+        self.special = {"bos": ends[0], "eos": ends[-1]} | roles
+        self._add_missing([*ends, *self.special.values()])
+        return ends
 
     @classmethod
     def for_new_model(cls, tokenizer: Tokenizer) -> "DecoderTokenizer":
-        """A prompt will start as a document did in training, and will not be closed."""
+        """A prompt will start with BOS, as documents did in training, and get no EOS."""
         inner = tokenizers.Tokenizer.from_str(tokenizer.inner.to_str())
         start = inner.id_to_token(tokenizer.opener) or ""
         inner.post_processor = processors.TemplateProcessing(
@@ -62,6 +64,7 @@ class DecoderTokenizer(Tokenizer):
     def changed(
         self, added: Sequence[str] = (), template: str | None = None, eos: int | None = None
     ) -> "DecoderTokenizer":
+        """A copy with `added` special tokens, another chat template, or another EOS."""
         inner = tokenizers.Tokenizer.from_str(self.inner.to_str())
         known = {token.content for token in self.control_tokens().values()}
         inner.add_special_tokens([token for token in added if token not in known])
@@ -69,7 +72,7 @@ class DecoderTokenizer(Tokenizer):
             for token in (token for token in self.control_tokens().values() if token.normalized):
                 strips = {"lstrip": token.lstrip, "rstrip": token.rstrip}
                 inner.add_special_tokens([AddedToken(token.content, normalized=False, **strips)])
-        # A template that spells eos_token goes on meaning the old one.
+        # If the template uses eos_token, that must go on meaning the old EOS.
         roles = dict(self.special)
         if eos is not None and "eos_token" not in (template or self.template or ""):
             roles["eos"] = inner.id_to_token(eos) or ""
@@ -77,7 +80,8 @@ class DecoderTokenizer(Tokenizer):
         return DecoderTokenizer(inner, self.name, roles, template or self.template, stops)
 
     def prompt(self, text: str) -> np.ndarray:
-        """The ids that transformers would give, but that text stays text and is never empty."""
+        """The ids that transformers would give, except that spelled special tokens stay text, and
+        an empty prompt becomes BOS."""
         return np.array([*self.prefix, *self.encode(text).tolist()] or [self.opener], np.int64)
 
     @property
@@ -96,7 +100,8 @@ class DecoderTokenizer(Tokenizer):
 
 
 def _template_file(home: str, name: str = TEMPLATE_FILE) -> str | None:
-    """Any text would pass for a template and reach the export, so a link must not lead away."""
+    """A template's text. A link out of its folder is refused, since any file would pass for a
+    template and be copied into the export."""
     if (path := model_file(home, name)) is None:
         return None
     in_hub_cache = "snapshots" in path.parent.resolve().parts
@@ -111,7 +116,7 @@ def _template_file(home: str, name: str = TEMPLATE_FILE) -> str | None:
 def _chat_template(home: str | None, listed: Any) -> str | None:
     """Where a model has a second template for conversations with tools, the two become one."""
     if home and (usual := _template_file(home)):
-        is_local = Path(home).expanduser().exists()  # offline, the Hub could not deny having it
+        is_local = Path(home).expanduser().exists()  # offline, a Hub file's absence is unknown
         second = _template_file(home, TOOL_TEMPLATE_FILE) if is_local else None
     elif isinstance(listed, list):
         named = {entry["name"]: entry["template"] for entry in listed}
@@ -126,7 +131,8 @@ def _chat_template(home: str | None, listed: Any) -> str | None:
 
 
 def load_decoder_tokenizer(name: str, merges: str | None = None) -> DecoderTokenizer:
-    """Of a model, or any --tokenizer, with what the files beside it say."""
+    """A model's tokenizer or any --tokenizer, with the special tokens, chat template and stop
+    tokens that the files beside it name."""
     path = Path(name).expanduser()
     inner, _ = read_tokenizer(name, merges)
     folder_or_hub_id = name if path.exists() or "/" in name else None

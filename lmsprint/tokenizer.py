@@ -1,4 +1,4 @@
-"""Text to ids. Whatever a text spells, it never becomes a special token."""
+"""Text to token ids. A text that spells a special token is encoded as ordinary text."""
 
 import hashlib
 import itertools
@@ -23,14 +23,16 @@ HUB_NAMES = {"gpt2": "openai-community/gpt2", "r50k_base": "openai-community/gpt
 GPT2_PATTERN = (
     r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"""
 )
-FRAMES = [
+BOS_EOS_PAIRS = [
     ("[CLS]", "[SEP]"),
     ("<s>", "</s>"),
     ("<bos>", "<eos>"),
     ("<|begin_of_text|>", "<|end_of_text|>"),
 ]
+# Where a tokenizer has none of those pairs, one of these tokens separates documents.
 LONE_SEPARATORS = ["<|begin_of_text|>", "<|endoftext|>", "</s>"]
 SPELLINGS = {"mask": ["[MASK]", "<mask>"], "pad": ["[PAD]", "<pad>"], "sep": ["[SEP]", "</s>"]}
+SENTENCEPIECE_FILES = "tokenizer.model", "spiece.model"  # recognised only to be refused
 PART_LENGTH = 2**16  # characters encoded at once
 MIN_BPE_SIZE = 260  # the bytes and four special tokens
 
@@ -38,11 +40,11 @@ MIN_BPE_SIZE = 260  # the bytes and four special tokens
 class Tokenizer:
     """A `tokenizers` tokenizer, completed with the special tokens that training needs.
 
-    A document is `opener text closer`, or `opener text` where one token separates documents, as
-    in GPT-2. Missing special tokens take the next ids, in the padded tail of the vocabulary.
+    A document is `BOS text EOS`, or `BOS text` where one token separates documents, as in GPT-2.
+    Missing special tokens take the next ids, in the padded tail of the vocabulary.
     """
 
-    between = 1  # separators between the texts of a pair
+    between = 1  # how many separator tokens stand between the texts of a pair
 
     def __init__(
         self, inner: tokenizers.Tokenizer, name: str, fast: tiktoken.Encoding | None = None
@@ -53,55 +55,59 @@ class Tokenizer:
         if getattr(inner.model, "dropout", None):
             inner.model.dropout = None
         self.special: dict[str, str] = {}  # spellings by role
-        frame = self._complete()
-        inner.encode_special_tokens = True  # that is, encode their spellings as ordinary text
+        ends = self._add_special_tokens()
+        inner.encode_special_tokens = True  # spellings of special tokens encode as ordinary text
 
         ids = inner.get_vocab()
-        self.opener: int = ids[frame[0]]
-        self.closer: int | None = ids[frame[1]] if len(frame) == 2 else None
-        self.separator: int = ids[self.special.get("sep", frame[-1])]
-        self.mask: int = ids[self.special.get("mask", frame[-1])]
+        self.opener: int = ids[ends[0]]
+        self.closer: int | None = ids[ends[1]] if len(ends) == 2 else None
+        self.separator: int = ids[self.special.get("sep", ends[-1])]
+        self.mask: int = ids[self.special.get("mask", ends[-1])]
         self.unknown: int | None = self._unknown_id()
         self.size: int = max(ids.values()) + 1
-        self.padded_size = self.size + -self.size % 256  # whole tiles for the head's products
+        self.padded_size = self.size + -self.size % 256  # whole tiles for the LM head's matmul
         self.is_ordinary = np.zeros(self.padded_size, dtype=bool)
         self.is_ordinary[list(ids.values())] = True
         self.is_ordinary[list(self.control_tokens())] = False
         self.ordinary_ids = np.flatnonzero(self.is_ordinary)
 
     def control_tokens(self) -> dict[int, AddedToken]:
+        """The special tokens, by id."""
         added = self.inner.get_added_tokens_decoder()
         return {i: token for i, token in added.items() if token.special}
 
-    def _known(self) -> set[str]:
-        plain = [x for x in (*FRAMES[0], "<|endoftext|>") if self.inner.token_to_id(x) is not None]
+    def _known_special(self) -> set[str]:
+        plain = [
+            x for x in (*BOS_EOS_PAIRS[0], "<|endoftext|>") if self.inner.token_to_id(x) is not None
+        ]
         return {*plain, *(token.content for token in self.control_tokens().values())}
 
-    def _own_frame(self) -> tuple[str, ...] | None:
-        frames, known = [*FRAMES, *((token,) for token in LONE_SEPARATORS)], self._known()
-        return next((frame for frame in frames if known.issuperset(frame)), None)
+    def _known_bos_eos(self) -> tuple[str, ...] | None:
+        candidates = [*BOS_EOS_PAIRS, *((token,) for token in LONE_SEPARATORS)]
+        return next(filter(self._known_special().issuperset, candidates), None)
 
     def _add_missing(self, tokens: Iterable[str]) -> None:
         added = {token.content for token in self.control_tokens().values()}
         self.inner.add_special_tokens([token for token in tokens if token not in added])
 
-    def _complete(self) -> tuple[str, ...]:
-        """Returns the one or two tokens that frame a document."""
-        inner, known, frame = self.inner, self._known(), self._own_frame() or FRAMES[0]
-        self.special = {"cls": frame[0]} | ({"sep": frame[1]} if len(frame) == 2 else {})
+    def _add_special_tokens(self) -> tuple[str, ...]:
+        """Adds any that are missing. Returns BOS and EOS, or the one token between documents."""
+        inner, known = self.inner, self._known_special()
+        ends = self._known_bos_eos() or BOS_EOS_PAIRS[0]
+        self.special = {"cls": ends[0]} | ({"sep": ends[1]} if len(ends) == 2 else {})
         for role, spellings in SPELLINGS.items():
             self.special.setdefault(role, next((s for s in spellings if s in known), spellings[0]))
         self._add_missing(self.special.values())
         # A word's token includes the space before it, so in transformers a mask must swallow it.
         inner.add_special_tokens([AddedToken(self.special["mask"], lstrip=True, normalized=False)])
-        # So that transformers frames a text as training did.
-        start, separator, end = frame[0], self.special["sep"], list(frame[1:])
+        # So that transformers adds the same special tokens as training did.
+        start, separator, end = ends[0], self.special["sep"], list(ends[1:])
         inner.post_processor = processors.TemplateProcessing(
             single=[start, "$A", *end],
             pair=[start, "$A", separator, "$B", *end],
             special_tokens=[(x, inner.token_to_id(x)) for x in dict.fromkeys([start, separator])],
         )
-        return frame
+        return ends
 
     def with_special_tokens(self, tokens: list[str | AddedToken]) -> "Tokenizer":
         inner = tokenizers.Tokenizer.from_str(self.inner.to_str())
@@ -119,38 +125,35 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal where ids mean the same. Adding special tokens does not change it."""
+        """A digest of what the ids mean. Adding special tokens does not change it."""
         pieces = sorted((i, t) for t, i in self.inner.get_vocab().items() if self.is_ordinary[i])
         return hashlib.sha256(json.dumps([pieces, self.opener, self.closer]).encode()).hexdigest()
 
     @cached_property
     def fast(self) -> tiktoken.Encoding | None:
-        """tiktoken, which is several times faster, where it is certain to give the same ids."""
+        """A tiktoken encoder, which is several times faster, or None if its ids could differ."""
         return self._given_fast or _as_tiktoken(self.inner, self._spec)
 
     def encode(self, text: str) -> np.ndarray:
         if self.fast is not None:
             return self.fast.encode_to_numpy(text, disallowed_special=())
-        # Unlike `encode`, the batch call releases the interpreter lock.
+        # Unlike `encode`, the batch call releases the GIL.
         (encoding,) = self.inner.encode_batch_fast([text], add_special_tokens=False)
         ids = np.array(encoding.ids, dtype=np.uint32)
         for control in set(ids[~self.is_ordinary[ids]].tolist()) - {self.unknown}:
             # Some vocabularies hold special tokens as plain pieces too: break the spelling up.
             spelling = self.inner.id_to_token(control) or ""
             if len(spelling) > 1 and spelling in text:
-                parts = re.split(
-                    f"(?<={re.escape(spelling[0])})(?={re.escape(spelling[1:])})", text
-                )
-                return np.concatenate([self.encode(part) for part in parts])
-            ids = (
-                ids[ids != control]
-                if self.unknown is None
-                else np.where(ids == control, self.unknown, ids)
-            )
+                after_first = f"(?<={re.escape(spelling[0])})(?={re.escape(spelling[1:])})"
+                return np.concatenate([self.encode(part) for part in re.split(after_first, text)])
+            if self.unknown is None:
+                ids = ids[ids != control]
+            else:
+                ids = np.where(ids == control, self.unknown, ids)
         return ids
 
     def encode_with_spans(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        """Ids, and the characters that each covers, as (tokens, 2)."""
+        """The ids, and each token's start and end in characters, as (tokens, 2)."""
         encoding = self.inner.encode(text, add_special_tokens=False)
         ids, spans = np.array(encoding.ids, np.uint32), np.array(encoding.offsets, np.int64)
         kept = self.is_ordinary[ids]
@@ -162,33 +165,34 @@ class Tokenizer:
         return self.inner.decode([int(i) for i in ids], skip_special_tokens=False)
 
     def frame(self, ids: np.ndarray, pair: np.ndarray | None = None) -> np.ndarray:
+        """One text or a pair, with BOS, separators and EOS."""
         second = [] if pair is None else [self.separator] * self.between + pair.tolist()
         closer = [] if self.closer is None else [self.closer]
         return np.array([self.opener, *ids.tolist(), *second, *closer], dtype=np.int64)
 
     def require_same(self, given: "Tokenizer") -> None:
-        """Called on a base model's."""
+        """Refuses a --tokenizer that differs from this one, the base model's."""
         if given.fingerprint != self.fingerprint:
             raise InputError(f"--tokenizer {given.name} is not the base model's; drop the flag")
 
     def marks(self, texts: int) -> int:
-        """How many tokens frame one text, or a pair."""
+        """How many special tokens `frame` adds to one text, or to a pair."""
         return 1 + (texts - 1) * self.between + (self.closer is not None)
 
     def parts(self, blocks: Iterable[str]) -> Iterator[str]:
-        """Cut one text, given in any blocks, into short parts whose ids join to the whole's."""
+        """Cuts one text, given in blocks, into short parts that encode to the whole text's ids."""
         text = ""
         for block in blocks:
             text, done = text + block, 0
             while len(text) - done > 2 * PART_LENGTH:
-                end, start = self._seam(text, done + PART_LENGTH)
+                end, start = self._cut(text, done + PART_LENGTH)
                 yield text[done:end]
                 done = start
             text = text[done:]
         yield text
 
-    def _seam(self, text: str, near: int) -> tuple[int, int]:
-        """Where one part ends and the next starts: the end of a word, tried in its context."""
+    def _cut(self, text: str, near: int) -> tuple[int, int]:
+        """Where one part ends and the next starts: a word's end at which cutting changes no id."""
         word_ends = re.compile(r"(?<=\w)\W").finditer(text, near, near + PART_LENGTH // 2)
         for cut in (match.start() for match in itertools.islice(word_ends, 50)):
             before, after = text[max(0, cut - 256) : cut], text[cut : cut + 256]
@@ -196,7 +200,7 @@ class Tokenizer:
             for skip in range(1 + after.startswith(" ")):  # some tokenizers put a space in front
                 if self.encode(before).tolist() + self.encode(after[skip:]).tolist() == whole:
                     return cut, cut + skip
-        return near, near  # no word ends here: the text survives, in other ids at this one place
+        return near, near  # no word ends nearby: no text is lost, but ids may differ at the cut
 
     def save(self, folder: Path) -> None:
         (folder / "tokenizer.json").write_text(self.inner.to_str(), encoding="utf-8")
@@ -211,7 +215,8 @@ def load_tokenizer(name: str) -> Tokenizer:
 def read_tokenizer(
     name: str, merges: str | None = None
 ) -> tuple[tokenizers.Tokenizer, tiktoken.Encoding | None]:
-    """As it is stored. With `merges`, the name is that of a vocab.json."""
+    """The tokenizer as stored, with no tokens added, and tiktoken's encoder if `name` is one of
+    tiktoken's. With `merges`, `name` is the path of a vocab.json."""
     path = Path(name).expanduser()
     if not path.exists():
         if name not in HUB_NAMES and name in tiktoken.list_encoding_names():
@@ -222,16 +227,9 @@ def read_tokenizer(
             )
         cure = "Give --tokenizer the path of a tokenizer.json, or train one with --train_bpe 8192"
         path = hub.download(HUB_NAMES.get(name, name), "tokenizer.json", cure)
-    folder = path if path.is_dir() else None
-    if folder:
-        places = [
-            "tokenizer.json",
-            "model/tokenizer.json",
-            "vocab.json",
-            "tokenizer.model",
-            "spiece.model",
-        ]
-        path = next((folder / place for place in places if (folder / place).exists()), folder)
+    if path.is_dir():
+        places = "tokenizer.json", "model/tokenizer.json", "vocab.json", *SENTENCEPIECE_FILES
+        path = next((path / place for place in places if (path / place).exists()), path)
     if path.suffix == ".model":
         raise InputError(
             f"{path} is a SentencePiece model. Convert it with transformers: "
@@ -283,8 +281,11 @@ def _byte_letters() -> dict[int, str]:
 
 
 def _as_tiktoken(inner: tokenizers.Tokenizer, spec: dict[str, Any]) -> tiktoken.Encoding | None:
-    """tiktoken joins any two neighbours that spell a token, lowest id first. That is the same as
-    applying the listed merges if they make tokens in id order, and each token encodes to itself."""
+    """The same tokenizer for tiktoken, or None if its ids could differ.
+
+    tiktoken merges any two neighbours that spell a token, lowest id first. That equals applying the
+    listed merges if they make tokens in id order, and each token encodes to itself.
+    """
     model, splitter = spec["model"], spec["pre_tokenizer"] or {}
     plain = (
         model["type"] == "BPE"
@@ -319,7 +320,7 @@ def _as_tiktoken(inner: tokenizers.Tokenizer, spec: dict[str, Any]) -> tiktoken.
 
 
 def _from_tiktoken(name: str) -> tuple[tokenizers.Tokenizer, tiktoken.Encoding]:
-    """tiktoken encodes; its copy in the `tokenizers` format travels with shards and exports."""
+    """A copy in the `tokenizers` format, to save with shards and exports, and the original."""
     try:
         encoding = tiktoken.get_encoding(name)
     except (OSError, ValueError) as error:
@@ -343,7 +344,7 @@ def _from_tiktoken(name: str) -> tuple[tokenizers.Tokenizer, tiktoken.Encoding]:
     inner = _byte_level(
         models.BPE(vocab | {t: i for i, t in special.items()}, merges, ignore_merges=True)
     )
-    # In its regular expressions `{1,3}+` is a repetition, not possessive, and `$` ends any line.
+    # In `tokenizers`' regexes, `{1,3}+` is a repetition, not possessive, and `$` ends any line.
     pattern = tokenizers.Regex(encoding._pat_str.replace("}+", "}").replace("+$", r"+\z"))
     inner.pre_tokenizer = pre_tokenizers.Sequence(
         [

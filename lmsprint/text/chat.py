@@ -21,26 +21,26 @@ from lmsprint.text.templates import (
     Record,
     Template,
     ignored_fields,
-    joined,
     last_reply,
+    merge_replies,
 )
 
 CHATML_MARKS = "<|im_start|>", "<|im_end|>"
 REASONING = "reasoning_content", "thinking", "reasoning"  # transformers' names for one field
-SEAM = f"{TOKEN};"  # keeps the texts on its two sides apart, and has no id
-Note = tuple[str, str]  # a name in `row_counts`, and what happened
+BOUNDARY = f"{TOKEN};"  # a placeholder with no id, across which no tokens merge
+Note = tuple[str, str]  # a key of result.json's `row_counts`, and the warning's text
 EMPTY = "empty_replies", "replies are empty, and are not scored"
 CONTEXT = "context_replies", "replies are marked as context or as undesirable, and are not scored"
 UNANSWERED = "unanswered", "conversations end in messages that no reply follows, which are left out"
-APART = "split", "conversations become several, as the template rewrites earlier turns"
+SPLIT = "split", "conversations become several, as the template rewrites earlier turns"
 OTHER_PROMPT = "other_prompt", "replies are rendered with another opening than generation gives"
 
 
 def chatml(
     user: str = "user", assistant: str = "assistant", end: str = "'<|im_end|>'", space: str = ""
 ) -> str:
-    """The template, with these names for the two roles, this expression after a message, and
-    `space` after each mark."""
+    """The ChatML template. `user` and `assistant` name the two roles, `end` is the Jinja expression
+    after a message, and `space` follows each special token."""
     names = json.dumps({"system": "system", "user": user, "assistant": assistant})
     start = f"<|im_start|>{space}"
     return (
@@ -65,13 +65,14 @@ class Message:
 
 
 class Chat:
-    """`now` is the time that the template sees."""
+    """Encodes conversations for one tokenizer. `now` is the date that the template sees."""
 
     def __init__(self, tokenizer: DecoderTokenizer, now: datetime | None = None):
         self.tokenizer, self.template = tokenizer, Template(tokenizer, now or datetime.now())
-        self._forms: dict[str, tuple[bool, bool]] = {}
-        self._named: set[str] = set()
-        # Only `tokenizers` sees these aliases, which no text can spell. It gives them back as ids.
+        self._content_forms: dict[str, tuple[bool, bool]] = {}
+        self._warned: set[str] = set()
+        # A copy of the tokenizer has a random alias for each special token, which no text can
+        # spell. `ids_of` maps the copy's ids back to the real ones.
         self.secret, control = secrets.token_hex(12), tokenizer.control_tokens()
         self.aliased = tokenizers.Tokenizer.from_str(tokenizer.inner.to_str())
         self.aliased.encode_special_tokens = True
@@ -79,34 +80,31 @@ class Chat:
             i: AddedToken(f"{self.secret}{i};", lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
             for i, t in control.items()
         }
-        seam = SEAM.replace(TOKEN, self.secret)
-        self.aliased.add_tokens([*aliases.values(), AddedToken(seam, normalized=False)])
-        self.meaning = {self.aliased.token_to_id(t.content): [i] for i, t in aliases.items()}
-        self.meaning[self.aliased.token_to_id(seam)] = []
-        for i in control.keys() - {tokenizer.unknown}:  # a vocabulary may hold it as a piece too
-            self.meaning[i] = tokenizer.encode(control[i].content).tolist()
+        boundary = BOUNDARY.replace(TOKEN, self.secret)
+        self.aliased.add_tokens([*aliases.values(), AddedToken(boundary, normalized=False)])
+        self.ids_of = {self.aliased.token_to_id(t.content): [i] for i, t in aliases.items()}
+        self.ids_of[self.aliased.token_to_id(boundary)] = []
+        for i in control.keys() - {tokenizer.unknown}:  # plain text may encode to this id
+            self.ids_of[i] = tokenizer.encode(control[i].content).tolist()
 
     def _shows(self, role: str, content: Any) -> bool:
         """Whether the template renders the text of such content, and not its repr."""
         asked = [] if role == "user" else [{"role": "user", "content": "a"}]
         own = [{"role": role, "content": content}]
-        text = self.template.attempt(own + asked if role == "system" else asked + own, {})
+        text = self.template.try_render(own + asked if role == "system" else asked + own, {})
         return bool(re.search(f"(?<!['\"]){PROBE}", text or ""))
 
     def _record(self, message: Message) -> Record:
-        """As transformers hands it to a template, with its content in a form that this takes."""
-        if message.role not in self._forms:
+        """The message as transformers hands it to a template. Its content is a string or a list of
+        parts, whichever this template takes."""
+        role = message.role
+        if role not in self._content_forms:
             parts = [{"type": "text", "text": PROBE}]
-            self._forms[message.role] = (
-                self._shows(message.role, PROBE),
-                self._shows(message.role, parts),
-            )
-        takes_text, takes_parts = self._forms[message.role]
-        record = self.template.shielded(
-            {"role": message.role, "content": message.content, **message.fields}
-        )
+            self._content_forms[role] = self._shows(role, PROBE), self._shows(role, parts)
+        takes_text, takes_parts = self._content_forms[role]
+        record = self.template.escaped({"role": role, "content": message.content, **message.fields})
         if isinstance(content := record["content"], str | list):
-            text = self.template.shielded(message.content)
+            text = self.template.escaped(message.content)
             # Parts that together spell a special token must not reach the template apart.
             apart = isinstance(content, list) and "".join(part["text"] for part in content) == text
             if not (apart and takes_parts):
@@ -119,13 +117,13 @@ class Chat:
     def _prepared(self, messages: Sequence[Message]) -> tuple[list[Record], Record, list[str]]:
         """The template's messages and variables, and the names of the fields that it ignores."""
         records = list(map(self._record, messages))
-        variables = self.template.shielded({k: v for t in messages for k, v in t.variables.items()})
+        variables = self.template.escaped({k: v for t in messages for k, v in t.variables.items()})
         names = {name for message in messages for name in message.fields}
-        # Files follow OpenAI's form, which many templates refuse. They get the nearest that works.
+        # Many templates refuse tool calls in OpenAI's form, so simpler forms are tried in turn.
         for parse in (False, True) if "tool_calls" in names else ():
-            if self.template.attempt(records, variables) is None:
+            if self.template.try_render(records, variables) is None:
                 records = [
-                    self._record(_with_plainer_calls(message, parse)) for message in messages
+                    self._record(_simplify_tool_calls(message, parse)) for message in messages
                 ]
         names |= variables.keys() & {"tools", "documents"}
         names -= {"content", "tool_calls", *REASONING}
@@ -141,17 +139,18 @@ class Chat:
     def _encode(self, text: str) -> list[int]:
         spelled = [text.replace(TOKEN, self.secret)]
         (encoding,) = self.aliased.encode_batch_fast(spelled, add_special_tokens=False)
-        return [i for found in encoding.ids for i in self.meaning.get(found, (found,))]
+        return [i for found in encoding.ids for i in self.ids_of.get(found, (found,))]
 
-    def _scored(self, parts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    def _ids_and_mask(self, parts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Encodes parts that alternate between context and reply. The mask is true in replies."""
         ids: list[int] = []
         scored: list[bool] = []
         before = ""
         for number, part in enumerate(parts):
-            # In its context, unless a token would then lie across the border.
+            # Encode a part after the one before it, unless a token would then span the two.
             context, both = self._encode(before), self._encode(before + part)
             fits = both[: len(context)] == context
-            new = both[len(context) :] if fits else self._encode(SEAM + part)
+            new = both[len(context) :] if fits else self._encode(BOUNDARY + part)
             ids += new
             scored += [number % 2 == 1] * len(new)
             before = part or before
@@ -160,11 +159,13 @@ class Chat:
     def examples(
         self, messages: Sequence[Message]
     ) -> tuple[list[tuple[np.ndarray, np.ndarray]], list[Note]]:
-        """Ids up to a reply's stop token, and which of them are scored: once for most templates,
-        and more often for one that rewrites earlier turns. The notes say what is not learned."""
+        """Training examples, each the ids up to a reply's stop token and a loss mask. Most
+        templates give one example, and a template that rewrites earlier turns gives several. The
+        notes say what is not learned."""
         notes: list[Note] = []
         ends = [i + 1 for i, message in enumerate(messages) if message.role == "assistant"]
-        notes += [UNANSWERED] * (len(messages) > max(ends, default=0))
+        if len(messages) > max(ends, default=0):
+            notes.append(UNANSWERED)
         notes += [CONTEXT for end in ends if not messages[end - 1].scored]
         if not (ends := [end for end in ends if messages[end - 1].scored]):
             return [], notes
@@ -172,28 +173,30 @@ class Chat:
         probe = self._record(Message("assistant", PROBE))
         found = {end: last_reply(self.template, records[:end], variables, probe) for end in ends}
         replies = [reply for reply in found.values() if reply]
-        texts = joined(replies, self.template.written[self.tokenizer.special["eos"]])
+        texts = merge_replies(replies, self.template.placeholders[self.tokenizer.special["eos"]])
         last = max((end for end in ends if found[end]), default=0)
         lost = [*(f"`{name}`" for name in ignored), *_altered(messages[:last], texts)]
         notes += [
             ("altered", f"conversations have {what} that the chat template drops or changes")
             for what in dict.fromkeys(lost)
         ]
-        notes += [EMPTY] * (len(ends) - len(replies)) + [APART] * (len(texts) > 1)
+        notes += [EMPTY] * (len(ends) - len(replies))
+        if len(texts) > 1:
+            notes.append(SPLIT)
         notes += [OTHER_PROMPT for reply in replies if not reply.as_generated]
-        return list(map(self._scored, texts)), notes
+        return list(map(self._ids_and_mask, texts)), notes
 
     def encode(self, messages: Sequence[Message]) -> tuple[np.ndarray, np.ndarray]:
         """Ids up to the last reply's stop token, and which of them belong to a reply."""
         examples, _ = self.examples(messages)
-        return examples[-1] if examples else self._scored([])
+        return examples[-1] if examples else self._ids_and_mask([])
 
     def prompt(self, messages: Sequence[Message]) -> np.ndarray:
-        """What the model reads before it replies."""
+        """The ids of the conversation and the generation prompt."""
         records, variables, ignored = self._prepared(messages)
-        for name in sorted(set(ignored) - self._named):
+        for name in sorted(set(ignored) - self._warned):
             say(f"warning: the chat template leaves out `{name}`")
-            self._named.add(name)
+            self._warned.add(name)
         ids = self._encode(self.template.render(records, variables, reply=True))
         return np.array(ids or [self.tokenizer.opener], np.int64)
 
@@ -206,8 +209,9 @@ class Chat:
         return int(ids[-1])
 
 
-def _with_plainer_calls(message: Message, parse: bool) -> Message:
-    """With an empty content in place of none, and with `parse` objects in place of JSON text."""
+def _simplify_tool_calls(message: Message, parse: bool) -> Message:
+    """Gives a tool call an empty content in place of None. With `parse`, also turns its arguments
+    from JSON text into objects."""
 
     def parsed(value: Any, name: str = "") -> Any:
         if parse and name == "arguments":
@@ -221,7 +225,7 @@ def _with_plainer_calls(message: Message, parse: bool) -> Message:
 
 
 def _altered(messages: Sequence[Message], texts: Sequence[Sequence[str]]) -> Iterator[str]:
-    """The kinds of text that do not appear whole."""
+    """Names each kind of text in the messages that does not appear whole in the rendering."""
     rendered = "".join(part for parts in texts for part in parts)
     for message in messages:
         own = {name: str(message.fields.get(name) or "") for name in REASONING}

@@ -1,4 +1,5 @@
-"""One message, or a list of them, as chat formats spell it."""
+"""Conversations from files, in the layouts in which people keep them: OpenAI's and ShareGPT's lists
+of messages, and columns of prompts and replies."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,16 +12,17 @@ from lmsprint.text.chat import Message
 from lmsprint.text.records import has_content, structure, without_surrogates
 from lmsprint.text.tables import Faults, Record, Table, TableFlags, open_table, plain_name
 
-CALLERS = "function_call", "tool_call"  # ShareGPT's roles for a reply that is a call
+CALL_ROLES = "function_call", "tool_call"  # ShareGPT's roles for a reply that is a call
 ROLES = {
     **dict.fromkeys(["user", "human", "prompter", "question"], "user"),
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model", "answer"], "assistant"),
-    **dict.fromkeys(CALLERS, "assistant"),
+    **dict.fromkeys(CALL_ROLES, "assistant"),
     **dict.fromkeys(["tool", "observation", "function", "function_response"], "tool"),
     **{role: role for role in ("system", "developer", "ipython")},
 }
-MARKS = "loss", "weight", "loss_weight", "loss_mask", "train", "training", "train_on_turn"
-TRUTHS = {
+# Fields of a message, and below columns of a row, that say whether a reply counts in the loss.
+LOSS_FIELDS = "loss", "weight", "loss_weight", "loss_mask", "train", "training", "train_on_turn"
+BOOLEANS = {
     **dict.fromkeys(["true", "1", "1.0", "desirable"], True),
     **dict.fromkeys(["false", "0", "0.0", "undesirable"], False),
 }
@@ -28,36 +30,40 @@ TURN_FIELDS = "messages", "conversations", "conversation"
 PROMPT_FIELDS = "instruction", "prompt", "question", "input"
 CONTEXT_FIELDS = "context", "input"
 REPLY_FIELDS = "output", "response", "completion", "answer", "chosen"
-ROW_MARKS = "kto_tag", "desirable", "weight", "loss", "loss_weight"
+LOSS_COLUMNS = "kto_tag", "desirable", "weight", "loss", "loss_weight"
 VARIABLES = {"tools": list, "documents": list, "chat_template_kwargs": dict}
 
 
-def truth(mark: Any) -> bool | None:
-    return TRUTHS.get(str(mark).strip().lower())
+def _boolean(switch: Any) -> bool | None:
+    return BOOLEANS.get(str(switch).strip().lower())
 
 
 def _take(fields: dict[str, Any], *names: str) -> Any:
-    """Removes the first of these that is there, in any spelling."""
+    """Pops the first of `names` that `fields` has, in any spelling."""
     keys = {plain_name(key): key for key in fields}
     return next((fields.pop(keys[name]) for name in map(plain_name, names) if name in keys), None)
 
 
 def _is_scored(fields: dict[str, Any], where: str) -> bool:
-    """Takes the marks out of the fields."""
-    marks = {name: mark for name in MARKS if fields and (mark := _take(fields, name)) is not None}
-    if truth(fields.get("label")) is not None:  # others hold a rating in it
-        marks["label"] = fields.pop("label")
-    for name, mark in marks.items():
-        if truth(mark) is None:
+    """Whether a reply counts in the loss. Pops the fields that say so."""
+    switches = {
+        name: switch
+        for name in LOSS_FIELDS
+        if fields and (switch := _take(fields, name)) is not None
+    }
+    if _boolean(fields.get("label")) is not None:  # otherwise `label` is a rating
+        switches["label"] = fields.pop("label")
+    for name, switch in switches.items():
+        if _boolean(switch) is None:
             raise InputError(
                 f"{where}: a reply is scored in full or not at all, so make its `{name}` 1 or 0, "
-                f"not {str(mark)[:20]}"
+                f"not {str(switch)[:20]}"
             )
-    return not truth(fields.pop("masked", False)) and all(map(truth, marks.values()))
+    return not _boolean(fields.pop("masked", False)) and all(map(_boolean, switches.values()))
 
 
 def _read_parts(parts: list[Any], fields: dict[str, Any], where: str) -> str:
-    """Returns their text. The parts, and any reasoning among them, go into `fields`."""
+    """The text of a message's list of parts. Stores the parts and any reasoning in `fields`."""
     texts = []
     for part in parts:
         own = dict(part) if isinstance(part, Mapping) else {"text": part}
@@ -77,7 +83,7 @@ def _read_parts(parts: list[Any], fields: dict[str, Any], where: str) -> str:
 
 
 def _calls(fields: dict[str, Any], where: str) -> list[Any]:
-    """A `function_call`, which is the older form, becomes a tool call."""
+    """Pops a message's tool calls. The older `function_call` is converted to a tool call."""
     older = not fields.get("tool_calls")
     calls = structure(fields.pop("function_call" if older else "tool_calls"))
     calls = calls if isinstance(calls, list) else [calls]
@@ -86,7 +92,7 @@ def _calls(fields: dict[str, Any], where: str) -> list[Any]:
     return [{"type": "function", "function": call} for call in calls] if older else calls
 
 
-def read_message(turn: Any, where: str) -> Message:
+def _read_message(turn: Any, where: str) -> Message:
     given = turn.items() if isinstance(turn, Mapping) else ()
     # pandas writes NaN for what is missing.
     fields = {str(k): v for k, v in given if v not in (None, "", [], {}) and v == v}
@@ -102,17 +108,18 @@ def read_message(turn: Any, where: str) -> Message:
         raise InputError(
             f"{where}: the role {role[:30]!r} is unknown; use system, user, assistant or tool"
         )
-    if spelled in CALLERS:
+    if spelled in CALL_ROLES:
         fields["function_call"], content, blank = content, None, True
     if fields.get("tool_calls") or fields.get("function_call"):
         fields["tool_calls"] = _calls(fields, where)
-        fields |= {} if content or blank else {"content": None}
+        if not content and not blank:
+            fields["content"] = None
     if name == "tool" and isinstance(content, Mapping):  # a result, which templates write as JSON
         fields["content"], content = content, json.dumps(content, ensure_ascii=False, default=str)
     elif isinstance(content, list | Mapping):
         content = _read_parts(content if isinstance(content, list) else [content], fields, where)
-    if name != "assistant":  # only replies are scored, whatever the marks say
-        fields = {k: v for k, v in fields.items() if k not in (*MARKS, "masked")}
+    if name != "assistant":  # only replies are scored, whatever the fields say
+        fields = {k: v for k, v in fields.items() if k not in (*LOSS_FIELDS, "masked")}
     scored = name != "assistant" or _is_scored(fields, where)
     text = "" if content is None else without_surrogates(str(content))
     return Message(name, text, fields, scored=scored)
@@ -121,11 +128,11 @@ def read_message(turn: Any, where: str) -> Message:
 def read_messages(value: Any, where: str) -> list[Message]:
     if not isinstance(value := structure(value), list):
         raise InputError(f"{where}: expected a list of messages, not {str(value)[:40]!r}")
-    return [read_message(turn, where) for turn in value]
+    return [_read_message(turn, where) for turn in value]
 
 
-def holds_messages(value: Any) -> bool:
-    """Whether it is a list, or the spelling of one, that starts with a known role."""
+def _holds_messages(value: Any) -> bool:
+    """Whether a cell is a list, or spells a list, whose first item has a known role."""
     turns = structure(value)
     if not (isinstance(turns, list) and turns and isinstance(turns[0], Mapping)):
         return False
@@ -134,24 +141,24 @@ def holds_messages(value: Any) -> bool:
 
 
 def _is_filled(cell: Any) -> bool:
-    """The text `[]` may well be a reply."""
+    """Unlike `has_content`, true for the text `[]`, which may well be a reply."""
     if isinstance(cell, str):
         return bool(cell.strip())
     return bool(cell) if isinstance(cell, list | dict) else has_content(cell)
 
 
 class _Row:
-    """Its cells that hold something, and have not been used."""
+    """A row, which keeps track of the filled cells that have not been used yet."""
 
     def __init__(self, record: Record):
         self.record, self.where = record, record.where
-        self.left = {name: cell for name, cell in record.cells.items() if _is_filled(cell)}
+        self.unused_cells = {name: cell for name, cell in record.cells.items() if _is_filled(cell)}
 
     def first(self, columns: Sequence[str]) -> str | None:
-        return next((column for column in columns if column in self.left), None)
+        return next((column for column in columns if column in self.unused_cells), None)
 
     def take(self, columns: Sequence[str]) -> Any:
-        return None if (column := self.first(columns)) is None else self.left.pop(column)
+        return None if (column := self.first(columns)) is None else self.unused_cells.pop(column)
 
     def text(self, columns: Sequence[str]) -> str:
         column = self.first(columns)
@@ -160,6 +167,7 @@ class _Row:
 
 
 def _as_context(messages: Sequence[Message]) -> list[Message]:
+    """The same messages, with no reply counted in the loss."""
     return [replace(m, scored=False) if m.role == "assistant" else m for m in messages]
 
 
@@ -169,14 +177,15 @@ def _history(pairs: Any, where: str) -> list[Message]:
     if any(len(pair) != 2 for pair in pairs):
         raise InputError(f"{where}: `history` must be a list of [prompt, reply] pairs")
     return [
-        read_message({"role": role, "content": text}, where)
+        _read_message({"role": role, "content": text}, where)
         for pair in pairs
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
 
 
 class _Layout:
-    """Which columns may play each part. In a row, the first that holds something does."""
+    """The columns that may hold each part of a conversation. In each row, the first of them that is
+    filled is used."""
 
     def __init__(self, table: Table, flags: TableFlags, reply: str | None, needs_reply: bool):
         def find(*names: str) -> list[str]:
@@ -190,67 +199,72 @@ class _Layout:
         self.prompts = named(flags.text_field, "--text_field", *usual)
         self.contexts = named(flags.pair_field, "--pair_field", *CONTEXT_FIELDS)
         self.replies = named(reply, "--label_field", *REPLY_FIELDS)
-        self.named = [*self.prompts, *self.contexts, *self.replies]  # nested fields among them
-        self.chosen = self.replies if reply else find("chosen")  # these follow any conversation
+        self.named = [*self.prompts, *self.contexts, *self.replies]  # may include nested fields
+        self.chosen = self.replies if reply else find("chosen")  # appended to any conversation
         self.systems, self.histories = find("system", "system_prompt"), find("history")
         self.variables = {c: (name, kind) for name, kind in VARIABLES.items() for c in find(name)}
-        self.marks = find(*ROW_MARKS)
-        for column in find("label"):  # KTO's, unless it may be a class
+        self.switches = find(*LOSS_COLUMNS)
+        for column in find("label"):  # KTO's true or false, unless it may be a class
             labels = (str(cell).strip() for cell in table.cells(column) if has_content(cell))
             numbers = bool(find("completion"))
-            if all(truth(label) is not None and (numbers or label.isalpha()) for label in labels):
-                self.marks.append(column)
+            if all(
+                _boolean(label) is not None and (numbers or label.isalpha()) for label in labels
+            ):
+                self.switches.append(column)
         self.main = self.lists or [*self.prompts[:1], *self.contexts[:1], *self.replies[:1]]
-        if not self.lists and not any(holds_messages(next(table.cells(c))) for c in self.main):
+        if not self.lists and not any(_holds_messages(next(table.cells(c))) for c in self.main):
             if not self.prompts:
                 raise table.lacks("`messages` and no column of prompts", "--text_field")
             if needs_reply and not self.replies:
                 raise table.lacks("column of replies", "--label_field")
 
     def _reply(self, row: _Row, columns: Sequence[str], may_be_json: bool) -> list[Message]:
-        value = row.left.get(row.first(columns))
+        value = row.unused_cells.get(row.first(columns))
         value = structure(value) if may_be_json else value
         value = [value] if isinstance(value, Mapping) else value
-        if isinstance(value, list) and holds_messages(value):
+        if isinstance(value, list) and _holds_messages(value):
             row.take(columns)
             return read_messages(value, row.where)
         return [Message("assistant", row.text(columns))]
 
     def _exchange(self, row: _Row) -> list[Message]:
-        """Replies that only lead up to a completion, or to a chosen reply, are context."""
+        """A row's messages. Replies that precede a completion or a chosen reply are not scored."""
         whole = row.first(self.lists) is not None
-        listed = whole or holds_messages(row.left.get(row.first(self.prompts)))
+        listed = whole or _holds_messages(row.unused_cells.get(row.first(self.prompts)))
         asked = read_messages(row.take([*self.lists, *self.prompts]), row.where) if listed else []
         answered = whole and [message.role for message in asked[-1:]] == ["assistant"]
         column = row.first(replies := self.chosen if answered else self.replies)
         if listed and column is None:
             return asked
-        leads_up = listed or plain_name(column or "") == "chosen"
-        if (reply := self._reply(row, replies, leads_up)) == asked:
+        only_last_scored = listed or plain_name(column or "") == "chosen"
+        if (reply := self._reply(row, replies, only_last_scored)) == asked:
             return asked
         if reply[0].role in ("system", "user") and (not asked or asked[0] in reply):
             last = max((i for i, m in enumerate(reply) if m.role == "user"), default=0)
-            return _as_context(reply[:last]) + reply[last:]  # it holds its own prompt
+            return _as_context(reply[:last]) + reply[last:]  # the reply includes its prompt
         if answered:
             asked.pop()
         elif not listed:
             texts = row.text(self.prompts), row.text(self.contexts)
             asked = _history(structure(row.take(self.histories) or []), row.where)
             asked.append(Message("user", "\n\n".join(filter(None, texts))))
-        return (_as_context(asked) if leads_up else asked) + reply
+        return (_as_context(asked) if only_last_scored else asked) + reply
 
     def messages(self, row: _Row) -> list[Message]:
         messages = self._exchange(row)
         if row.first(self.systems) and not any(m.role == "system" for m in messages):
             messages.insert(0, Message("system", row.text(self.systems)))
-        marks = [column for column in self.marks if truth(row.left.get(column)) is not None]
-        if not all([truth(row.left.pop(column)) for column in marks]):
+        switches = [
+            column for column in self.switches if _boolean(row.unused_cells.get(column)) is not None
+        ]
+        if not all([_boolean(row.unused_cells.pop(column)) for column in switches]):
             messages = _as_context(messages)
         variables: dict[str, Any] = {}
         for column, (name, kind) in self.variables.items():
-            if isinstance(value := structure(row.left.get(column)), kind) and messages:
-                del row.left[column]
-                variables |= value if isinstance(value, dict) else {name: value} if value else {}
+            if isinstance(value := structure(row.unused_cells.get(column)), kind) and messages:
+                del row.unused_cells[column]
+                if value:
+                    variables |= value if isinstance(value, dict) else {name: value}
         return [replace(messages[0], variables=variables), *messages[1:]] if variables else messages
 
 
@@ -262,9 +276,12 @@ def read_conversations(
     named: set[str] | None = None,
     faults: Faults | None = None,
 ) -> Iterator[tuple[str, list[Message]]]:
-    """Each with its place. Layouts may be mixed in one file. A prompt's context follows it.
-    Unused columns are reported, but for those in `named`, which gains them. With `faults`, a
-    bad row is noted there by its line, and passed over."""
+    """Each conversation, after its file and line. One file may mix layouts. A context column is
+    appended to the prompt.
+
+    Unused columns get a warning, unless they are in `named`, to which they are then added. With
+    `faults`, a bad row is recorded there and skipped.
+    """
     known = *TURN_FIELDS, *PROMPT_FIELDS, *CONTEXT_FIELDS, *REPLY_FIELDS
     table = open_table(path, flags, [*known, reply_field or "system"], faults)
     if table.find("role", "from") and not table.find(*known) and not flags.text_field:
@@ -278,10 +295,10 @@ def read_conversations(
 
     def read(record: Record) -> tuple[str, list[Message]]:
         messages = layout.messages(row := _Row(record))
-        unused.update(row.left)
+        unused.update(row.unused_cells)
         return row.where, messages
 
     yield from (found for _, found in table.each(columns, read, faults))
-    takers = ["--text_field", "--pair_field" * (not layout.lists), "--label_field" * needs_reply]
+    advice = ["--text_field", "--pair_field" * (not layout.lists), "--label_field" * needs_reply]
     used = (column for column in columns if column not in unused)
-    table.name_unused(used, " or ".join(filter(None, takers)), set() if named is None else named)
+    table.name_unused(used, " or ".join(filter(None, advice)), set() if named is None else named)

@@ -1,10 +1,10 @@
 """From the data flags to a tokenizer, a training stream and a validation stream.
 
-Every rank calls `load_corpus`. File locks let one process of a node download or tokenize while
-the others wait, outside any collective that could time out.
+Every rank calls `load_corpus`. File locks let one process of a node download or tokenize while the
+others wait, outside any collective that could time out.
 
-Published shards need only this file. Finding other files is the job of sources.py, and tokenizing
-that of raw_text.py; each is loaded when a run needs it.
+Published shards need only this file. sources.py finds other files, and raw_text.py tokenizes raw
+text. Each of the two is imported only when a run needs it.
 """
 
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class HubShards(NamedTuple):
     """Published shards of 100M tokens each."""
 
     repo: str
-    train: str
+    train: str  # the name of a training shard, to format with its index
     indices: range
     valid: str
     tokenizer: str
@@ -70,30 +70,28 @@ class Corpus:
 def load_corpus(
     flags: DataFlags, tokens_needed: int | None, tokenizer: Tokenizer | None = None
 ) -> Corpus:
-    """`tokens_needed` limits a default corpus's download. `tokenizer` is a base model's."""
+    """`tokens_needed` limits a default corpus's download. `tokenizer` is the base model's."""
     if flags.tokenizer:
         chosen = load_tokenizer(flags.tokenizer)
         tokenizer = tokenizer or chosen
         tokenizer.require_same(chosen)
     train_files, valid_files = list[Path](), list[Path]()
     if flags.train_data or flags.valid_data or flags.default_data not in HUB_CORPORA:
-        from lmsprint.text.sources import own_files
+        from lmsprint.text.sources import corpus_files
 
-        train_files, valid_files = own_files(flags)
+        train_files, valid_files = corpus_files(flags)
     origin = " ".join(flags.train_data) or "the documentation strings of Python and torch"
     if not train_files:
         source = HUB_CORPORA[flags.default_data]
         train_files, valid_files = _download(source, tokens_needed, valid_files)
         origin = f"{len(train_files)} shard(s) of {source.repo}"
-        theirs = load_tokenizer(source.tokenizer)
-        if flags.train_bpe is not None or (
-            tokenizer and tokenizer.fingerprint != theirs.fingerprint
-        ):
+        published = load_tokenizer(source.tokenizer)
+        tokenizer = tokenizer or published
+        if flags.train_bpe is not None or tokenizer.fingerprint != published.fingerprint:
             raise InputError(
                 f"{source.repo} is tokenized by {source.tokenizer}; another tokenizer needs "
                 "--train_data"
             )
-        tokenizer = tokenizer or theirs
     held_out = " ".join(flags.valid_data) or ", ".join(path.name for path in valid_files[:3])
     tokenizer = tokenizer or default_tokenizer(train_files, flags)
 
@@ -153,6 +151,7 @@ def default_tokenizer(files: list[Path], flags: DataFlags) -> Tokenizer:
 
 
 def token_stream(files: list[Path], tokenizer: Tokenizer, flags: DataFlags) -> TokenStream:
+    """The files' tokens, end to end. Raw files are first tokenized into the cache."""
     if any(path.suffix.lower() != ".bin" for path in files):
         from lmsprint.text.raw_text import as_shards
 
@@ -169,7 +168,7 @@ def _check_tokenizer(shard: Shard, tokenizer: Tokenizer) -> None:
             f"{shard.path} was made with another tokenizer ({shard.tokenizer_name}) than "
             f"{tokenizer.name}; give that one with --tokenizer, or prepare the text again"
         )
-    # Other tools' shards record nothing, but the wrong tokenizer shows in its document marks.
+    # Other tools' shards record nothing, but with the wrong tokenizer they lack its BOS token.
     if shard.fingerprint is None and tokenizer.opener not in shard.map()[: 2**20]:
         say(
             f"warning: no {tokenizer.special['cls']} (id {tokenizer.opener}) starts a document "
@@ -178,23 +177,25 @@ def _check_tokenizer(shard: Shard, tokenizer: Tokenizer) -> None:
 
 
 def hold_out_documents(
-    stream: TokenStream, opener: int, most: int
+    stream: TokenStream, bos: int, most: int
 ) -> tuple[TokenStream, TokenStream, str]:
-    """Split at the document start nearest to 98% of the stream, within its second half."""
+    """The training stream, the validation stream, and a description of the latter.
+
+    Validation gets 2% of the tokens, or more of a tiny corpus, and at most `most`. The cut moves to
+    the start of a document in the stream's second half: an earlier one if possible.
+    """
     if len(stream) < 4:
         raise InputError(
             f"{stream.shards[0].path} holds too few tokens to validate on some; add text"
         )
-    aim = len(stream) - min(
-        most, max(2, int(HELD_OUT_SHARE * len(stream)), min(len(stream) // 5, 2048))
-    )
+    least = max(2, min(len(stream) // 5, 2048))
+    aim = len(stream) - min(most, max(least, int(HELD_OUT_SHARE * len(stream))))
     block, middle = 2**20, len(stream) // 2
-    for start in [
-        *range(aim + 1 - block, middle - block, -block),
-        *range(aim + 1, len(stream), block),
-    ]:
+    backwards = range(aim + 1 - block, middle - block, -block)
+    forwards = range(aim + 1, len(stream), block)
+    for start in (*backwards, *forwards):
         low = max(start, middle)
-        found = low + np.flatnonzero(stream.read(low, start + block - low) == opener)
+        found = low + np.flatnonzero(stream.read(low, start + block - low) == bos)
         if len(found):
             return *stream.split(int(found[-1] if start <= aim else found[0])), "its last documents"
     return *stream.split(aim), "the end of its last document, which is too long to hold out whole"

@@ -1,4 +1,5 @@
-"""Users' files as a stream of documents, in memory that does not grow with the file."""
+"""Users' files as a stream of documents for pretraining: which fields hold the text, and where a
+document ends."""
 
 import itertools
 import json
@@ -26,11 +27,11 @@ from lmsprint.text.records import (
 )
 from lmsprint.text.tables import TableFlags, read_table
 
-Document = Iterable[str]  # its text, in one block or several
+Document = Iterable[str]  # a document's text, in one block or several
 TEXT_FIELDS = ("text", "content", "body", "document")
-INSPECTED_RECORDS = 256  # for unused text: the first so many, and then one in so many
+INSPECTED_RECORDS = 256  # unused text is sought in the first 256 records, then in every 256th
 
-Note = Callable[[str, str], None]  # takes a topic and a message, to say once for each topic
+Note = Callable[[str, str], None]  # takes a topic and a warning, which is printed once a topic
 
 
 def read_documents(
@@ -40,12 +41,17 @@ def read_documents(
     kind = suffix(path)
     if kind in TEXT_SUFFIXES:
         return _split_at_delimiter(_text_documents(path, flags), flags)
-    if kind not in (*JSON_SUFFIXES, ".parquet", ".arrow"):
+    if kind in JSON_SUFFIXES:
+        texts = _json_texts(path, flags, note)
+    elif kind in (".parquet", ".arrow"):
+        texts = _arrow_texts(path, flags, note)
+    elif kind in (".csv", ".tsv"):
+        texts = _table_texts(path, flags, note)
+    else:
         raise InputError(
             f"{path}: cannot read this kind of file; use {', '.join(DATA_SUFFIXES)}. If it is "
             "plain text, end its name in .txt"
         )
-    texts = (_json_texts if kind in JSON_SUFFIXES else _arrow_texts)(path, flags, note)
     return _split_at_delimiter(([text] for text in texts), flags)
 
 
@@ -62,32 +68,32 @@ def _text_documents(path: Path, flags: ReadFlags) -> Iterator[Document]:
 
 
 def _split_at_delimiter(documents: Iterator[Document], flags: ReadFlags) -> Iterator[Document]:
-    """Where --split_on is a mark. It is dropped, with the white space around it."""
+    """If --split_on is a delimiter, cuts there, and drops it with the white space around it."""
     if flags.split_on in SPLIT_CHOICES:
         yield from documents
         return
     for document in documents:
-        for _, run in itertools.groupby(_numbered(document, flags.split_on), itemgetter(0)):
+        for _, run in itertools.groupby(_numbered_blocks(document, flags.split_on), itemgetter(0)):
             blocks = map(itemgetter(1), run)
             yield itertools.chain([next(blocks).lstrip()], blocks)
 
 
-def _numbered(document: Document, mark: str) -> Iterator[tuple[int, str]]:
-    """Its text in blocks, each with the count of the marks before it."""
-    marks, held, tail = 0, "", BLOCK + len(mark)
+def _numbered_blocks(document: Document, delimiter: str) -> Iterator[tuple[int, str]]:
+    """The document's text in blocks, each with the number of delimiters before it."""
+    seen, held, tail = 0, "", BLOCK + len(delimiter)
     for block in document:
-        *ended, held = (held + block).split(mark)
-        yield from enumerate(map(str.rstrip, ended), marks)
-        marks += len(ended)
-        if len(held) > 2 * tail:  # its end may be the start of a mark
-            yield marks, held[:-tail]
+        *ended, held = (held + block).split(delimiter)
+        yield from enumerate(map(str.rstrip, ended), seen)
+        seen += len(ended)
+        if len(held) > 2 * tail:  # keep the tail, where a delimiter may have begun
+            yield seen, held[:-tail]
             held = held[-tail:]
-    if held.strip() or not marks:
-        yield marks, held.rstrip()
+    if held.strip() or not seen:
+        yield seen, held.rstrip()
 
 
 def _paragraph(run: Iterable[str]) -> Iterator[str]:
-    """Line by line, without the last one's end."""
+    """The lines, without the last line's newline."""
     return (("\n" if i else "") + line.removesuffix("\n") for i, line in enumerate(run))
 
 
@@ -121,15 +127,11 @@ def _arrow_texts(path: Path, flags: ReadFlags, note: Note) -> Iterator[str]:
     return _texts(records(path, columns=used), place, flags.text_field, note)
 
 
-def documents_in(
-    path: Path, flags: ReadFlags, note: Note = lambda topic, message: None
-) -> Iterable[Document]:
+def _table_texts(path: Path, flags: ReadFlags, note: Note) -> Iterator[str]:
     """A spreadsheet is read whole, as in fine-tuning. The texts of a pair make one document."""
-    if suffix(path) not in (".csv", ".tsv"):
-        return read_documents(path, flags, note)
     names = flags.text_field.split(",") if flags.text_field else []
-    own = {"text_field": names[0] if names else None, "pair_field": None}
-    table_flags = build(TableFlags, vars(flags) | own)
+    first_column = {"text_field": names[0] if names else None, "pair_field": None}
+    table_flags = build(TableFlags, vars(flags) | first_column)
     table = read_table(path, table_flags, [*KNOWN_FIELDS, *names], flags)
     if flags.text_field and table.find(flags.text_field):
         names = [flags.text_field]
@@ -139,12 +141,11 @@ def documents_in(
     note(f"columns {columns}", f"{path}: reading {' and '.join(map(repr, columns))}")
     cells = ((c, value) for c in table.columns for value in table.values(c)[:INSPECTED_RECORDS])
     _note_unused(cells, columns, str(path), note)
-    rows = zip(*map(table.texts, columns), strict=True)
-    return _split_at_delimiter((["\n".join(texts)] for texts in rows), flags)
+    return map("\n".join, zip(*map(table.texts, columns), strict=True))
 
 
 def _outer_fields(given: str | None) -> list[str]:
-    """A record's own fields that may lead to its text, in lower case."""
+    """The top-level fields, in lower case, that may lead to the text of --text_field `given`."""
     given = (given or ",".join(TEXT_FIELDS)).lower()
     names = [name.strip().split(".") for name in (given, *given.split(","))]
     return [".".join(parts[: i + 1]) for parts in names for i in range(len(parts))]
@@ -153,7 +154,8 @@ def _outer_fields(given: str | None) -> list[str]:
 def _texts(
     numbered: Iterable[tuple[int, Any]], place: str, given: str | None, note: Note
 ) -> Iterator[str]:
-    """One for each record, which comes with its place. `given` is --text_field."""
+    """The text of each numbered record. `place` is as in `a.jsonl, line`, and `given` is
+    --text_field. The first record decides the fields for all."""
     fields: list[str] = []
     unseen, where = set[str](), ""
     for index, (number, record) in enumerate(numbered):
@@ -165,10 +167,10 @@ def _texts(
             fields = _choose_fields(record, given, where, note)
             unseen = set(fields)
         if not (found := _present(record, fields)):
-            raise _lacks(record, fields, where, keeping=fields)
+            raise _missing_field(record, fields, where, keeping=fields)
         unseen.difference_update(found)
         if index < INSPECTED_RECORDS or index % INSPECTED_RECORDS == 0:
-            _note_unused(_leaves(record), fields, where, note)
+            _note_unused(_flattened(record), fields, where, note)
         yield "\n".join(filter(None, (_as_text(v, where, name) for name, v in found.items())))
     for name in sorted(unseen):
         note(f"no {name}", f"warning: no record up to {where} has {name!r}; check --text_field")
@@ -177,6 +179,7 @@ def _texts(
 def _note_unused(
     cells: Iterable[tuple[str, Any]], fields: Sequence[str], where: str, note: Note
 ) -> None:
+    """Warns of each cell that holds prose but is not among the chosen `fields`."""
     used = [name.strip().lower() for name in fields]
     for name, value in cells:
         if name.strip().lower() not in used and _is_prose(value):
@@ -186,7 +189,8 @@ def _note_unused(
 
 
 def _is_prose(value: Any) -> bool:
-    """Words with a space between them, or in a script that has none; so not ids, dates or URLs."""
+    """Whether a value has words with spaces between them, or in a script that uses no spaces. Ids,
+    dates and URLs do not."""
     start = value[:200].strip() if isinstance(value, str) else ""
     return bool(re.search(r"[^\W\d_]{2}\S*\s|\s[^\W\d_]{2}|[^\W\0-\x7f]{4}", start))
 
@@ -197,7 +201,7 @@ def _choose_fields(record: dict[str, Any], given: str | None, where: str, note: 
     else:
         fields = [*_present(record, TEXT_FIELDS), "text"][:1]
     if not _present(record, fields):
-        raise _lacks(record, fields, where, keeping=[])
+        raise _missing_field(record, fields, where, keeping=[])
     if not given and fields != ["text"]:
         note("field", f"{where}: taking the text from {fields[0]!r} (--text_field names another)")
     return fields
@@ -209,10 +213,10 @@ def _present(record: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
     return {name: value for name, value in found.items() if value is not ...}
 
 
-def _leaves(record: dict[str, Any]) -> list[tuple[str, Any]]:
-    """Each value under its dotted name, outer ones first."""
+def _flattened(record: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Each innermost value of a record under its dotted name, outer ones first."""
     found = list(record.items())
-    for name, value in found:  # which grows
+    for name, value in found:  # the loop also visits what it appends
         if isinstance(value, dict):
             found += [(f"{name}.{key}", item) for key, item in value.items()]
         elif isinstance(value, list):
@@ -220,10 +224,12 @@ def _leaves(record: dict[str, Any]) -> list[tuple[str, Any]]:
     return [(name, value) for name, value in found if not isinstance(value, dict | list)]
 
 
-def _lacks(
+def _missing_field(
     record: dict[str, Any], fields: Sequence[str], where: str, keeping: Sequence[str]
 ) -> InputError:
-    leaves = _leaves(record)
+    """The error for a record that lacks `fields`. It advises a --text_field of the names in
+    `keeping` and the record's longest prose."""
+    leaves = _flattened(record)
     names = list(dict.fromkeys(name for name, _ in leaves)) or list(record)
     cure = "mend or remove the record" if keeping else "name the one with the text by --text_field"
     if lengths := {name: len(value) for name, value in leaves if _is_prose(value)}:
@@ -234,7 +240,7 @@ def _lacks(
 
 
 def _as_text(value: Any, where: str, name: str | None = None) -> str:
-    """A list of texts gives a line each."""
+    """The text in the field `name`, or in a whole record. A list of texts gives a line each."""
     if isinstance(value, str | None):
         return without_surrogates(value or "")
     if isinstance(value, list) and name:
@@ -242,7 +248,7 @@ def _as_text(value: Any, where: str, name: str | None = None) -> str:
     if value == {}:
         return ""
     if name and isinstance(value, dict):
-        raise _lacks({name: value}, [name], where, keeping=[])
+        raise _missing_field({name: value}, [name], where, keeping=[])
     cure = "mend or remove the record"
     if name:
         cure = f"{name!r} is not text, so name another field with --text_field, or {cure}"

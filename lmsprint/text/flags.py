@@ -1,4 +1,5 @@
-"""How raw files are read. Every recipe has these flags, though most runs load no reader."""
+"""The flags that name a corpus and say how to read it. Every recipe has them, so they stand apart
+from the readers, which a run on shards never loads."""
 
 import io
 import os
@@ -15,16 +16,17 @@ DefaultData = Literal["docstrings", "fineweb-edu", "kbert", "fineweb"]
 
 @dataclass(frozen=True)
 class ReadFlags:
-    text_field: str | None = None  # of the text, as `text`, `meta.text` or `title,text`; or a guess
-    split_on: str = "file"  # what ends a document: file, blank, line, or a mark like <|endoftext|>
-    encoding: str | None = None  # of text and JSON files; by default it is recognised
+    # the fields that hold the text, as `text`, `meta.text` or `title,text`; by default guessed
+    text_field: str | None = None
+    split_on: str = "file"  # what ends a document: file, blank, line, or text like <|endoftext|>
+    encoding: str | None = None  # character encoding of text files; by default detected
 
     def __post_init__(self) -> None:
         if self.split_on.lower() in SPLIT_CHOICES:
             object.__setattr__(self, "split_on", self.split_on.lower())
-        elif re.fullmatch(r"[A-Z]?[a-z]*|.*\\n.*", self.split_on):
+        elif re.fullmatch(r"[A-Z]?[a-z]*|.*\\n.*", self.split_on):  # a misspelt choice, or a `\n`
             raise InputError(
-                f"--split_on takes one of {', '.join(SPLIT_CHOICES)}, or a mark such as "
+                f"--split_on takes one of {', '.join(SPLIT_CHOICES)}, or a delimiter such as "
                 f"'<|endoftext|>'; not {self.split_on!r}"
             )
         try:
@@ -38,15 +40,16 @@ class ReadFlags:
 @dataclass(frozen=True)
 class DataFlags(ReadFlags):
     train_data: tuple[str, ...] = ()  # shards or raw files: paths, folders, globs, hf://datasets/
-    valid_data: tuple[str, ...] = ()  # the same; by default the last documents are held out
-    default_data: DefaultData = "docstrings"  # if none is given
+    valid_data: tuple[str, ...] = ()  # validation files; by default the last documents are held out
+    default_data: DefaultData = "docstrings"  # the corpus to train on without --train_data
     tokenizer: str | None = None  # a tiktoken name, a Hub id, a tokenizer.json or its folder
-    train_bpe: int | None = None  # instead, train a byte-level BPE of this size on the raw files
-    token_dtype: Literal["uint16", "uint32"] | None = None  # of .bin files that have no header
-    valid_tokens: int = 10_485_760  # validate on at most the first this many tokens
-    cache_dir: str | None = None  # of tokenized files; else $LMSPRINT_CACHE or ~/.cache/lmsprint
-    separator: str | None = None  # between cells: one character, or `tab`; by default recognised
-    quoted: bool | None = None  # a TSV has CSV's quotes, as GLUE's do not; by default recognised
+    train_bpe: int | None = None  # train a byte-level BPE tokenizer of this size on the raw files
+    token_dtype: Literal["uint16", "uint32"] | None = None  # id type in a .bin with no header
+    valid_tokens: int = 10_485_760  # validate on at most this many tokens, from the start
+    # folder for tokenized files; by default $LMSPRINT_CACHE or ~/.cache/lmsprint
+    cache_dir: str | None = None
+    separator: str | None = None  # a table's delimiter: one character or `tab`; by default detected
+    quoted: bool | None = None  # whether a TSV quotes cells as CSV does; by default detected
 
     @property
     def cache(self) -> Path:

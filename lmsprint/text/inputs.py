@@ -7,10 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from lmsprint.errors import say
-from lmsprint.text.documents import read_documents
-from lmsprint.text.flags import ReadFlags
 from lmsprint.text.labelled import KNOWN_FIELDS, guess_by_content, label_key, text_columns
 from lmsprint.text.paths import TEXT_SUFFIXES, suffix
+from lmsprint.text.records import lines, open_text
 from lmsprint.text.tables import (
     FASTTEXT_LABEL,
     HEAD_ROWS,
@@ -24,12 +23,13 @@ from model import TaskHead
 
 
 def _lines(path: Path, flags: TableFlags) -> Iterator[str]:
-    return map("".join, read_documents(path, ReadFlags(None, "line", flags.encoding)))
+    with open_text(path, flags.encoding) as stream:
+        yield from (line.removesuffix("\n") for line in lines(stream, path))
 
 
 def _is_table(path: Path, flags: TableFlags, task: TaskHead) -> bool:
-    """Prose has commas too, so a .txt file needs a sign of the training file: its header, its
-    labels, or the tabs of a file with no header."""
+    """Whether a .txt file is a table. Prose has commas too, so the file must resemble the training
+    file: by its header, by its labels, or by tabs if that file had no header."""
     head = list(itertools.islice(filter(str.strip, _lines(path, flags)), HEAD_ROWS))
     rows = [[cell.strip('" ') for cell in re.split(r"[\t,;|]", line)] for line in head]
     first = plain_name(task.fields[0] if task.fields else "text")
@@ -54,7 +54,7 @@ def input_texts(
     task: TaskHead | None,
     faults: Faults | None,
 ) -> Iterator[tuple[int, Sequence[str]]]:
-    """Each row's line or number, and its text or pair. The model was trained on `fields`."""
+    """Each row's line number, and its text or pair. `fields` are the training file's columns."""
     optional = task is not None and task.kind == "seq2seq"  # an instruction may have no input
     is_text = suffix(path) in TEXT_SUFFIXES and not (flags.text_field or flags.separator)
     if is_text and (len(fields) < 2 or optional) and not (task and _is_table(path, flags, task)):
@@ -62,7 +62,7 @@ def input_texts(
             say(f"{path}: reading one text a line; with --text_field it is read as a table")
         yield from enumerate(([line] for line in _lines(path, flags)), 1)
         return
-    # A column's number says that there is no header, unless known names show one.
+    # Naming a column by its number makes the reader assume no header, unless it sees known names.
     headless = not flags.text_field and (is_text or any(map(str.isdigit, fields)))
     reading = replace(flags, text_field="1") if headless else flags
     table = open_table(path, reading, [*fields, *KNOWN_FIELDS], faults)

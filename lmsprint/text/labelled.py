@@ -1,4 +1,5 @@
-"""Texts with labels: from tables, and from and to KBERT's `CLS, label, 65535` shards."""
+"""Texts with a class, a number or a set of labels: read from tables, and read from and written to
+KBERT's `CLS, label, 65535` shards."""
 
 import itertools
 import json
@@ -66,45 +67,49 @@ LABEL_FIELDS = [
 NUMBER_FIELDS = "score", "rating", "stars", "similarity", "similarity_score", "relatedness_score"
 WORD_FIELDS = "tokens", "words"
 ENTITY_TAG = re.compile(r"O|[BIMELSU]-\S+")
-MARKS = dict.fromkeys(["1", "true", "yes", "y", "x"], True)  # in a column that stands for one label
-MARKS |= dict.fromkeys(["0", "false", "no", "n", ""], False)
+YES_NO = dict.fromkeys(["1", "true", "yes", "y", "x"], True)  # in an indicator column
+YES_NO |= dict.fromkeys(["0", "false", "no", "n", ""], False)
 KNOWN_FIELDS = [*itertools.chain(*PAIR_FIELDS), *TEXT_FIELDS, *LABEL_FIELDS]
 FIELD_FLAGS = "--text_field, --pair_field or --label_field"
 PRINTED_LIST = re.compile(r"""[\[{(] ?('[^']*'|"[^"]*"|[\d.]+)[, ]+['"\d].*[\]})]""")
-GAPS_AMONG_NUMBERS = {"na", "n/a", "null", "none", "?"}
-GUESSING_ROWS = 50_000  # at most about this many show which column is which
-MARKER = 65535  # after a shard's label, and in place of a missing one
+MISSING_NUMBERS = {"na", "n/a", "null", "none", "?"}
+GUESSING_ROWS = 50_000  # about the most rows inspected to guess the columns
+MARKER = 65535  # in a shard: follows each label, and stands for a missing label
 LABELS_FILE, LABELS_VERSION = "labels.json", 1
-JOINTS = r"[,;|]"
+DELIMITERS = r"[,;|]"
 MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
 @dataclass(frozen=True)
 class TaskFlags(TableFlags):
     train_data: tuple[str, ...] = ()  # labelled files, folders, globs or hf://datasets/ addresses
-    valid_data: tuple[str, ...] = ()  # one or more sets, each PATH or NAME=PATH; else rows held out
-    max_length: int = 512  # tokens in an example or a window, its marks included
-    label_field: str | None = None  # of the labels, number, tags, answers or target; else a guess
-    label_names: tuple[str, ...] = ()  # the labels in order; they also name 0, 1, 2...
-    ignore_labels: tuple[str, ...] = ()  # further spellings of "no label"
-    num_labels: int | None = None  # refuse data with another number of classes or labels
-    class_weights: tuple[str, ...] = ()  # classify: one a class, NAME=WEIGHT, or `balanced`
-    pooling: Literal["cls", "mean"] | None = (
-        None  # of a text's tokens; by default the head's, or mean
-    )
-    doc_stride: int = 128  # qa, tag: tokens that a window shares with the one before it
-    crop_length: int | None = None  # qa: train on one stretch of this many tokens of each context
-    max_answer_length: int = 30  # in tokens, of an answer or of a seq2seq target
-    no_answer_threshold: Signed | None = None  # qa: by default, the first validation set's best
-    cache_dir: str | None = None  # of tokenized files; else $LMSPRINT_CACHE or ~/.cache/lmsprint
-    threshold: float | None = None  # multilabel: by default, the best
+    # validation sets, each PATH or NAME=PATH; by default some training rows are held out
+    valid_data: tuple[str, ...] = ()
+    max_length: int = 512  # the most tokens in an example or a window, special tokens included
+    label_field: str | None = None  # the column of the label, answer or target; by default guessed
+    label_names: tuple[str, ...] = ()  # the labels in order, which also name the numbers 0, 1, 2...
+    ignore_labels: tuple[str, ...] = ()  # label values that mean that a row has no label
+    num_labels: int | None = None  # refuse data that has a different number of classes or labels
+    # classify: loss weights, as one number for each class, as NAME=WEIGHT, or `balanced`
+    class_weights: tuple[str, ...] = ()
+    # how a text's token vectors become one; by default as in the base model's head, or else mean
+    pooling: Literal["cls", "mean"] | None = None
+    doc_stride: int = 128  # qa, tag: tokens of overlap between consecutive windows
+    crop_length: int | None = None  # qa: train on one crop of this many tokens from each context
+    max_answer_length: int = 30  # the most tokens in a qa answer or a seq2seq target
+    # qa: score threshold for "no answer"; by default the best on the first validation set
+    no_answer_threshold: Signed | None = None
+    # folder for tokenized files; by default $LMSPRINT_CACHE or ~/.cache/lmsprint
+    cache_dir: str | None = None
+    # multilabel: the probability at which a label is predicted; by default tuned on validation
+    threshold: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "max_answer_length", "crop_length")
         check_threshold(self.threshold)
         if self.max_length < 8:
-            raise InputError("--max_length must be at least 8, to hold two texts and their marks")
+            raise InputError("--max_length must be at least 8, for two texts and special tokens")
 
 
 def check_threshold(threshold: float | None) -> None:
@@ -113,7 +118,7 @@ def check_threshold(threshold: float | None) -> None:
 
 
 def count(counts: dict[str, int], name: str, places: Sequence[str], what: str) -> None:
-    """Count rows of some kind under `name`, and say where the first few are."""
+    """Adds the rows at `places` to `counts[name]`, and warns of them, naming the first three."""
     counts[name] = counts.get(name, 0) + len(places)
     if places:
         more = "; ..." if len(places) > 3 else ""
@@ -121,7 +126,7 @@ def count(counts: dict[str, int], name: str, places: Sequence[str], what: str) -
 
 
 class Labelled(NamedTuple):
-    ids: tuple[np.ndarray, ...]  # of one text or two
+    ids: tuple[np.ndarray, ...]  # the token ids of one text or two
     label: str
     where: str
 
@@ -131,15 +136,15 @@ class Labelled(NamedTuple):
 
 
 class Keyed(NamedTuple):
-    """The same with bytes for its ids, which are much quicker to spool."""
+    """A `Labelled` row with its ids as bytes, which are much quicker to pickle."""
 
     key: tuple[bytes, ...]
     label: str
     where: str
 
 
-LabelsAndRows = tuple[Iterable[str], Iterator[Labelled]]  # of one file
-# Of one table: its columns of text and of labels, all its labels, and how to find a row's.
+LabelsAndRows = tuple[Iterable[str], Iterator[Labelled]]  # a file's distinct labels, and its rows
+# A table's text columns, label columns and distinct labels, and a function from a row to its label.
 Labelling = tuple[list[str], list[str], Iterable[str], Callable[[Record], str]]
 
 
@@ -154,24 +159,25 @@ def tidy_label(label: str) -> str:
 
 @lru_cache(2**16)
 def label_key(label: str) -> str:
-    """Equal for the spellings of one class."""
+    """A key that is equal for all spellings of one class."""
     return unicodedata.normalize("NFKC", tidy_label(label)).casefold()
 
 
-def no_label(labels: Iterable[str], flags: TaskFlags) -> set[str]:
-    """Those of a file's labels that mean that there is none."""
+def _missing_labels(labels: Iterable[str], flags: TaskFlags) -> set[str]:
+    """The keys that mean "no label" in a file that has these labels."""
     keys = set(map(label_key, labels))
     missing = {"", "nan", *map(label_key, flags.ignore_labels)}
     missing |= {key for key in keys if re.fullmatch(r"#(n/a|[a-z/0]+[!?])", key)}  # Excel's errors
     if "+" not in keys:
-        missing.add("-")  # SNLI's, where its labellers disagreed
-    if all(key.lstrip("-").isdigit() for key in keys - missing - GAPS_AMONG_NUMBERS):
-        missing |= GAPS_AMONG_NUMBERS
+        missing.add("-")  # SNLI's label where its annotators disagreed
+    if all(key.lstrip("-").isdigit() for key in keys - missing - MISSING_NUMBERS):
+        missing |= MISSING_NUMBERS
     return missing - set(map(label_key, flags.label_names))
 
 
 def text_columns(table: Table, flags: TableFlags, earlier: Sequence[str] = ()) -> list[str]:
-    """By the flags, else by an earlier file's columns, else by the usual names. Or none."""
+    """The one or two columns of text: by the flags, else by an `earlier` file's columns, else by
+    the usual names. Empty if none is found."""
     if flags.text_field:
         given = [(flags.text_field, "--text_field"), (flags.pair_field, "--pair_field")]
         return [table.require(name, flag) for name, flag in given if name]
@@ -187,15 +193,17 @@ def text_columns(table: Table, flags: TableFlags, earlier: Sequence[str] = ()) -
 
 
 def guess_by_content(
-    table: Table, texts: list[str], label: str | None, but: str | None
+    table: Table, texts: list[str], label: str | None, excluded: str | None
 ) -> tuple[list[str], str | None]:
-    """Obvious only if one column alone has a few values that repeat, and one alone is prose."""
+    """Fills in whichever of `texts` and `label` is unknown. The label's column is the only one with
+    a few values that repeat, and the text's the only one of prose. With several, none is
+    guessed."""
     if (share := GUESSING_ROWS / len(table.rows)) < 1:
         chance = random.Random(0).random
         table = replace(table, rows=[row for row in table.rows if chance() < share])
     others = {}
     for column in table.columns:
-        if column not in (*texts, label, but) and table.columns.count(column) == 1:
+        if column not in (*texts, label, excluded) and table.columns.count(column) == 1:
             others[column] = [str(v).strip() for v in table.values(column) if v not in (None, "")]
     few = [c for c, values in others.items() if 1 < len(set(values)) <= len(values) / 2]
     prose = [c for c, values in others.items() if sum(" " in v for v in values) > len(values) / 2]
@@ -207,24 +215,23 @@ def guess_by_content(
 
 
 def _label(record: Record, column: str) -> str:
-    """A list of one label is that label."""
+    """A row's label as text. A list of one label gives that label."""
     if isinstance(cell := record.cells[column], list):
         record = record._replace(cells={column: cell[0] if len(cell) == 1 else str(cell or "")})
     return record.text(column)
 
 
-def several_labels(labels: Collection[str]) -> set[str]:
-    """Those that hold several labels: printed lists, and joined labels if most that look joined
-    are made of parts that others have too. So `Arts, Culture` and `very good` are one each."""
+def _multi_labels(labels: Collection[str]) -> set[str]:
+    """The values that hold several labels: printed lists, and delimited values if most of those
+    consist of parts that other values have too. So `Arts, Culture` and `very good` are one label
+    each."""
     keys = {label: label_key(label) for label in labels}
-    found, whole = (
-        {label for label in labels if PRINTED_LIST.fullmatch(keys[label])},
-        {*keys.values()},
-    )
-    for joint in (r" ?[,;|] ?", " "):
-        parts = {key: re.split(joint, key) for key in whole}
+    found = {label for label in labels if PRINTED_LIST.fullmatch(keys[label])}
+    whole = set(keys.values())
+    for delimiter in (r" ?[,;|] ?", " "):
+        parts = {key: re.split(delimiter, key) for key in whole}
         uses = Counter(part for own in parts.values() for part in set(own))
-        known = whole if joint == " " else {part for part in uses if uses[part] > 1}
+        known = whole if delimiter == " " else {part for part in uses if uses[part] > 1}
         joined = [key for key in whole if len(parts[key]) > 1]
         made = {key for key in joined if known.issuperset(parts[key])}
         if len(made) > len(joined) / 2 and len(set(map(len, parts.values()))) > 1:
@@ -232,38 +239,41 @@ def several_labels(labels: Collection[str]) -> set[str]:
     return found
 
 
-def total_line(table: Table) -> int | None:
-    """Of a spreadsheet's last row, if that says that it sums the others."""
+def _total_line(table: Table) -> int | None:
+    """The line of a spreadsheet's last row, if a cell of that row says `total` or `sum`."""
     line, cells = table.rows[-1]
     return line if {label_key(str(x)).rstrip(":") for x in cells} & {"total", "sum"} else None
 
 
-def indicator_columns(table: Table) -> list[str]:
-    """Those that start mostly with ones and zeros, or their like, if there are several. So a stray
-    cell is refused by its line, and does not cost its column."""
+def _indicator_columns(table: Table) -> list[str]:
+    """The columns whose first rows are mostly 0 and 1, or yes and no, if there are several.
+    "Mostly", so that a stray cell is refused with its line and its column is not dropped."""
     head = replace(table, rows=list(itertools.islice(table.rows, HEAD_ROWS)))
     found = []
     for column in itertools.filterfalse(ID_COLUMN.search, table.columns):
-        marks = [label_key(str(cell)) in MARKS for cell in head.cells(column) if has_content(cell)]
-        if 2 * sum(marks) >= len(marks) and any(map(has_content, table.cells(column))):
+        yes_no = [
+            label_key(str(cell)) in YES_NO for cell in head.cells(column) if has_content(cell)
+        ]
+        if 2 * sum(yes_no) >= len(yes_no) and any(map(has_content, table.cells(column))):
             found.append(column)
     return found if found[1:] else []
 
 
-def _other_task(table: Table) -> str:
-    """Advice for a table in which classify finds no text or no label."""
+def _task_advice(table: Table) -> str:
+    """Names the --task that suits a table in which classify finds no text or no label."""
     ends = [str(cells[-1]).split()[-1:] for _, cells in itertools.islice(table.rows, HEAD_ROWS)]
     tagged = sum(any(map(ENTITY_TAG.fullmatch, end)) for end in ends) > len(ends) / 2
     if tagged or table.find(*WORD_FIELDS):
         return ". For a tag on each word, give --task tag"
-    if indicator_columns(table):
+    if _indicator_columns(table):
         return ". For a column of 0 and 1 for each label, give --task multilabel"
     return ". To predict a number, give --task regress" if table.find(*NUMBER_FIELDS) else ""
 
 
 @dataclass
 class LabelledReader:
-    """Reads a run's files in turn. The first decides the columns, and may name the classes."""
+    """Reads a run's files for classification. The first file decides the columns, and may name the
+    classes."""
 
     flags: TaskFlags
     tokenizer: Tokenizer
@@ -271,7 +281,7 @@ class LabelledReader:
     label_field: str | None = None
     class_names: tuple[str, ...] = ()
     counts: dict[str, int] = field(default_factory=dict)
-    first_number: int | None = None  # that the first of --label_names stands for
+    first_number: int | None = None  # 0 or 1: the number of the first of --label_names
     unused: set[str] = field(default_factory=set)  # columns that a warning has named
     usual_labels: ClassVar[Sequence[str]] = LABEL_FIELDS
 
@@ -279,10 +289,10 @@ class LabelledReader:
         return list(self.stream(paths))
 
     def stream(self, paths: Iterable[Path], apply: Callable[..., Any] = map) -> Iterator[Labelled]:
-        """`apply` is the map that tokenizes."""
+        """The rows that have both a text and a label. `apply` is the `map` that tokenizes them."""
         for path in paths:
             labels, rows = self._shard(path) if suffix(path) == ".bin" else self._table(path, apply)
-            blank, kept = no_label(labels, self.flags), 0
+            blank, kept = _missing_labels(labels, self.flags), 0
             unlabelled, empty = Spool[str](), Spool[str]()
             for row in rows:
                 if label_key(row.label) in blank:
@@ -300,7 +310,7 @@ class LabelledReader:
                     "--label_field. predict.py takes unlabelled files"
                 )
 
-    def _settle(self, path: Path, fields: Sequence[str]) -> None:
+    def _require_same_texts(self, path: Path, fields: Sequence[str]) -> None:
         if self.fields and len(fields) != len(self.fields):
             raise InputError(
                 f"{path} has {len(fields)} text(s) a row, and the other data {len(self.fields)}; "
@@ -308,10 +318,12 @@ class LabelledReader:
             )
         self.fields = self.fields or tuple(fields)
 
-    def _named(self, path: Path, labels: Iterable[str], own_names: Sequence[str]) -> dict[str, str]:
-        """The class of each label. Where classes have names, numbers stand for them, and -1 for no
-        label. A file's own names come first; then the training data's, or the flag's, unless they
-        are numbers too."""
+    def _classes(
+        self, path: Path, labels: Iterable[str], own_names: Sequence[str]
+    ) -> dict[str, str]:
+        """The class of each label value. Where classes have names, numbers stand for those names,
+        and -1 for no label. A file's own names come first; then the training data's or those of
+        --label_names, unless these names are numbers too."""
         ignored = set(map(label_key, self.flags.ignore_labels))
 
         def spelled(labels: dict[str, str], names: Sequence[str], first: int) -> dict[str, str]:
@@ -332,15 +344,17 @@ class LabelledReader:
         return spelled(named, names, self._first_number(path, named.values()) if by_flag else 0)
 
     def _first_number(self, path: Path, labels: Iterable[str]) -> int:
-        """Names stand for 1, 2, 3 where the labels reach the last of those, and lack 0."""
+        """The number that the first of --label_names stands for: 1 if the labels lack 0 and reach
+        the count of the names, else 0."""
         names, numbers = self.flags.label_names, {x for x in labels if x.isdecimal()}
         used = numbers - set(map(label_key, self.flags.ignore_labels))
         from_one = str(len(names)) in numbers and all(0 < int(x) <= len(names) for x in used)
+        conflicts = "0" in used if self.first_number else from_one and str(len(names)) in used
         if self.first_number is None and numbers:
             self.first_number = int(from_one)
             pairs = [f"{i} is {name}" for i, name in enumerate(names[:3], self.first_number)]
             say(f"--label_names count from {self.first_number}: {', '.join(pairs)}")
-        elif "0" in used if self.first_number else from_one and str(len(names)) in used:
+        elif conflicts:
             raise InputError(
                 f"the labels of {path} count from {int(from_one)}, but those of an earlier file "
                 f"were taken to count from {self.first_number}; number all from 0"
@@ -351,21 +365,19 @@ class LabelledReader:
         flags = self.flags
         texts = text_columns(table, flags, self.fields)
         usual = *filter(None, [self.label_field]), *self.usual_labels
-        label = (
-            indicators[0]
-            if indicators
-            else table.choose(flags.label_field, "--label_field", *usual)
-        )
+        label = indicators[0] if indicators else None
+        if not indicators:
+            label = table.choose(flags.label_field, "--label_field", *usual)
         if not (texts and label):
             second = table.find(flags.pair_field) if flags.pair_field else None
             texts, label = guess_by_content(table, texts, label, second)
             texts += [second] if second and len(texts) == 1 else []
         if not texts:
-            advice = "--text_field (and --pair_field)" + _other_task(table)
+            advice = "--text_field (and --pair_field)" + _task_advice(table)
             raise table.lacks("obvious column of text", advice)
         if not label or label in texts:
-            raise table.lacks("obvious column of labels", "--label_field" + _other_task(table))
-        self._settle(table.path, texts)
+            raise table.lacks("obvious column of labels", "--label_field" + _task_advice(table))
+        self._require_same_texts(table.path, texts)
         self.label_field = self.label_field or label
         labels = ", ".join(map(repr, indicators or [label]))
         found = f"text in {' and '.join(map(repr, texts))} and labels in {labels}"
@@ -376,7 +388,7 @@ class LabelledReader:
     def _refuse_several(self, table: Table, column: str, cells: Collection[str]) -> None:
         stated = (*self.flags.label_names, *self.flags.ignore_labels, *self.class_names)
         keys = set(map(label_key, stated))
-        several = {cell for cell in several_labels(cells) if label_key(cell) not in keys}
+        several = {cell for cell in _multi_labels(cells) if label_key(cell) not in keys}
         for record in table.records([column]) if several else []:
             if (cell := _label(record, column)) in several:
                 raise InputError(
@@ -390,12 +402,12 @@ class LabelledReader:
         texts, label = self._columns(table)
         sizes = Counter(_label(record, label) for record in table.records([label]))
         end, total = replace(table, rows=table.rows[-1:]), None
-        if total_line(table):
+        if _total_line(table):
             last = _label(next(end.records([label])), label)
             if tidy_label(last).isdigit() and sizes[last] == 1:  # a spreadsheet's sum of the labels
                 total = last
         cells = [cell for cell in sizes if cell != total]
-        named = self._named(table.path, cells, table.class_names.get(label, []))
+        named = self._classes(table.path, cells, table.class_names.get(label, []))
         self._refuse_several(table, label, cells)
         return texts, [label], named.values(), lambda record: named.get(_label(record, label), "")
 
@@ -423,14 +435,14 @@ class LabelledReader:
         tokens = shard.map()
         starts = np.flatnonzero(tokens[2:] == MARKER)
         starts = starts[tokens[starts] == tokenizer.opener]
-        starts = starts[np.diff(starts, prepend=-2) > 1]  # a label may equal the opener
+        starts = starts[np.diff(starts, prepend=-2) > 1]  # a label may equal BOS's id
         if starts[:1].tolist() != [0]:
             raise InputError(
                 f"{path} does not begin with {tokenizer.special['cls']}, a label and {MARKER}; "
                 "give labelled shards that the base model's tokenizer made"
             )
         numbers = np.setdiff1d(tokens[starts + 1], [MARKER])
-        named = self._named(path, map(str, numbers.tolist()), _stored_names(path))
+        named = self._classes(path, map(str, numbers.tolist()), _stored_names(path))
 
         def rows() -> Iterator[Labelled]:
             for i, (start, stop) in enumerate(itertools.pairwise(np.append(starts, len(tokens)))):
@@ -446,14 +458,14 @@ class LabelledReader:
                 ids = tuple(text[a + 1 : b] for a, b in itertools.pairwise([-1, *ends]))
                 if len(ids) > 2:
                     raise InputError(f"{where}: found {len(ids)} texts; an example has one or two")
-                self._settle(path, ("text", "text_pair")[: len(ids)])
+                self._require_same_texts(path, ("text", "text_pair")[: len(ids)])
                 yield Labelled(ids, named.get(str(tokens[start + 1]), ""), where)
 
         return named.values(), rows()
 
 
 def class_spellings(rows: Iterable[Labelled | Keyed]) -> tuple[str, ...]:
-    """Each class in its commonest spelling: numbers in their order, then names in theirs."""
+    """Each class in its commonest spelling: numbers in numerical order, then names sorted."""
     spellings: dict[str, list[str]] = {}
     for label, _ in Counter(row.label for row in rows).most_common():
         spellings.setdefault(label_key(label), []).append(label)
@@ -491,8 +503,8 @@ def write_labelled_shards(
     numbers = {label_key(label): i for i, label in enumerate(labels)}
     writer = ShardWriter(folder, tokenizer, shard_tokens)
     for row in rows:
-        marks = [numbers[label_key(row.label)], MARKER]
-        writer.write_whole(np.insert(tokenizer.frame(*row.ids), 1, marks))
+        label = [numbers[label_key(row.label)], MARKER]
+        writer.write_whole(np.insert(tokenizer.frame(*row.ids), 1, label))
     writer.close()
     tokenizer.save(folder)
     write_json(folder / LABELS_FILE, {"format_version": LABELS_VERSION, "labels": labels})
@@ -500,12 +512,14 @@ def write_labelled_shards(
 
 
 class NumberReader(LabelledReader):
+    """For regression. A row's `label` is its number, as JSON."""
+
     usual_labels = (*NUMBER_FIELDS[:1], *LABEL_FIELDS, *NUMBER_FIELDS[1:])
 
     def _labelling(self, table: Table) -> Labelling:
-        (texts, column), total = self._columns(table), total_line(table)
+        (texts, column), total = self._columns(table), _total_line(table)
         cells = {record.text(column).strip() for record in table.records([column])}
-        gaps = no_label(cells, self.flags) | GAPS_AMONG_NUMBERS
+        gaps = _missing_labels(cells, self.flags) | MISSING_NUMBERS
         # A comma is a decimal mark if some cell can mean nothing else, and none has a point.
         commas = any("," in cell and not MAYBE_THOUSANDS.fullmatch(cell) for cell in cells)
         commas = commas and not any("." in cell for cell in cells)
@@ -529,66 +543,71 @@ class NumberReader(LabelledReader):
         return texts, [column], (), number
 
 
-def _parts(cell: Any, joints: str) -> list[str]:
+def _split_labels(cell: Any, delimiters: str) -> list[str]:
     value = structure(cell)
     if not isinstance(value, list | set):
         text = str(value).strip() if has_content(value) else ""
         if re.fullmatch(r"\[.*\]|\(.*\)", text):  # printed, but not as Python reads a list
-            value = [part.strip(" '\"") for part in re.split(JOINTS, text[1:-1])]
+            value = [part.strip(" '\"") for part in re.split(DELIMITERS, text[1:-1])]
         else:
-            value = re.split(joints, text)
+            value = re.split(delimiters, text)
     return [str(part).strip() for part in value if has_content(part)]
 
 
 class LabelSetReader(LabelledReader):
+    """For several labels a text. A row's `label` is the list of its labels, as JSON."""
+
     usual_labels = (*LABEL_FIELDS, "tags", "categories", "topics")
-    indicators: Collection[str] = ()  # the first file's columns, where each label has one
+    indicators: Collection[str] = ()  # the first file's 0/1 columns, if each label has one
 
     def _labelling(self, table: Table) -> Labelling:
         given = self.flags.label_field
-        if names := self.indicators or (given and not table.find(given) and given.split(",")):
+        names = self.indicators
+        if not names and given and not table.find(given):  # as in --label_field a,b,c
+            names = given.split(",")
+        if names:
             columns = [table.require(name.strip(), "--label_field") for name in names]
         else:
-            columns = [] if given or table.find(*self.usual_labels) else indicator_columns(table)
-        return self._of_columns(table, columns) if columns else self._of_cells(table)
+            columns = [] if given or table.find(*self.usual_labels) else _indicator_columns(table)
+        return self._from_indicators(table, columns) if columns else self._from_lists(table)
 
-    def _of_columns(self, table: Table, columns: list[str]) -> Labelling:
+    def _from_indicators(self, table: Table, columns: list[str]) -> Labelling:
         self.indicators = self.class_names = self.class_names or tuple(columns)
-        (texts, _), total = self._columns(table, columns), total_line(table)
+        (texts, _), total = self._columns(table, columns), _total_line(table)
         ignored = set(map(label_key, self.flags.ignore_labels))
 
         def labels(record: Record) -> str:
             cells = {column: label_key(record.text(column)) for column in columns}
             if record.line == total or ignored.intersection(cells.values()):
                 return ""
-            if odd := [column for column in columns if cells[column] not in MARKS]:
+            if odd := [column for column in columns if cells[column] not in YES_NO]:
                 raise InputError(
                     f"{record.where}: {odd[0]!r} holds {cells[odd[0]][:40]!r}, not 0 or 1. List "
                     "the labels' columns as --label_field a,b,c, or skip rows with --ignore_labels"
                 )
-            return json.dumps([column for column in columns if MARKS[cells[column]]])
+            return json.dumps([column for column in columns if YES_NO[cells[column]]])
 
         return texts, columns, (), labels
 
-    def _of_cells(self, table: Table) -> Labelling:
-        (texts, column), total = self._columns(table), total_line(table)
+    def _from_lists(self, table: Table) -> Labelling:
+        (texts, column), total = self._columns(table), _total_line(table)
         cells = {str(cell) for cell in table.cells(column) if has_content(cell)}
         if not cells:
             raise InputError(f"{table.path} has no labels in {column!r}; check --label_field")
-        spaced = not any(re.search(JOINTS, cell) for cell in cells) and several_labels(cells)
-        joints = r"\s" if spaced else JOINTS
-        lists = [list(map(label_key, _parts(cell, joints))) for cell in cells]
-        # As transformers' Trainer wants them: a 0 or a 1 in the place of each label.
-        by_place = all(len(own) == len(lists[0]) > 1 and MARKS.keys() >= {*own} for own in lists)
+        spaced = not any(re.search(DELIMITERS, cell) for cell in cells) and _multi_labels(cells)
+        delimiters = r"\s" if spaced else DELIMITERS
+        lists = [list(map(label_key, _split_labels(cell, delimiters))) for cell in cells]
+        # Multi-hot lists, as transformers' Trainer takes them: a 0 or a 1 for each label.
+        multi_hot = all(len(own) == len(lists[0]) > 1 and YES_NO.keys() >= {*own} for own in lists)
 
         def found(cell: Any) -> Iterator[str]:
-            parts = _parts(cell, joints)
-            places = (str(i) for i, part in enumerate(parts) if MARKS[label_key(part)])
-            return places if by_place else iter(parts)
+            parts = _split_labels(cell, delimiters)
+            places = (str(i) for i, part in enumerate(parts) if YES_NO[label_key(part)])
+            return places if multi_hot else iter(parts)
 
         every = set(itertools.chain.from_iterable(map(found, table.cells(column))))
-        named = self._named(table.path, every, table.class_names.get(column, []))
-        gaps = no_label(every, self.flags)
+        named = self._classes(table.path, every, table.class_names.get(column, []))
+        gaps = _missing_labels(every, self.flags)
 
         def labels(record: Record) -> str:
             own = (named[part] for part in found(record.cells[column]))

@@ -13,14 +13,14 @@ import numpy as np
 from lmsprint.errors import InputError
 from lmsprint.shards import Shard, TokenStream
 
-HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, document borders
+HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, document boundaries
 MAGIC = b"MMIDIDX\0\0"
 DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 CHECKED_AT_ONCE = 2**22  # sequences
 
 
 def prefix_of(name: str) -> Path | None:
-    """If the name is that of an indexed data set, with or without a file's suffix."""
+    """The path of an indexed data set without `.idx` or `.bin`, or None if `name` is not one."""
     prefix = Path(re.sub(r"\.(idx|bin)$", "", name)).expanduser()
     return prefix if Path(f"{prefix}.idx").is_file() else None
 
@@ -36,13 +36,11 @@ class Indexed:
         return len(self.offsets)
 
     def start(self, sequence: int) -> int:
-        """In tokens."""
-        inside = sequence < len(self)
-        return (
-            int(self.offsets[sequence]) // self.shard.dtype.itemsize
-            if inside
-            else self.shard.length
-        )
+        """The position of a sequence's first token. Past the last sequence, the number of
+        tokens."""
+        if sequence >= len(self):
+            return self.shard.length
+        return int(self.offsets[sequence]) // self.shard.dtype.itemsize
 
     def stream(self, sequences: range, vocab_size: int) -> TokenStream:
         bounds = self.start(sequences.start), self.start(sequences.stop)
@@ -50,12 +48,11 @@ class Indexed:
 
 
 def read_idx(prefix: Path) -> Indexed:
-    """Of the .idx alone."""
+    """Reads and checks the .idx file, without opening the .bin file."""
     path = Path(f"{prefix}.idx")
     with path.open("rb") as file:
-        magic, version, code, count, borders = HEADER.unpack(
-            file.read(HEADER.size).ljust(HEADER.size, b"\0")
-        )
+        header = file.read(HEADER.size).ljust(HEADER.size, b"\0")
+    magic, version, code, count, borders = HEADER.unpack(header)
     if (magic, version) != (MAGIC, 1):
         raise InputError(
             f"{path} is not an index of version 1; preprocess the data with --dataset_impl mmap"
@@ -90,8 +87,7 @@ def open_indexed(prefix: Path) -> Indexed:
     if size != promised or not size:
         raise InputError(
             f"{shard.path} has {size:,} bytes, and its index lists {promised:,}; copy or "
-            "preprocess "
-            "both files again"
+            "preprocess both files again"
         )
     return indexed
 
@@ -104,7 +100,7 @@ def _number(word: str) -> float | None:
 
 
 def split_weights(split: str) -> list[float]:
-    """Of training, validation and test. They sum to 1."""
+    """The shares of training, validation and test in --split, which sum to 1."""
     numbers = [_number(word) for word in re.split("[,/]", split)]
     weights = [x for x in numbers if x is not None and 0 <= x < math.inf]
     if not len(weights) == len(numbers) <= 3 or not sum(weights):
@@ -113,14 +109,15 @@ def split_weights(split: str) -> list[float]:
 
 
 def split_ranges(split: str, count: int) -> list[range]:
-    """What rounding adds or loses comes off the training set."""
+    """The sequences of each split. The training split absorbs any error of rounding."""
     ends = list(itertools.accumulate(round(weight * count) for weight in split_weights(split)))
     borders = [0, *(max(0, end - (ends[-1] - count)) for end in ends)]
     return [range(start, stop) for start, stop in itertools.pairwise(borders)]
 
 
 def weighted_sources(words: Sequence[str]) -> list[tuple[float, tuple[str, ...]]]:
-    """`w1 path1 w2 path2` are several sources, whose weights here sum to 1. Paths alone are one."""
+    """`w1 path1 w2 path2` gives several sources, with weights scaled to sum to 1. Paths with no
+    weights make one source."""
     if not words or _number(words[0]) is None or Path(words[0]).exists():
         return [(1.0, tuple(words))] if words else []
     weights = [_number(word) or 0.0 for word in words[::2]]
@@ -140,7 +137,7 @@ class Blend:
         self._drawn = [0] * len(weights)
 
     def draw(self, rows: range) -> list[tuple[int, int]]:
-        """Each row's source, and its number there. Asking in ascending order is fastest."""
+        """Each row's source, and its index within that source. Ascending calls are fastest."""
         if len(self.weights) == 1:
             return [(0, row) for row in rows]
         if rows.start < sum(self._drawn):

@@ -1,4 +1,5 @@
-"""What a path means: the data files, by split, of a file, a folder, a glob or a Hub address."""
+"""What a path means: the data files, by split, of a file, a folder, a glob, a `save_to_disk` folder
+or an hf://datasets/ address."""
 
 import glob
 import itertools
@@ -25,13 +26,14 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 RAW_SUFFIXES = (*TEXT_SUFFIXES, *JSON_SUFFIXES, ".parquet")
 DATA_SUFFIXES = (*RAW_SUFFIXES, ".csv", ".tsv", ".arrow")
 ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": ZSTD, ".zstd": ZSTD}  # modules
+# The module that opens each kind of compressed file.
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": ZSTD, ".zstd": ZSTD}
 NOT_DATA = re.compile(
     r"\..*|(readme|licen[sc]e|changelog|contributing)(\.\w+)?|merges\.txt"
     r"|(tokenizer.*|vocab|config|dataset_infos?|dataset_dict|state|labels)\.json",
     re.IGNORECASE,
 )
-BESIDE_SHARDS = "tokenizer.json", "labels.json"  # read with them, so not passed over
+BESIDE_SHARDS = "tokenizer.json", "labels.json"  # part of a folder of shards, so never reported
 RUN_OUTPUT = re.compile(
     r"checkpoints|model|wandb|metrics\.jsonl|run\.log|(run|result|sweep|check|fit)\.(json|png)"
 )
@@ -52,13 +54,13 @@ DATASET_CURE = "Check the name, or give local files"
 class Entry(NamedTuple):
     """A file that a pattern leads to."""
 
-    path: Path  # on the Hub, within its repository
+    path: Path  # for a file on the Hub, relative to its repository
     size: int
     match: Path  # what the pattern matched: the file, or a folder above it
 
 
 Splits = dict[Split | None, list[Entry]]
-Skipped = Callable[[Path], bool] | None
+OutputTest = Callable[[Path], bool] | None
 
 
 def unpacked_name(path: str | Path) -> str:
@@ -71,34 +73,38 @@ def suffix(path: str | Path) -> str:
 
 
 def find_split(
-    pattern: str, kinds: Sequence[str], wanted: Split = "train", skipped: Skipped = None
+    pattern: str, suffixes: Sequence[str], wanted: Split = "train", is_own_output: OutputTest = None
 ) -> list[Path]:
-    """The files of one split, or all of them where there are no splits. Says what it leaves.
-    `kinds` are the suffixes that the caller reads, and `skipped` tells its own output."""
-    splits = _splits(pattern, kinds, say, skipped)
+    """The files of one split, or all files if there are no splits. Reports what it leaves out.
+
+    `suffixes` are those that the caller can read. `is_own_output` tells whether a file is the
+    caller's own output, to be left out.
+    """
+    splits = _splits(pattern, suffixes, say, is_own_output)
     if "train" not in splits:
-        return _fetched(pattern, splits[None])
+        return _local_paths(pattern, splits[None])
     if wanted not in splits:
         raise InputError(f"{pattern} has no {wanted} split; name the files or the folder to use")
     others = [entry for split in splits if split not in (wanted, None) for entry in splits[split]]
-    say(f"{pattern}: taking {_some(splits[wanted])} as its {wanted} split, and not {_some(others)}")
-    return _fetched(pattern, splits[wanted])
+    taken = _names(splits[wanted])
+    say(f"{pattern}: taking {taken} as its {wanted} split, and not {_names(others)}")
+    return _local_paths(pattern, splits[wanted])
 
 
-def validation_beside(pattern: str, kinds: Sequence[str]) -> list[Path]:
+def validation_beside(pattern: str, suffixes: Sequence[str]) -> list[Path]:
     """The validation split that goes with a pattern's training split, if it has one."""
-    return _fetched(pattern, _splits(pattern, kinds).get("valid", []))
+    return _local_paths(pattern, _splits(pattern, suffixes).get("valid", []))
 
 
-def find_files(patterns: Sequence[str], kinds: Sequence[str] = RAW_SUFFIXES) -> list[Path]:
+def find_files(patterns: Sequence[str], suffixes: Sequence[str] = RAW_SUFFIXES) -> list[Path]:
     """The data files of all splits, each once."""
-    found = [_fetched(pattern, _data(pattern, kinds, say)) for pattern in patterns]
+    found = [_local_paths(pattern, _data_files_at(pattern, suffixes, say)) for pattern in patterns]
     return each_file_once([path for paths in found for path in paths])
 
 
 def each_file_once(paths: Sequence[Path]) -> list[Path]:
-    """A `save_to_disk` folder gives the files that its index lists."""
-    files = [file for path in paths for file in (arrow_files(path) if path.is_dir() else [path])]
+    """Without duplicates, and with each `save_to_disk` folder replaced by its Arrow files."""
+    files = [file for path in paths for file in (_arrow_files(path) if path.is_dir() else [path])]
     return list({file.resolve(): file for file in files}.values())
 
 
@@ -112,8 +118,8 @@ def without_validation(train_files: list[Path], valid_files: list[Path]) -> list
     return rest or train_files
 
 
-def split_of(path: Path) -> Split | None:
-    """By a word of its name, or else by its folder's."""
+def _split_of(path: Path) -> Split | None:
+    """The split that a word of the file's name stands for, or else its folder's name."""
     return _split_among(re.findall("[a-z]+", path.name.lower())) or _split_among([path.parent.name])
 
 
@@ -127,97 +133,108 @@ def _are_splits(names: Collection[Split | None]) -> bool:
 
 def _splits(
     pattern: str,
-    kinds: Sequence[str],
-    tell: Callable[[str], None] = lambda _: None,
-    skipped: Skipped = None,
+    suffixes: Sequence[str],
+    report: Callable[[str], None] = lambda _: None,
+    is_own_output: OutputTest = None,
 ) -> Splits:
-    """Names count as splits only where training data lies beside other splits."""
-    data = _data(pattern, kinds, tell, skipped)
+    """The data files by split, with those of no split under None. Names count as splits only if
+    there is a training split and at least one other."""
+    data = _data_files_at(pattern, suffixes, report, is_own_output)
     # Folders decide first, so that train/test-drive.txt is training data.
     top = len(Path(os.path.commonpath([entry.path.parent for entry in data])).parts)
     names = [_split_among(entry.path.parent.parts[top:]) for entry in data]
     if not _are_splits(names):
-        names = [split_of(entry.path) for entry in data]
+        names = [_split_of(entry.path) for entry in data]
     if not _are_splits(names):
         return {None: data}
     splits: Splits = {}
     for name, entry in zip(names, data, strict=True):
         splits.setdefault(name, []).append(entry)
-    if not (strays := splits.get(None)):
+    if not (unsplit := splits.get(None)):
         return splits
 
     named = [entry for name, entry in zip(names, data, strict=True) if name]
-    if _size(strays) > _size(named) and all(suffix(e.path) in TEXT_SUFFIXES for e in named):
-        tell(f"{pattern}: most of its text is in no split, so {_some(named)} count as text too")
+    if _total_size(unsplit) > _total_size(named) and all(
+        suffix(e.path) in TEXT_SUFFIXES for e in named
+    ):
+        report(f"{pattern}: most of its text is in no split, so {_names(named)} count as text too")
         return {None: data}
     # Files in another folder, or in the Hub's numbered parts, were plainly set apart.
-    homes = {entry.path.parent for entry in named}
+    folders = {entry.path.parent for entry in named}
     beside = [
-        e for e in strays if e.path.parent in homes and not re.search(r"\d-of-\d", e.path.name)
+        e for e in unsplit if e.path.parent in folders and not re.search(r"\d-of-\d", e.path.name)
     ]
-    if _size(beside) > _size(named):
+    if _total_size(beside) > _total_size(named):
         raise InputError(
-            f"{pattern}: most of its bytes are in {_some(beside)}, of no split, beside "
-            f"{_some(named)}. Name the files to use, one by one"
+            f"{pattern}: most of its bytes are in {_names(beside)}, of no split, beside "
+            f"{_names(named)}. Name the files to use, one by one"
         )
-    tell(f"warning: {pattern}: passing over {_some(strays)}, of no split; name a file to use it")
+    report(
+        f"warning: {pattern}: passing over {_names(unsplit)}, of no split; name a file to use it"
+    )
     return splits
 
 
-def _data(
-    pattern: str, kinds: Sequence[str], tell: Callable[[str], None], skipped: Skipped = None
+def _data_files_at(
+    pattern: str,
+    suffixes: Sequence[str],
+    report: Callable[[str], None],
+    is_own_output: OutputTest = None,
 ) -> list[Entry]:
-    """The data among all that a pattern leads to. A file that is named outright always is."""
+    """The data files among all that a pattern matches. A file named outright always counts."""
     root = Path(pattern).expanduser()
     if pattern.startswith(DATASET_PREFIX):
-        found = _dataset_matches(pattern, suffix(pattern) in (".bin", *kinds, *DATA_SUFFIXES))
+        found = _dataset_matches(pattern, suffix(pattern) in (".bin", *suffixes, *DATA_SUFFIXES))
         entries = [Entry(Path(name), size, Path(match)) for name, size, match in found]
         if len(entries) == 1 and pattern.endswith(f"/{entries[0].path}"):
             return entries
-    elif os.path.exists(root) and not root.is_dir():
+    elif (os.path.exists(root) and not root.is_dir()) or is_saved_split(root):
         return [Entry(root, 0, root)]
-    elif saved := [root] if is_saved_split(root) else saved_splits(root):
+    elif saved := _saved_splits(root):
         return [Entry(folder, 0, folder) for folder in saved]
     else:
-        entries = _without_output(pattern, tell, skipped)
+        entries = _local_entries(pattern, report, is_own_output)
 
     usable = [entry for entry in entries if not _is_incidental(entry)]
     data: dict[Path, Entry] = {}
     for match, group in itertools.groupby(usable, lambda entry: entry.match):
-        data |= {entry.path: entry for entry in _chosen(list(group), match, kinds)}
+        data |= {entry.path: entry for entry in _readable(list(group), match, suffixes)}
     passed = [e for e in {e.path: e for e in entries}.values() if e.path not in data]
     if passed := [entry for entry in passed if entry.path.name not in BESIDE_SHARDS]:
         lost = [entry for entry in passed if not _is_incidental(entry)]
         taken = sum(
             e.size * (SHARD_WEIGHT if suffix(e.path) == ".bin" else 1) for e in data.values()
         )
-        if _size(lost) > taken:
-            raise _mostly_passed_over(pattern, list(data.values()), lost, kinds)
-        tell(f"{pattern}: passing over {len(passed):,} other file(s): {_some(lost or passed)}")
+        if _total_size(lost) > taken:
+            raise _mostly_passed_over(pattern, list(data.values()), lost, suffixes)
+        report(f"{pattern}: passing over {len(passed):,} other file(s): {_names(lost or passed)}")
     if not data:
         cure = "; * stays in one folder, and **/ crosses any number" * ("*" in pattern)
         raise InputError(f"no data files at {pattern}; check the path{cure}")
     return list(data.values())
 
 
-def _chosen(entries: list[Entry], match: Path, kinds: Sequence[str]) -> list[Entry]:
-    """Of a folder: its shards, or else the caller's `kinds`, or else any other kind of data."""
-    choices = [(".bin",), kinds, DATA_SUFFIXES]
+def _readable(entries: list[Entry], match: Path, suffixes: Sequence[str]) -> list[Entry]:
+    """Of one folder's files: the shards if there are any, or else those with the caller's
+    `suffixes`, or else any other kind of data."""
+    choices = [(".bin",), suffixes, DATA_SUFFIXES]
     if entries[0].path == match:  # a glob matched this very file
-        choices = [(".bin", *kinds, *DATA_SUFFIXES)]
+        choices = [(".bin", *suffixes, *DATA_SUFFIXES)]
     found = ([entry for entry in entries if suffix(entry.path) in own] for own in choices)
     return next(filter(None, found), [])
 
 
 def _is_incidental(entry: Entry) -> bool:
+    """Whether a file is hidden, or is a README, a licence, a tokenizer or the like."""
     below = entry.path.parts[len(entry.match.parts) :]
     return bool(NOT_DATA.fullmatch(entry.path.name)) or any(part[0] == "." for part in below)
 
 
 def _mostly_passed_over(
-    pattern: str, data: list[Entry], lost: list[Entry], kinds: Sequence[str]
+    pattern: str, data: list[Entry], lost: list[Entry], suffixes: Sequence[str]
 ) -> InputError:
-    readable, largest = dict.fromkeys([*kinds, *DATA_SUFFIXES]), max(lost, key=lambda e: e.size)
+    """The error for a folder in which the files that are left out outweigh those that are read."""
+    readable, largest = dict.fromkeys([*suffixes, *DATA_SUFFIXES]), max(lost, key=lambda e: e.size)
 
     def glob_for(entry: Entry) -> str:
         ending = entry.path.name[len(Path(unpacked_name(entry.path)).stem) :]
@@ -228,17 +245,19 @@ def _mostly_passed_over(
     else:
         cure = f"Unpack, convert or rename them to one of {', '.join(readable)}"
     if data:
-        cure += f". To read {_some(data)} alone, " + (
+        cure += f". To read {_names(data)} alone, " + (
             f"give {glob_for(data[0])}" if data[0].path != data[0].match else "name only those"
         )
     return InputError(
-        f"{pattern}: most of its bytes would be passed over, in {_some(lost)}. {cure}"
+        f"{pattern}: most of its bytes would be passed over, in {_names(lost)}. {cure}"
     )
 
 
-def _without_output(pattern: str, tell: Callable[[str], None], skipped: Skipped) -> list[Entry]:
-    """The local files, less those that runs, exports and the cache have left among them.
-    Whatever part of the path exists is taken as it is spelled, brackets and all."""
+def _local_entries(
+    pattern: str, report: Callable[[str], None], is_own_output: OutputTest
+) -> list[Entry]:
+    """The local files, except those that runs, exports and the cache have left among them. The part
+    of the path that exists is taken literally, even if it holds a glob's brackets."""
     path = Path(pattern).expanduser()
     root = next(part for part in (path, *path.parents) if os.path.exists(part))
     names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)
@@ -249,12 +268,12 @@ def _without_output(pattern: str, tell: Callable[[str], None], skipped: Skipped)
 
     entries, output = list[Entry](), list[Entry]()
     for match in (root / name for name in sorted(names)):
-        for file in sorted(_files_under(match, tell)):
+        for file in sorted(_files_under(match, report)):
             entry = Entry(file, file.stat().st_size, match)
-            is_ours = is_output(file) or (skipped and skipped(file))
+            is_ours = is_output(file) or (is_own_output and is_own_output(file))
             (output if is_ours else entries).append(entry)
     if output:
-        tell(f"{pattern}: passing over lmsprint's own output: {_some(output)}")
+        report(f"{pattern}: passing over lmsprint's own output: {_names(output)}")
     return entries
 
 
@@ -268,31 +287,32 @@ def _is_output(path: Path) -> bool:
 
 
 def _files_under(
-    path: Path, tell: Callable[[str], None], above: tuple[Path, ...] = ()
+    path: Path, report: Callable[[str], None], above: tuple[Path, ...] = ()
 ) -> Iterator[Path]:
-    """Links are followed."""
+    """Follows links. `above` holds the folders on the way here, so that no link makes a loop."""
     if path.is_file():
         yield path
     elif path.is_dir() and os.access(path, os.R_OK) and (real := path.resolve()) not in above:
         for child in path.iterdir():
-            yield from _files_under(child, tell, (*above, real, *real.parents))
+            yield from _files_under(child, report, (*above, real, *real.parents))
     else:
-        tell(f"warning: passing over {path}, which cannot be read or links to a folder above it")
+        report(f"warning: passing over {path}, which cannot be read or links to a folder above it")
 
 
-def _fetched(pattern: str, entries: Sequence[Entry]) -> list[Path]:
+def _local_paths(pattern: str, entries: Sequence[Entry]) -> list[Path]:
+    """The entries' paths without duplicates. Files on the Hub are downloaded."""
     paths = [entry.path for entry in entries]
     if pattern.startswith(DATASET_PREFIX):
         paths = [download_from_dataset(pattern, path.as_posix()) for path in paths]
     return list({path.resolve(): path for path in paths}.values())
 
 
-def _size(entries: Sequence[Entry]) -> int:
+def _total_size(entries: Sequence[Entry]) -> int:
     return sum(entry.size for entry in entries)
 
 
-def _some(entries: Sequence[Entry]) -> str:
-    """The largest three, by their names within what the pattern matched."""
+def _names(entries: Sequence[Entry]) -> str:
+    """For a message: the three largest files, named from what the pattern matched."""
     largest = sorted(entries, key=lambda entry: -entry.size)[:3]
     names = [
         e.path.name if e.path == e.match else str(e.path.relative_to(e.match)) for e in largest
@@ -301,6 +321,7 @@ def _some(entries: Sequence[Entry]) -> str:
 
 
 def is_saved_split(path: Path) -> bool:
+    """Whether the folder is one split, as `datasets`' `save_to_disk` writes it."""
     index = path / "state.json"
     return index.is_file() and b"_data_files" in index.read_bytes()
 
@@ -313,7 +334,7 @@ def read_index(path: Path) -> Any:
 
 
 def _listed(path: Path, key: str) -> list[Path]:
-    """What an index names, which must lie beside it."""
+    """The paths that a `save_to_disk` index lists under `key`, which must be in its own folder."""
     try:
         names = [x if isinstance(x, str) else x["filename"] for x in read_index(path)[key]]
         if all(Path(name).name == name != ".." for name in names):
@@ -323,15 +344,15 @@ def _listed(path: Path, key: str) -> list[Path]:
     raise InputError(f"{path} does not list {key} in its own folder; save the dataset again")
 
 
-def saved_splits(folder: Path) -> list[Path]:
-    """Empty unless this is a folder of several splits."""
+def _saved_splits(folder: Path) -> list[Path]:
+    """The splits' folders of a saved `DatasetDict`. Empty for any other folder."""
     index = folder / "dataset_dict.json"
     return _listed(index, "splits") if index.is_file() else []
 
 
 def named_split(folder: str, name: str, flag: str) -> str:
     """The path of one split of --dataset_path, which `flag` names."""
-    splits = {path.name: str(path) for path in saved_splits(Path(folder).expanduser())}
+    splits = {path.name: str(path) for path in _saved_splits(Path(folder).expanduser())}
     if name not in splits:
         raise InputError(
             f"--dataset_path {folder} has no split {name!r}; its splits are "
@@ -340,7 +361,7 @@ def named_split(folder: str, name: str, flag: str) -> str:
     return splits[name]
 
 
-def arrow_files(split: Path) -> list[Path]:
+def _arrow_files(split: Path) -> list[Path]:
     return _listed(split / "state.json", "_data_files")
 
 
@@ -358,8 +379,9 @@ def download_from_dataset(address: str, name: str) -> Path:
 
 
 def _dataset_matches(address: str, is_file: bool = False) -> list[tuple[str, int, str]]:
-    """Each file's name and size, with what the address matched: it, or a folder above it.
-    `is_file` tells that it ends as a file's name does, so that only a glob needs a listing."""
+    """For each file at a Hub address: its name, its size, and what the address matched (the file,
+    or a folder above it). `is_file` says that the address ends in a data file's suffix, so that no
+    listing is needed unless it is a glob."""
     from huggingface_hub import try_to_load_from_cache
 
     repo, revision, pattern = parse_address(address)
@@ -369,7 +391,7 @@ def _dataset_matches(address: str, is_file: bool = False) -> list[tuple[str, int
         with hub.explain_errors(f"look for {address}", DATASET_CURE):
             cached = try_to_load_from_cache(repo, pattern, revision=revision, repo_type="dataset")
         if not cached:
-            _keep_listing(repo, revision, folder, {pattern: 0})  # the cache is about to be partial
+            _save_listing(repo, revision, folder, {pattern: 0})  # marks the cache as incomplete
         return [(pattern, 0, pattern)]
     found = []
     for name, size in sorted(list_dataset(repo, revision, folder).items()):
@@ -380,7 +402,7 @@ def _dataset_matches(address: str, is_file: bool = False) -> list[tuple[str, int
 
 
 def _matched_length(pattern: Sequence[str], parts: Sequence[str], done: int = 0) -> int | None:
-    """How many parts of a name a glob covers, by the rules of `glob`. None if it does not fit."""
+    """How many of a path's `parts` the glob covers, by the rules of `glob`. None if no match."""
     if not pattern or done == len(parts):
         return None if pattern else done
     hidden = parts[done].startswith(".") and not pattern[0].startswith(".")
@@ -398,7 +420,7 @@ def _listing_file(repo: str, revision: str, folder: str) -> Path:
     return home / f"files-{quote(folder, safe='')}.json"
 
 
-def _keep_listing(repo: str, revision: str, folder: str, sizes: dict[str, int]) -> dict[str, int]:
+def _save_listing(repo: str, revision: str, folder: str, sizes: dict[str, int]) -> dict[str, int]:
     kept = _listing_file(repo, revision, folder)
     with suppress(OSError):  # a shared cache may be read-only
         kept.parent.mkdir(parents=True, exist_ok=True)
@@ -408,7 +430,8 @@ def _keep_listing(repo: str, revision: str, folder: str, sizes: dict[str, int]) 
 
 
 def list_dataset(repo: str, revision: str, folder: str) -> dict[str, int]:
-    """The sizes of at least the files under a folder. They are kept, for use without the Hub."""
+    """File sizes by name, for at least the files under a folder. The listing is saved for use
+    offline."""
     from huggingface_hub import HfApi, errors
 
     with hub.explain_errors(f"list {DATASET_PREFIX}{repo}/{folder}", DATASET_CURE):
@@ -426,12 +449,12 @@ def list_dataset(repo: str, revision: str, folder: str) -> dict[str, int]:
             ):
                 raise
             return cached
-    return _keep_listing(repo, revision, folder, sizes)
+    return _save_listing(repo, revision, folder, sizes)
 
 
 def _cached_listing(repo: str, revision: str, folder: str) -> dict[str, int] | None:
-    """The last one that was made, so that a missing file is noticed; or else, in a cache that
-    another program filled, whatever is there."""
+    """The listing last saved, so that a missing file is noticed. In a cache that another program
+    filled there is none, and the files in the cache stand for the data set."""
     from huggingface_hub import snapshot_download
 
     if _listing_file(repo, revision, folder).parent.exists():

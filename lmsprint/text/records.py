@@ -1,4 +1,8 @@
-"""."""
+"""Users' files as text and as records, for pretraining and fine-tuning alike.
+
+`records` reads JSON, Parquet and Arrow in memory that does not grow with the file, and `pick` finds
+a field in a record. `open_text` handles compression and character encodings.
+"""
 
 import ast
 import codecs
@@ -17,11 +21,11 @@ from typing import Any, BinaryIO, TextIO
 from lmsprint.errors import InputError, say
 from lmsprint.text.paths import COMPRESSIONS, JSON_SUFFIXES, suffix
 
-BLOCK = 2**20
+BLOCK = 2**20  # bytes or characters read at once
 MAX_RECORD = 2**27  # characters in one line or JSON record
-STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-ARRAY_CALL = re.compile(rf"({STRING})|(?:array|np\.\w+)\(|(?:,\s*dtype=[^)]*)?\)", re.DOTALL)
-ITEM = re.compile(rf"""({STRING}|[\d.]+|[\]}}])(\s+(?=['"\d\[{{-]))?""", re.DOTALL)
+QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+NUMPY_CALL = re.compile(rf"({QUOTED})|(?:array|np\.\w+)\(|(?:,\s*dtype=[^)]*)?\)", re.DOTALL)
+LIST_ITEM = re.compile(rf"""({QUOTED}|[\d.]+|[\]}}])(\s+(?=['"\d\[{{-]))?""", re.DOTALL)
 
 
 def records(
@@ -74,9 +78,11 @@ def _pick_in_list(items: list[Any], steps: list[str], default: Any) -> Any:
 
 
 def _json_values(stream: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
-    """Values with their line numbers: one after another, or the items of one array."""
+    """Each value with its line number, from values in a row or from the items of one array."""
     decode, gap = json.JSONDecoder(strict=False).raw_decode, re.compile(r"[\s,\ufeff]*")
-    text, at, counted, line, brackets, ended = "", 0, 0, 1, 0, False
+    text, at, ended = "", 0, False  # the buffer, the position in it, and whether the file is read
+    line, counted = 1, 0  # the line number at position `counted`
+    brackets = 0  # seen of the outer array: 1 inside it, 2 after it
     while True:
         at = gap.match(text, at).end()  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, at), at
@@ -118,8 +124,9 @@ def _json_values(stream: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
 
 
 def unwrap(value: Any, fields: Collection[str]) -> list[Any]:
-    """The records of a file that is one value: a wrapper, pandas' layouts, or one record.
-    `fields` are a record's own, in lower case, so an object that has one is no wrapper."""
+    """The records in a file that is one JSON value: an object around a list of records, one of
+    pandas' layouts, or a single record. `fields` are a record's own field names, in lower case: an
+    object that has one of them is taken for a record."""
     if not isinstance(value, dict) or not value:
         return [value]
     match value:
@@ -128,13 +135,13 @@ def unwrap(value: Any, fields: Collection[str]) -> list[Any]:
     items = list(value.values())
     named = [item for key, item in value.items() if key.strip().lower() in fields]
     lists = [x for x in named or items if isinstance(x, list) and x]
-    if len(wrapped := [x for x in lists if isinstance(x[0], dict)]) == 1:
+    if len(wrapped := [x for x in lists if isinstance(x[0], dict)]) == 1:  # {"data": [{...}, ...]}
         return wrapped[0]
-    if all(isinstance(x, list) and len(x) == len(items[0]) for x in items):
+    if all(isinstance(x, list) and len(x) == len(items[0]) for x in items):  # a list a column
         return [dict(zip(value, row, strict=True)) for row in zip(*items, strict=True)]
     if all(isinstance(x, dict) for x in items):
         rows = dict.fromkeys(key for column in items for key in column)
-        if all(key.isdigit() for key in rows):
+        if all(key.isdigit() for key in rows):  # {"text": {"0": ..., "1": ...}}
             return [{name: column.get(key) for name, column in value.items()} for key in rows]
         return [value] if named else items
     return lists[0] if named and len(lists) == 1 else [value]
@@ -142,6 +149,7 @@ def unwrap(value: Any, fields: Collection[str]) -> list[Any]:
 
 @contextmanager
 def open_text(path: Path, encoding: str | None, inspected_bytes: int = BLOCK) -> Iterator[TextIO]:
+    """Without an `encoding`, the first `inspected_bytes` of the file decide it."""
     with open_bytes(path) as stream:
         encoding = encoding or _guess_encoding(stream, path, inspected_bytes)
     encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
@@ -160,8 +168,11 @@ def open_text(path: Path, encoding: str | None, inspected_bytes: int = BLOCK) ->
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[Any]:
-    """Unpacked as its name says. Gzip goes by its first bytes, as browsers unpack it unasked."""
-    name = COMPRESSIONS.get(path.suffix.lower(), "io").replace("gzip", "io")
+    """Decompresses by the file's suffix. Gzip alone is recognised by its first bytes, because
+    browsers unpack a .gz file without renaming it."""
+    name = COMPRESSIONS.get(path.suffix.lower(), "io")  # of the module that opens the file
+    if name == "gzip":
+        name = "io"
     try:
         with path.open("rb") as file:
             codec = import_module("gzip" if file.read(2) == b"\x1f\x8b" else name)
@@ -186,6 +197,7 @@ def _guess_encoding(stream: BinaryIO, path: Path, inspected_bytes: int) -> str:
         return "utf-32"
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
+    # UTF-16 with no byte order mark has a zero in every other byte of Latin text.
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) > len(head) / 16 and min(even, odd) <= max(even, odd) / 8:
         return "utf-16-be" if even > odd else "utf-16-le"
@@ -195,7 +207,7 @@ def _guess_encoding(stream: BinaryIO, path: Path, inspected_bytes: int) -> str:
     while head and inspected_bytes > 0:
         text = decode(head, final=len(head) < BLOCK)
         if not text.isascii() and re.search("[^\0-\x7f\udc80-\udcff]", text):
-            return "utf-8"
+            return "utf-8"  # it has a valid character of several bytes
         invalid |= not text.isascii()
         head, inspected_bytes = stream.read(BLOCK), inspected_bytes - BLOCK
     if invalid:
@@ -219,11 +231,9 @@ def _too_long(path: Path, line: int) -> InputError:
 
 def without_surrogates(text: str) -> str:
     """JSON can spell half of a surrogate pair, which is no character and no tokenizer accepts."""
-    return (
-        text
-        if text.isascii()
-        else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    )
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 @contextmanager
@@ -251,14 +261,15 @@ def open_arrow(path: Path) -> Iterator[tuple[Any, Callable[..., Iterator[Any]]]]
 
 
 def structure(cell: Any) -> Any:
-    """What a cell spells as JSON, or as Python or NumPy print it. Otherwise the cell itself."""
+    """The list or object that a string spells, as JSON or as Python or NumPy print it, since CSV
+    holds them as text. Any other cell is returned unchanged."""
     if not (isinstance(cell, str) and cell.lstrip().startswith(("[", "{"))):
         return cell
     with suppress(ValueError, RecursionError):
         return json.loads(cell)
     # NumPy prints no commas, and Python would join neighbouring strings into one.
-    spelled = ARRAY_CALL.sub(lambda match: match[1] or "", cell.strip())
-    spelled = ITEM.sub(lambda match: match[1] + "," * bool(match[2]), spelled)
+    spelled = NUMPY_CALL.sub(lambda match: match[1] or "", cell.strip())
+    spelled = LIST_ITEM.sub(lambda match: match[1] + "," * bool(match[2]), spelled)
     with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         return ast.literal_eval(spelled)
     return cell
@@ -272,6 +283,7 @@ def leaves(name: str, cell: Any, depth: int = 4) -> list[str]:
 
 
 def has_content(cell: Any) -> bool:
+    """False for None, NaN, white space, and an empty list or object."""
     return cell is not None and cell == cell and str(cell).strip() not in ("", "[]", "{}")
 
 

@@ -1,4 +1,5 @@
-"""How release 0.1 chose its text. A run that it began must find the same, to resume."""
+"""How release 0.1 chose its files and its BPE sample. A run that 0.1 began resumes only if it finds
+the same data."""
 
 import glob
 import itertools
@@ -25,7 +26,8 @@ NOT_DATA = re.compile(
 
 
 def find_files(pattern: str) -> list[Path]:
-    """Of all splits. Only gzip was unpacked, and on the Hub a `*` crossed folders."""
+    """The files of all splits. In 0.1 only gzip was unpacked, and on the Hub a `*` crossed
+    folders."""
     if pattern.startswith(DATASET_PREFIX):
         repo, revision, wanted = parse_address(pattern)
         names = [wanted]
@@ -60,7 +62,7 @@ def _data_only(names: Sequence[str]) -> list[str]:
 def sample_texts(
     files: Sequence[Path], documents_in: Callable[[Path], Iterable[Iterable[str]]]
 ) -> Iterator[str]:
-    """For a BPE: equal shares from the starts of at most 256 files."""
+    """Text to train a BPE on: equal shares from the starts of at most 256 files."""
     chosen = files[:: -(-len(files) // 256)]
     for path in chosen:
         left = 2**25 // len(chosen)

@@ -1,4 +1,4 @@
-"""A list that lies in a temporary file, so that a million rows take little memory."""
+"""A list kept in a temporary file, so that a million rows take little memory."""
 
 import os
 import pickle
@@ -12,7 +12,7 @@ BLOCK = 1024  # items that are written and read together
 
 
 class Spool(Sequence[Item]):
-    """It only grows. A short one never touches the disk."""
+    """An append-only list, pickled in blocks. A list shorter than a block stays in memory."""
 
     def __init__(self, items: Iterable[Item] = ()):
         self._ends, self._last = [0], list[Item]()
@@ -39,7 +39,7 @@ class Spool(Sequence[Item]):
         return BLOCK * (len(self._ends) - 1) + len(self._last)
 
     def __getitem__(self, at: Any) -> Any:
-        """Slow, as it reads a whole block."""
+        """Slow: each item costs the reading of a whole block."""
         if isinstance(index := range(len(self))[at], range):
             return [self[i] for i in index]
         return self._block(index // BLOCK)[index % BLOCK]

@@ -27,13 +27,13 @@ COMMENT = re.compile(r"# ([\w.]+ =|id\b)[^\t]*")
 
 class Sentence(NamedTuple):
     words: list[str]
-    tags: list[str]  # none, if they were not asked for
+    tags: list[str]  # empty when predicting
     line: int
     where: str
 
 
 def _lines(path: Path, flags: TableFlags) -> Iterator[list[str]]:
-    """Each one's cells. Where tabs part them, a word may hold a space."""
+    """The cells of each line. In a line with tabs, a word may hold a space."""
     with open_text(path, flags.encoding, INSPECTED_BYTES) as stream:
         for line in (line.lstrip("\ufeff").strip(" \t\n") for line in lines(stream, path)):
             if line.strip() and not COMMENT.fullmatch(line):
@@ -42,8 +42,8 @@ def _lines(path: Path, flags: TableFlags) -> Iterator[list[str]]:
                 yield [line] if line.strip() else []
 
 
-def _head(path: Path, flags: TableFlags) -> list[list[str]] | None:
-    """The first lines, unless the file is a table."""
+def _conll_head(path: Path, flags: TableFlags) -> list[list[str]] | None:
+    """The first lines of a CoNLL file, or None if the file is a table."""
     if path.is_dir() or suffix(path) in (*JSON_SUFFIXES, ".csv", ".parquet", ".arrow"):
         return None
     head = list(itertools.islice(filter(None, _lines(path, flags)), HEAD_ROWS))
@@ -53,8 +53,8 @@ def _head(path: Path, flags: TableFlags) -> list[list[str]] | None:
 
 
 def holds_sentences(path: Path, flags: TableFlags) -> bool:
-    """For predicting: its words are split already, as in a training file."""
-    if (head := _head(path, flags)) is None:
+    """For predict.py: whether the file's text is already split into words, as for training."""
+    if (head := _conll_head(path, flags)) is None:
         return bool(
             not flags.text_field and open_table(path, flags, WORD_FIELDS, {}).find(*WORD_FIELDS)
         )
@@ -65,22 +65,22 @@ def holds_sentences(path: Path, flags: TableFlags) -> bool:
 def sentences_in(
     path: Path, flags: TableFlags, label_field: str | None, tagged: bool = True
 ) -> Iterator[Sentence]:
-    if (head := _head(path, flags)) is None:
-        return _of_table(path, flags, label_field, tagged)
+    if (head := _conll_head(path, flags)) is None:
+        return _from_table(path, flags, label_field, tagged)
     if not head:
         raise InputError(f"{path} holds no rows; check the file")
-    return _of_conll(path, flags, head, label_field, tagged)
+    return _from_conll(path, flags, head, label_field, tagged)
 
 
-def _of_conll(
+def _from_conll(
     path: Path, flags: TableFlags, head: Sequence[list[str]], label_field: str | None, tagged: bool
 ) -> Iterator[Sentence]:
     width = statistics.mode(len(cells) for cells in head)
     numbers = flags.text_field or "1", label_field or str(width)
     if not {*numbers} <= {str(i + 1) for i in range(width)} or (tagged and len({*numbers}) < 2):
         raise InputError(
-            f"{path} has {width} column(s). CoNLL has a word and its tag on each line, parted by a "
-            "tab or spaces; --text_field and --label_field take their columns' numbers from 1"
+            f"{path} has {width} column(s). CoNLL has a word and its tag on each line, split by "
+            "a tab or spaces; --text_field and --label_field take their columns' numbers from 1"
         )
     word, tag = (int(number) - 1 for number in numbers)
     if not flags.text_field and sum(cells[0].isdigit() for cells in head) > len(head) / 2:
@@ -104,17 +104,17 @@ def _of_conll(
     for filled, run in itertools.groupby(enumerate(_lines(path, flags), 1), lambda x: bool(x[1])):
         if rows := [row for row in run if filled and is_word(*row)]:
             words, tags = ([cells[at] for _, cells in rows] for at in (word, tag))
-            yield Sentence(words, tags * tagged, rows[0][0], f"{path}, line {rows[0][0]}")
+            yield Sentence(words, tags if tagged else [], rows[0][0], f"{path}, line {rows[0][0]}")
 
 
 def _items(record: Record, column: str) -> list[str]:
-    """A list, or words between spaces."""
+    """The items of a cell that holds a list, or words separated by spaces."""
     if isinstance(value := structure(record.cells[column]), list):
         return [without_surrogates(str(item)) for item in value]
     return record.text(column).split()
 
 
-def _of_table(
+def _from_table(
     path: Path, flags: TableFlags, label_field: str | None, tagged: bool
 ) -> Iterator[Sentence]:
     table = open_table(path, flags, [label_field or "", *WORD_FIELDS, *TAG_FIELDS])

@@ -174,6 +174,26 @@ def test_dotted_names_reach_nested_fields(tmp_path, name, count):
         assert read(path, text_field=advised_field(str(error.value))) == ["eine Kiste"] * count
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("turns.say", ["x", "y"]),
+        ("turns.1.say", "y"),
+        ("turns.say.0", "x"),
+        ("turns.9", None),
+        ("turns.a.b", [1]),
+        ("META.title", "t"),
+        ("spelled.k.1", 2),
+        ("null.anything", None),
+        ("meta.other", "absent"),
+    ],
+)
+def test_pick_follows_keys_indices_and_cells_that_spell_an_object(name, expected):
+    turns = [{"say": "x"}, {"say": "y"}, {"a.b": 1}]
+    record = {"turns": turns, "meta": {"Title ": "t"}, "spelled": "{'k': [1, 2]}", "null": None}
+    assert records.pick(record, name, "absent") == expected
+
+
 def test_the_advice_for_a_record_of_another_shape_reads_both_shapes(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", [{"text": "a"}, {"id": "7", "the story": "be calm"}])
     with pytest.raises(InputError, match="line 2") as error:

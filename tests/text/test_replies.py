@@ -15,7 +15,7 @@ from lmsprint.errors import InputError
 from lmsprint.text.chat import CHATML_MARKS, EMPTY, Chat, Message, chatml
 from lmsprint.text.conversations import read_conversations, read_messages
 from lmsprint.text.tables import TableFlags
-from lmsprint.text.templates import SHIELD
+from lmsprint.text.templates import ESCAPE
 
 OPEN = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 CALLS = "{% for c in m.tool_calls or [] %}<call>{{ c.function | tojson }}</call>{% endfor %}"
@@ -140,7 +140,7 @@ def test_text_and_spans_equal_transformers_on_random_conversations(tokenizer, na
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_no_field_becomes_a_special_token(tokenizer, name):
     chat = chat_of(tokenizer, TEMPLATES[name])
-    marks = [*CHATML_MARKS, "[SEP]", f"{SHIELD}0000001", SHIELD, "\ud800", "2;"]
+    marks = [*CHATML_MARKS, "[SEP]", f"{ESCAPE}0000001", ESCAPE, "\ud800", "2;"]
 
     def specials(seed, words):
         examples, _ = chat.examples(as_read(*random_conversation(random.Random(seed), words)))
@@ -151,7 +151,7 @@ def test_no_field_becomes_a_special_token(tokenizer, name):
 
 
 def test_text_that_looks_like_the_shield_is_kept(tokenizer):
-    chat, text = chat_of(tokenizer, chatml()), f"{SHIELD}0000001[CLS]{SHIELD}{SHIELD}"
+    chat, text = chat_of(tokenizer, chatml()), f"{ESCAPE}0000001[CLS]{ESCAPE}{ESCAPE}"
     ids, scored = chat.encode([Message("user", "a"), Message("assistant", text)])
     assert chat.tokenizer.decode(ids[scored]) == f"{text}<|im_end|>"
 
