@@ -184,8 +184,7 @@ def _history(pairs: Any, where: str) -> list[Message]:
 
 
 class _Layout:
-    """The columns that may hold each part of a conversation. In each row, the first of them that is
-    filled is used."""
+    """The columns that may hold each part of a conversation. A row uses the first filled one."""
 
     def __init__(self, table: Table, flags: TableFlags, reply: str | None, needs_reply: bool):
         def find(*names: str) -> list[str]:

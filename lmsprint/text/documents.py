@@ -1,5 +1,4 @@
-"""Users' files as a stream of documents for pretraining: which fields hold the text, and where a
-document ends."""
+"""Files as documents for pretraining: which fields hold the text, and where a document ends."""
 
 import itertools
 import json
@@ -18,9 +17,9 @@ from lmsprint.text.paths import DATA_SUFFIXES, JSON_SUFFIXES, TEXT_SUFFIXES, suf
 from lmsprint.text.records import (
     BLOCK,
     arrow_schema,
-    lines,
     open_text,
     pick,
+    read_lines,
     records,
     unwrap,
     without_surrogates,
@@ -56,15 +55,12 @@ def read_documents(
 
 
 def _text_documents(path: Path, flags: ReadFlags) -> Iterator[Document]:
-    if flags.split_on not in ("line", "blank"):
-        yield _text_blocks(path, flags)
-        return
-    with open_text(path, flags.encoding) as stream:
-        if flags.split_on == "line":
-            yield from ([line.removesuffix("\n")] for line in lines(stream, path))
-        else:
-            runs = itertools.groupby(lines(stream, path), str.isspace)
-            yield from (_paragraph(run) for blank, run in runs if not blank)
+    if flags.split_on == "line":
+        return ([line.removesuffix("\n")] for line in read_lines(path, flags.encoding))
+    if flags.split_on == "blank":
+        runs = itertools.groupby(read_lines(path, flags.encoding), str.isspace)
+        return (_paragraph(run) for blank, run in runs if not blank)
+    return iter([_text_blocks(path, flags)])
 
 
 def _split_at_delimiter(documents: Iterator[Document], flags: ReadFlags) -> Iterator[Document]:

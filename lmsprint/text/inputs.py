@@ -9,7 +9,7 @@ from pathlib import Path
 from lmsprint.errors import say
 from lmsprint.text.labelled import KNOWN_FIELDS, guess_by_content, label_key, text_columns
 from lmsprint.text.paths import TEXT_SUFFIXES, suffix
-from lmsprint.text.records import lines, open_text
+from lmsprint.text.records import read_lines
 from lmsprint.text.tables import (
     FASTTEXT_LABEL,
     HEAD_ROWS,
@@ -23,8 +23,7 @@ from model import TaskHead
 
 
 def _lines(path: Path, flags: TableFlags) -> Iterator[str]:
-    with open_text(path, flags.encoding) as stream:
-        yield from (line.removesuffix("\n") for line in lines(stream, path))
+    return (line.removesuffix("\n") for line in read_lines(path, flags.encoding))
 
 
 def _is_table(path: Path, flags: TableFlags, task: TaskHead) -> bool:

@@ -272,8 +272,7 @@ def _task_advice(table: Table) -> str:
 
 @dataclass
 class LabelledReader:
-    """Reads a run's files for classification. The first file decides the columns, and may name the
-    classes."""
+    """Reads a run's files in turn. The first decides the columns, and may name the classes."""
 
     flags: TaskFlags
     tokenizer: Tokenizer

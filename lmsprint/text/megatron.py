@@ -36,8 +36,7 @@ class Indexed:
         return len(self.offsets)
 
     def start(self, sequence: int) -> int:
-        """The position of a sequence's first token. Past the last sequence, the number of
-        tokens."""
+        """The position of a sequence's first token, or the token count if it is past the end."""
         if sequence >= len(self):
             return self.shard.length
         return int(self.offsets[sequence]) // self.shard.dtype.itemsize

@@ -430,8 +430,7 @@ def _save_listing(repo: str, revision: str, folder: str, sizes: dict[str, int]) 
 
 
 def list_dataset(repo: str, revision: str, folder: str) -> dict[str, int]:
-    """File sizes by name, for at least the files under a folder. The listing is saved for use
-    offline."""
+    """File sizes by name, for at least the files under a folder. Saved for use offline."""
     from huggingface_hub import HfApi, errors
 
     with hub.explain_errors(f"list {DATASET_PREFIX}{repo}/{folder}", DATASET_CURE):

@@ -148,7 +148,9 @@ def unwrap(value: Any, fields: Collection[str]) -> list[Any]:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None, inspected_bytes: int = BLOCK) -> Iterator[TextIO]:
+def open_text(
+    path: Path, encoding: str | None, inspected_bytes: int = BLOCK
+) -> Iterator[io.TextIOWrapper]:
     """Without an `encoding`, the first `inspected_bytes` of the file decide it."""
     with open_bytes(path) as stream:
         encoding = encoding or _guess_encoding(stream, path, inspected_bytes)
@@ -216,11 +218,16 @@ def _guess_encoding(stream: BinaryIO, path: Path, inspected_bytes: int) -> str:
     return "utf-8"
 
 
-def lines(stream: TextIO, path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD + 1), ""), 1):
-        if len(line) > MAX_RECORD:
-            raise _too_long(path, number)
-        yield line
+def read_lines(
+    path: Path, encoding: str | None, inspected_bytes: int = BLOCK, keep_crs: bool = False
+) -> Iterator[str]:
+    """Each line with its newline, as LF unless `keep_crs`. An endless line is refused."""
+    with open_text(path, encoding, inspected_bytes) as stream:
+        stream.reconfigure(newline="" if keep_crs else None)
+        for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD + 1), ""), 1):
+            if len(line) > MAX_RECORD:
+                raise _too_long(path, number)
+            yield line
 
 
 def _too_long(path: Path, line: int) -> InputError:

@@ -1,5 +1,4 @@
-"""How release 0.1 chose its files and its BPE sample. A run that 0.1 began resumes only if it finds
-the same data."""
+"""How release 0.1 chose files and a BPE's sample. Its runs resume only on the same data."""
 
 import glob
 import itertools
@@ -26,8 +25,7 @@ NOT_DATA = re.compile(
 
 
 def find_files(pattern: str) -> list[Path]:
-    """The files of all splits. In 0.1 only gzip was unpacked, and on the Hub a `*` crossed
-    folders."""
+    """The files of all splits. 0.1 unpacked only gzip, and its `*` crossed the Hub's folders."""
     if pattern.startswith(DATASET_PREFIX):
         repo, revision, wanted = parse_address(pattern)
         names = [wanted]

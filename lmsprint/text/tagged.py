@@ -10,7 +10,7 @@ from typing import NamedTuple
 from lmsprint.errors import InputError, say
 from lmsprint.text.labelled import ENTITY_TAG, WORD_FIELDS
 from lmsprint.text.paths import JSON_SUFFIXES, suffix
-from lmsprint.text.records import lines, open_text, structure, without_surrogates
+from lmsprint.text.records import read_lines, structure, without_surrogates
 from lmsprint.text.tables import (
     CONLL_SUFFIXES,
     HEAD_ROWS,
@@ -34,12 +34,12 @@ class Sentence(NamedTuple):
 
 def _lines(path: Path, flags: TableFlags) -> Iterator[list[str]]:
     """The cells of each line. In a line with tabs, a word may hold a space."""
-    with open_text(path, flags.encoding, INSPECTED_BYTES) as stream:
-        for line in (line.lstrip("\ufeff").strip(" \t\n") for line in lines(stream, path)):
-            if line.strip() and not COMMENT.fullmatch(line):
-                yield re.split(r" *\t *" if "\t" in line else " +", line)
-            else:
-                yield [line] if line.strip() else []
+    for line in read_lines(path, flags.encoding, INSPECTED_BYTES):
+        line = line.lstrip("\ufeff").strip(" \t\n")
+        if line.strip() and not COMMENT.fullmatch(line):
+            yield re.split(r" *\t *" if "\t" in line else " +", line)
+        else:
+            yield [line] if line.strip() else []
 
 
 def _conll_head(path: Path, flags: TableFlags) -> list[list[str]] | None:

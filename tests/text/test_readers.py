@@ -13,6 +13,7 @@ from lmsprint.text import documents, records
 from lmsprint.text.documents import read_documents
 from lmsprint.text.flags import ReadFlags
 from lmsprint.text.paths import find_files
+from lmsprint.text.tables import TableFlags, read_table
 
 TEXTS = ["Café “au lait”\nsecond line", 'a "quote", a \\ and ]', "x"]
 RECORDS = [{"id": i, "text": text} for i, text in enumerate(TEXTS)]
@@ -192,6 +193,12 @@ def test_pick_follows_keys_indices_and_cells_that_spell_an_object(name, expected
     turns = [{"say": "x"}, {"say": "y"}, {"a.b": 1}]
     record = {"turns": turns, "meta": {"Title ": "t"}, "spelled": "{'k': [1, 2]}", "null": None}
     assert records.pick(record, name, "absent") == expected
+
+
+def test_a_parquet_column_whose_name_is_also_a_nested_path_keeps_its_cells(tmp_path):
+    row = {"a.b": {"b": 3}, "data": "x", "a": {"b": {"c": "y"}}}
+    table = read_table(write_rows(tmp_path / "a.parquet", [row]), TableFlags(), [])
+    assert table.values("data") == ["x"] and table.values("a") == [row["a"]]
 
 
 def test_the_advice_for_a_record_of_another_shape_reads_both_shapes(tmp_path):
