@@ -1,4 +1,4 @@
-"""How release 0.1 chose its text. A run that it began must find the same, to resume."""
+"""How release 0.1 chose files and a BPE's sample. Its runs resume only on the same data."""
 
 import glob
 import itertools
@@ -8,10 +8,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
-from lmsprint import hub
 from lmsprint.errors import InputError
-from lmsprint.text.paths import RAW_SUFFIXES
-from lmsprint.text.saved_datasets import is_saved_split
+from lmsprint.text.paths import (
+    DATASET_PREFIX,
+    RAW_SUFFIXES,
+    download_from_dataset,
+    is_saved_split,
+    list_dataset,
+    parse_address,
+)
 
 NOT_DATA = re.compile(
     r"\..*|(readme|licen[sc]e)\.\w+|merges\.txt|(tokenizer.*|vocab|config|dataset_infos?|labels)\.json",
@@ -20,14 +25,14 @@ NOT_DATA = re.compile(
 
 
 def find_files(pattern: str) -> list[Path]:
-    """Of all splits. Only gzip was unpacked, and on the Hub a `*` crossed folders."""
-    if pattern.startswith(hub.DATASET_PREFIX):
-        repo, revision, wanted = hub.parse_address(pattern)
+    """The files of all splits. 0.1 unpacked only gzip, and its `*` crossed the Hub's folders."""
+    if pattern.startswith(DATASET_PREFIX):
+        repo, revision, wanted = parse_address(pattern)
         names = [wanted]
         if set(wanted) & set("*?[") or not Path(wanted).suffix:
-            names = sorted(hub.list_dataset(repo, revision, ""))
+            names = sorted(list_dataset(repo, revision, ""))
             names = [n for n in names if fnmatch(n, wanted or "*") or n.startswith(f"{wanted}/")]
-        files = [hub.download_from_dataset(pattern, name) for name in _data_only(names)]
+        files = [download_from_dataset(pattern, name) for name in _data_only(names)]
     elif is_saved_split(path := Path(pattern).expanduser()) or os.path.isfile(path):
         files = [path]
     else:
@@ -55,7 +60,7 @@ def _data_only(names: Sequence[str]) -> list[str]:
 def sample_texts(
     files: Sequence[Path], documents_in: Callable[[Path], Iterable[Iterable[str]]]
 ) -> Iterator[str]:
-    """For a BPE: equal shares from the starts of at most 256 files."""
+    """Text to train a BPE on: equal shares from the starts of at most 256 files."""
     chosen = files[:: -(-len(files) // 256)]
     for path in chosen:
         left = 2**25 // len(chosen)

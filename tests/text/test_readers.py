@@ -9,9 +9,11 @@ import pyarrow.parquet
 import pytest
 
 from lmsprint.errors import InputError
-from lmsprint.text import readers
+from lmsprint.text import documents, records
+from lmsprint.text.documents import read_documents
+from lmsprint.text.flags import ReadFlags
 from lmsprint.text.paths import find_files
-from lmsprint.text.readers import ReadFlags, read_documents
+from lmsprint.text.tables import TableFlags, read_table
 
 TEXTS = ["Café “au lait”\nsecond line", 'a "quote", a \\ and ]', "x"]
 RECORDS = [{"id": i, "text": text} for i, text in enumerate(TEXTS)]
@@ -55,9 +57,9 @@ def test_json_as_people_save_it(tmp_path, name, content):
 
 @pytest.mark.parametrize("block", range(1, 40, 3))
 def test_json_records_may_straddle_any_read(tmp_path, monkeypatch, block):
-    monkeypatch.setattr(readers, "BLOCK", block)
-    records = [{"score": -1.5e-7, "ok": False, "text": f"{text} 🙂"} for text in TEXTS * 5]
-    assert read(tmp_path / "a.json", json.dumps(records)) == [record["text"] for record in records]
+    monkeypatch.setattr(records, "BLOCK", block)
+    rows = [{"score": -1.5e-7, "ok": False, "text": f"{text} 🙂"} for text in TEXTS * 5]
+    assert read(tmp_path / "a.json", json.dumps(rows)) == [row["text"] for row in rows]
 
 
 def test_empty_records_are_blank_and_half_a_surrogate_is_replaced(tmp_path):
@@ -173,6 +175,32 @@ def test_dotted_names_reach_nested_fields(tmp_path, name, count):
         assert read(path, text_field=advised_field(str(error.value))) == ["eine Kiste"] * count
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("turns.say", ["x", "y"]),
+        ("turns.1.say", "y"),
+        ("turns.say.0", "x"),
+        ("turns.9", None),
+        ("turns.a.b", [1]),
+        ("META.title", "t"),
+        ("spelled.k.1", 2),
+        ("null.anything", None),
+        ("meta.other", "absent"),
+    ],
+)
+def test_pick_follows_keys_indices_and_cells_that_spell_an_object(name, expected):
+    turns = [{"say": "x"}, {"say": "y"}, {"a.b": 1}]
+    record = {"turns": turns, "meta": {"Title ": "t"}, "spelled": "{'k': [1, 2]}", "null": None}
+    assert records.pick(record, name, "absent") == expected
+
+
+def test_a_parquet_column_whose_name_is_also_a_nested_path_keeps_its_cells(tmp_path):
+    row = {"a.b": {"b": 3}, "data": "x", "a": {"b": {"c": "y"}}}
+    table = read_table(write_rows(tmp_path / "a.parquet", [row]), TableFlags(), [])
+    assert table.values("data") == ["x"] and table.values("a") == [row["a"]]
+
+
 def test_the_advice_for_a_record_of_another_shape_reads_both_shapes(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", [{"text": "a"}, {"id": "7", "the story": "be calm"}])
     with pytest.raises(InputError, match="line 2") as error:
@@ -199,7 +227,8 @@ def test_unused_text_is_noted_with_the_flag_that_adds_it(tmp_path, name):
 
 @pytest.mark.parametrize("block", [1, 3, 10, 999])
 def test_a_mark_ends_documents_wherever_a_read_ends(tmp_path, monkeypatch, block):
-    monkeypatch.setattr(readers, "BLOCK", block)
+    monkeypatch.setattr(records, "BLOCK", block)
+    monkeypatch.setattr(documents, "BLOCK", block)
     rng = random.Random(block)
     texts = [
         "".join(rng.choices(["a", "<|", "b\nc", "|>"], k=rng.randint(1, 60))) for _ in range(40)
