@@ -26,7 +26,7 @@ from lmsprint.flags import require_positive
 from lmsprint.shards import TokenStream
 from lmsprint.tokenizer import Tokenizer
 from model import Batch
-from ops import Borders, VocabSample
+from ops import Borders
 
 # ------------------------------ 1. The loader
 
@@ -38,14 +38,14 @@ class RowReader:
     def __init__(self, stream: TokenStream, tokenizer: Tokenizer, row_length: int, seed: int):
         self.stream, self.tokenizer = stream, tokenizer
         self.row_length, self.seed = row_length, seed
-        self.text_length = row_length - tokenizer.marks(1)
+        self.text_length = row_length - tokenizer.num_special_tokens(1)
         self.rows_per_epoch = -(-len(stream) // self.text_length)
         self._order, self._ordered = np.zeros(0, np.int64), range(0)
 
     def read(self, rows: range) -> np.ndarray:
         """(len(rows), row_length). Rows are numbered through the whole run, across epochs."""
-        tokens = np.full((len(rows), self.row_length), self.tokenizer.closer or 0)
-        tokens[:, 0] = self.tokenizer.opener
+        tokens = np.full((len(rows), self.row_length), self.tokenizer.eos_id or 0)
+        tokens[:, 0] = self.tokenizer.bos_id
         text = self.stream.read_rows(self.starts(rows), self.text_length)
         tokens[:, 1 : 1 + self.text_length] = text
         return tokens
@@ -72,7 +72,7 @@ class RowReader:
 
     def document_length(self) -> float:
         """The length of the document that a token lies in, on average over the first rows."""
-        starts = self.read(range(256)) == self.tokenizer.opener
+        starts = self.read(range(256)) == self.tokenizer.bos_id
         lengths = np.diff(np.flatnonzero(starts), append=starts.size)
         return float(np.average(lengths, weights=lengths))
 
@@ -302,26 +302,3 @@ def seed_dropout(seed: int, step: int, world: World) -> None:
     """So that a resumed run draws what it would have drawn. It seeds every device's generator,
     which is slow, so call it only in a step that draws random numbers."""
     torch.manual_seed(int(np.random.PCG64([seed, DROPOUT, step, world.rank]).random_raw()))
-
-
-class VocabSampler:
-    """Draws the `size` tokens of a sampled softmax, anew for each step. `counts` (V,) say how
-    often each token is a target. The token `always` is in every sample."""
-
-    def __init__(self, counts: np.ndarray, always: int, size: int, seed: int):
-        self.size, self.seed, weights = size, seed, counts**0.75  # word2vec's exponent
-        # A tied head starts out predicting its input, [MASK], which only a negative corrects.
-        weights[always] = weights.sum()
-        # Each token's probability q is its weight, scaled so that min(1, q) sums to `size`.
-        # scales[i] does that if the i heaviest tokens reach 1, and the largest is the true one.
-        lighter = np.sort(weights).cumsum()[::-1][:size]
-        scales = (size - np.arange(size)) / lighter
-        q = np.minimum(1, weights * scales.max())
-        self.ends, self.log_q = q.cumsum()[:-1], np.log(q).astype(np.float32)
-
-    def draw(self, step: int) -> VocabSample:
-        """Systematic sampling: the probabilities lie end to end on a line of length `size`, and
-        points at a spacing of 1 pick from it, so no token is picked twice."""
-        offset = np.random.PCG64([self.seed, VOCAB_SAMPLE, step]).random_raw() / 2**64
-        ids = np.searchsorted(self.ends, offset + np.arange(self.size), "right")
-        return VocabSample(torch.from_numpy(ids), torch.from_numpy(self.log_q[ids]))

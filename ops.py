@@ -17,6 +17,7 @@ Shapes: T tokens, H heads, D channels a head, N targets, V vocabulary entries.
 import math
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -103,14 +104,6 @@ class Layout(NamedTuple):
     row_mask: Tensor | None = None  # see `in_rows`
 
 
-class Rope(NamedTuple):
-    kind: str  # these are `ModelConfig`'s rope, head_dim, rope_base, rope_factor and rope_kept
-    head_size: int
-    base: float
-    factor: float
-    wavelengths: tuple[float, ...]
-
-
 class MaskAndRope(NamedTuple):
     layout: Layout  # which keys each query sees
     cos: Tensor  # (T, 1, D / 2)
@@ -166,8 +159,9 @@ def make_masks(
     flex, causal = backend.attention == "flex", config.causal
     # Uncompiled, masks and tables would take a GPU about a hundred launches a batch.
     compile = backend.compile if flex else uncompiled
-    ropes = {config.rope_of(kind) for kind in config.layer_kinds + "G" * bool(batch.encoder_input)}
-    tables = {rope: compile(rope_tables)(batch.positions, rope, backend.dtype) for rope in ropes}
+    bases = {"G": config.rope_base, "L": config.local_rope_base or config.rope_base}
+    rope = partial(compile(rope_tables), config=config, dtype=backend.dtype)
+    tables = {base: rope(batch.positions, base) for base in set(bases.values())}
     for kind in sorted(set(config.layer_kinds)):
         window, widest = config.window(kind, windows), config.window(kind)
         if kind in backend.flash and borders:
@@ -178,29 +172,28 @@ def make_masks(
             layout = row_layout(*documents, window, causal, borders.row_length)
         else:
             layout = blocked_layout(*documents, window, widest, causal, slots)
-        masks[kind] = MaskAndRope(layout, *tables[config.rope_of(kind)])
+        masks[kind] = MaskAndRope(layout, *tables[bases[kind]])
     if batch.encoder_input:
-        (source, first, stop, *_), rope = batch.encoder_input, config.rope_of("G")
+        source, first, stop, *_ = batch.encoder_input
         layout = cross_layout(first, stop, len(source.tokens), flex, compile)
-        source_tables = compile(rope_tables)(source.positions, rope, backend.dtype)
-        masks["cross"] = MaskAndRope(layout, *tables[rope])
-        masks["cross keys"] = MaskAndRope(layout, *source_tables)
+        masks["cross"] = MaskAndRope(layout, *tables[bases["G"]])
+        masks["cross keys"] = MaskAndRope(layout, *rope(source.positions, bases["G"]))
     return masks
 
 
-def rope_tables(positions: Tensor, rope: Rope, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def rope_tables(positions: Tensor, base: float, config: Any, dtype: Any) -> tuple[Tensor, Tensor]:
     """Cosines and sines (T, 1, D / 2). Angles are float64: fp32 is off by 1e-3 at 8,192 tokens."""
-    pairs = 0 if rope.kind == "none" else rope.head_size // 2
+    pairs = 0 if config.rope == "none" else config.head_dim // 2
     index = torch.arange(pairs, dtype=torch.float64, device=positions.device)
-    if rope.kind == "half":  # modded-nanogpt's, in which half of the pairs stand still
-        frequencies = rope.base ** (-index / max(1, pairs // 2 - 1)) * (index < pairs // 2)
+    if config.rope == "half":  # modded-nanogpt's, in which half of the pairs stand still
+        frequencies = base ** (-index / max(1, pairs // 2 - 1)) * (index < pairs // 2)
     else:  # the usual kind, which also turns the other way
-        frequencies = -(rope.base ** (-index / pairs))
+        frequencies = -(base ** (-index / pairs))
     scaled: Tensor | float = 1.0  # the share of the scaling that each frequency gets
-    if rope.wavelengths:  # Llama 3's: none below the first wavelength, and all above the second
-        high, low = (2 * math.pi / wavelength for wavelength in rope.wavelengths)
+    if config.rope_kept:  # Llama 3's: none below the first wavelength, and all above the second
+        high, low = (2 * math.pi / wavelength for wavelength in config.rope_kept)
         scaled = ((high - frequencies.abs()) / (high - low)).clamp(0, 1)
-    angles = positions[:, None, None] * (frequencies * (1 - scaled + scaled / rope.factor))
+    angles = positions[:, None, None] * (frequencies * (1 - scaled + scaled / config.rope_factor))
     dtype = torch.promote_types(dtype, torch.float32)
     return angles.cos().to(dtype), angles.sin().to(dtype)
 

@@ -44,7 +44,6 @@ from lmsprint.training import mu_scaling_flags as mu_scaling
 from lmsprint.training.going_on import first_row
 from lmsprint.training.pretraining import (
     PretrainFlags,
-    SoftmaxSchedule,
     check_flags,
     from_base_model,
     load_start,
@@ -54,6 +53,7 @@ from lmsprint.training.pretraining import (
 )
 from lmsprint.training.public_track import published_losses, resized
 from lmsprint.training.run import Run, default_preset
+from lmsprint.training.sampled_softmax import SoftmaxSchedule
 from lmsprint.training.trainer_flags import TRAINER_GROUPS, from_trainer, without_trainers_blanks
 from lmsprint.training.warmup import warm_up
 from model import Batch, Dropout, ModelConfig, StepOptions, Transformer
@@ -221,6 +221,12 @@ def compile_part(function: Any) -> Any:
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 
+def setup(objective: Objective, optimizer: Optimizer, timings: Any = None) -> BatchShape:
+    """Warm-up: chooses precision, kernels and the micro-batch, and compiles. No weight changes."""
+    inputs = objective.shape, objective.rows, objective.stages()
+    return warm_up(optimizer, objective.flags, *inputs, training_loss, compile_part, timings)
+
+
 def train_step(
     objective: Objective, optimizer: Optimizer, step: int, batches: list[Batch]
 ) -> Tensor:
@@ -282,11 +288,7 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
         run.announce(
             f"{epochs_of(plan, epoch):.1%} of the corpus, {mup if config.use_mup else 'no muP'}"
         )
-        # Chooses precision, kernels and micro-batch, compiles, and holds a GPU's matrices in bf16.
-        shape = warm_up(
-            optimizer, flags, objective.shape, objective.rows, objective.stages(),
-            training_loss, compile_part,
-        )  # fmt: skip
+        shape = setup(objective, optimizer)
         valid = validation_batches(valid_rows, shape.rows * shape.row_length, world)
         evaluate(model, valid[:1], world)  # compiles it
         run.rehearse_saving()

@@ -29,13 +29,13 @@ from lmsprint.training import rot5_flags as rot5
 from lmsprint.training.going_on import first_row
 from lmsprint.training.pretraining import (
     PretrainFlags,
-    SoftmaxSchedule,
     from_base_model,
     load_start,
     mean_over_steps,
     new_model,
 )
 from lmsprint.training.run import Run, default_preset
+from lmsprint.training.sampled_softmax import SoftmaxSchedule
 from lmsprint.training.trainer_flags import TRAINER_GROUPS, from_trainer, without_trainers_blanks
 from lmsprint.training.warmup import warm_up
 from model import Batch, Dropout, Extras, ModelConfig, StepOptions, Transformer
@@ -207,6 +207,12 @@ def compile_part(function: Any) -> Any:
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 
+def setup(objective: Objective, optimizer: Optimizer, timings: Any = None) -> PairShape:
+    """Warm-up: chooses precision, kernels and the micro-batch, and compiles. No weight changes."""
+    inputs = objective.shape, objective.pairs, objective.stages()
+    return warm_up(optimizer, objective.flags, *inputs, training_loss, compile_part, timings)
+
+
 def train_step(
     objective: Objective, optimizer: Optimizer, step: int, batches: list[Batch]
 ) -> Tensor:
@@ -259,11 +265,7 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
         epochs = epochs_of(objective.plan, objective.reader.rows_per_epoch)
         say(corpus.description)
         run.announce(f"{epochs:.1%} of the corpus")
-        # Chooses precision, kernels and micro-batch, compiles, and holds a GPU's matrices in bf16.
-        shape = warm_up(
-            optimizer, flags, objective.shape, objective.pairs, objective.stages(),
-            training_loss, compile_part,
-        )  # fmt: skip
+        shape = setup(objective, optimizer)
         rows = min(flags.eval_sample, -(-flags.valid_tokens // flags.row_length))
         validation = Validation(corpus, objective.mixture, flags.row_length, rows, shape, world)
         say(f"validation scores {validation.pairs[0].rows[-1] + 1:,} rows, drawn from all its text")

@@ -32,8 +32,8 @@ class DecoderTokenizer(Tokenizer):
     ):
         self.roles, self.template = roles, template
         super().__init__(inner, name)
-        self.eos: int = inner.token_to_id(self.special["eos"]) or 0
-        self.stops = list(dict.fromkeys([self.eos, *stops]))
+        self.generation_eos: int = inner.token_to_id(self.special["eos"]) or 0
+        self.stops = list(dict.fromkeys([self.generation_eos, *stops]))
         # The special tokens that the tokenizer puts before any text.
         sample = inner.encode("a")
         self.prefix = sample.ids[: [*sample.special_tokens_mask, 0].index(0)]
@@ -54,9 +54,9 @@ class DecoderTokenizer(Tokenizer):
     def for_new_model(cls, tokenizer: Tokenizer) -> "DecoderTokenizer":
         """A prompt will start with BOS, as documents did in training, and get no EOS."""
         inner = tokenizers.Tokenizer.from_str(tokenizer.inner.to_str())
-        start = inner.id_to_token(tokenizer.opener) or ""
+        start = inner.id_to_token(tokenizer.bos_id) or ""
         inner.post_processor = processors.TemplateProcessing(
-            single=[start, "$A"], special_tokens=[(start, tokenizer.opener)]
+            single=[start, "$A"], special_tokens=[(start, tokenizer.bos_id)]
         )
         pad = {"pad": tokenizer.special["pad"]} if "pad" in tokenizer.special else {}
         return cls(inner, tokenizer.name, pad)
@@ -82,7 +82,7 @@ class DecoderTokenizer(Tokenizer):
     def prompt(self, text: str) -> np.ndarray:
         """The ids that transformers would give, except that spelled special tokens stay text, and
         an empty prompt becomes BOS."""
-        return np.array([*self.prefix, *self.encode(text).tolist()] or [self.opener], np.int64)
+        return np.array([*self.prefix, *self.encode(text).tolist()] or [self.bos_id], np.int64)
 
     @property
     def generation_ids(self) -> dict[str, Any]:

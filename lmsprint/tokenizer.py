@@ -59,8 +59,8 @@ class Tokenizer:
         inner.encode_special_tokens = True  # spellings of special tokens encode as ordinary text
 
         ids = inner.get_vocab()
-        self.opener: int = ids[ends[0]]
-        self.closer: int | None = ids[ends[1]] if len(ends) == 2 else None
+        self.bos_id: int = ids[ends[0]]
+        self.eos_id: int | None = ids[ends[1]] if len(ends) == 2 else None
         self.separator: int = ids[self.special.get("sep", ends[-1])]
         self.mask: int = ids[self.special.get("mask", ends[-1])]
         self.unknown: int | None = self._unknown_id()
@@ -127,7 +127,7 @@ class Tokenizer:
     def fingerprint(self) -> str:
         """A digest of what the ids mean. Adding special tokens does not change it."""
         pieces = sorted((i, t) for t, i in self.inner.get_vocab().items() if self.is_ordinary[i])
-        return hashlib.sha256(json.dumps([pieces, self.opener, self.closer]).encode()).hexdigest()
+        return hashlib.sha256(json.dumps([pieces, self.bos_id, self.eos_id]).encode()).hexdigest()
 
     @cached_property
     def fast(self) -> tiktoken.Encoding | None:
@@ -167,17 +167,17 @@ class Tokenizer:
     def frame(self, ids: np.ndarray, pair: np.ndarray | None = None) -> np.ndarray:
         """One text or a pair, with BOS, separators and EOS."""
         second = [] if pair is None else [self.separator] * self.between + pair.tolist()
-        closer = [] if self.closer is None else [self.closer]
-        return np.array([self.opener, *ids.tolist(), *second, *closer], dtype=np.int64)
+        closer = [] if self.eos_id is None else [self.eos_id]
+        return np.array([self.bos_id, *ids.tolist(), *second, *closer], dtype=np.int64)
 
     def require_same(self, given: "Tokenizer") -> None:
         """Refuses a --tokenizer that differs from this one, the base model's."""
         if given.fingerprint != self.fingerprint:
             raise InputError(f"--tokenizer {given.name} is not the base model's; drop the flag")
 
-    def marks(self, texts: int) -> int:
+    def num_special_tokens(self, texts: int) -> int:
         """How many special tokens `frame` adds to one text, or to a pair."""
-        return 1 + (texts - 1) * self.between + (self.closer is not None)
+        return 1 + (texts - 1) * self.between + (self.eos_id is not None)
 
     def parts(self, blocks: Iterable[str]) -> Iterator[str]:
         """Cuts one text, given in blocks, into short parts that encode to the whole text's ids."""

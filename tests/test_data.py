@@ -9,7 +9,6 @@ from data import (
     BatchShape,
     RowReader,
     StepFlags,
-    VocabSampler,
     capacities,
     noise,
     plan_steps,
@@ -20,6 +19,7 @@ from data import (
 from lmsprint.devices import World
 from lmsprint.shards import TokenStream, open_shard
 from lmsprint.tasks.validation import pack
+from lmsprint.training.sampled_softmax import VocabSampler
 from ops import linear_cross_entropy, sampled_cross_entropy
 
 
@@ -47,7 +47,7 @@ def test_an_epoch_reads_every_token_once_in_framed_rows(tmp_path, tokenizer):
         400,
     )
     rows = RowReader(stream, tokenizer, 12, seed=0).read(range(60))
-    assert (rows[:, 0] == tokenizer.opener).all() and (rows[:, -1] == tokenizer.closer).all()
+    assert (rows[:, 0] == tokenizer.bos_id).all() and (rows[:, -1] == tokenizer.eos_id).all()
     for epoch in (rows[:30], rows[30:]):
         assert np.array_equal(np.sort(epoch[:, 1:-1], axis=None), tokens)
     assert not np.array_equal(rows[:30], rows[30:])

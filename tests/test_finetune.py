@@ -202,7 +202,7 @@ def test_three_ranks_equal_one(modernbert, files, tmp_path, task):
 
 
 @pytest.mark.parametrize("task", ["classify", "qa"])
-def test_a_compiled_run_is_one_graph(modernbert, files, tmp_path, monkeypatch, task):
+def test_a_compiled_run_has_no_graph_break(modernbert, files, tmp_path, monkeypatch, task):
     torch.compiler.reset()
     counters.clear()
     compile_with = torch.compile
@@ -212,7 +212,8 @@ def test_a_compiled_run_is_one_graph(modernbert, files, tmp_path, monkeypatch, t
     run_main(
         finetune, *words(modernbert, files, tmp_path, task), "--compile", "--head_dropout", 0.1
     )
-    assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
+    # The embedding, the group of the first three blocks, and the last block.
+    assert counters["stats"]["unique_graphs"] == 3 and not counters["graph_break"]
 
 
 @pytest.mark.parametrize(

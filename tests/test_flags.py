@@ -69,14 +69,14 @@ def test_kberts_command_carries_over():
 
 def test_a_learning_rate_means_adamw_and_says_so(capsys):
     flags, _ = configure(["--lr", "3e-4"])
-    assert not flags.uses_muon and flags.rate("embedding") == flags.lr_of("hidden") == 3e-4
+    assert not flags.uses_muon and flags.lr_of("embedding") == flags.lr_of("hidden") == 3e-4
     assert "means AdamW" in capsys.readouterr().err
 
 
 def test_flags_do_what_they_say_or_say_that_they_do_nothing(capsys):
     words = "--mask_prob 0.15 --tie_head false --lr_head 0 --max_length 64 --layer_pattern L"
     flags, _ = configure(words.split())
-    assert (flags.mask_prob_end, flags.rate("head")) == (0.15, 0)
+    assert (flags.mask_prob_end, flags.lr_of("head")) == (0.15, 0)
     assert "--global_window has no effect" in capsys.readouterr().err
     assert configure(["--preset", "base", "--mask_prob", "0.3"])[0].mask_prob_end == 0.12
 

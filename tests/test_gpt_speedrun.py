@@ -105,7 +105,7 @@ def test_loss_score_and_steps_equal_the_description_in_float64(tmp_path):
     inner = tokenizers.Tokenizer(tokenizers.models.BPE({chr(300 + i): i for i in range(300)}, []))
     inner.add_special_tokens(["<|endoftext|>"])  # GPT-2's only mark, which is a target too
     tokenizer, rng = Tokenizer(inner, "like GPT-2's"), np.random.default_rng(0)
-    text = np.where(rng.random(500) < 0.04, tokenizer.opener, rng.integers(4, 300, 500))
+    text = np.where(rng.random(500) < 0.04, tokenizer.bos_id, rng.integers(4, 300, 500))
     stream = TokenStream([open_shard(write_shard(tmp_path / "a.bin", text))], tokenizer.size)
     flags, config = configured(
         f"--num_layers {DEPTH} --model_dim 32 --size_per_head {HEAD} --global_window {WINDOW} "
@@ -125,7 +125,7 @@ def test_loss_score_and_steps_equal_the_description_in_float64(tmp_path):
     ):
         before = {name: value.requires_grad_() for name, value in as_described(model).items()}
         rows = torch.from_numpy(text[2 * ROW * step :]).unfold(0, ROW + 1, ROW)[:2]
-        loss = sum(described_loss(before, r[:-1], r[1:], tokenizer.opener) for r in rows) / 2
+        loss = sum(described_loss(before, r[:-1], r[1:], tokenizer.bos_id) for r in rows) / 2
         total, weight = train_mup.train_step(objective, optimizer, step, batches)
         assert weight == 2 * ROW and total / weight == pytest.approx(loss.item(), rel=1e-6)
         assert step or score == pytest.approx(loss.item(), rel=1e-10)
@@ -177,7 +177,7 @@ def test_only_the_gpt_has_the_preset_and_the_two_value_mixes_conflict(capsys):
 
 
 def test_the_flops_count_the_pairs_that_attention_sees(tokenizer, tmp_path):
-    text = np.resize([tokenizer.opener, *[9] * 31] * 4 + [tokenizer.opener, *[9] * 127], 2**12 + 1)
+    text = np.resize([tokenizer.bos_id, *[9] * 31] * 4 + [tokenizer.bos_id, *[9] * 127], 2**12 + 1)
     stream = TokenStream([open_shard(write_shard(tmp_path / "a.bin", text))], tokenizer.size)
     flags, config = configured("--num_layers 1 --model_dim 8 --batch_size 2048 --global_window 40")
     objective = train_mup.Objective(flags, Corpus(tokenizer, stream, stream, "", {}))

@@ -55,7 +55,8 @@ def test_rot5_without_rotation_equals_transformers_t5_without_position_bias(monk
     )
     model = random_model(**ROT5 | PAIRED | sizes)
     monkeypatch.setattr(
-        model, "rotation", lambda at, _: (torch.ones(len(at), 1, 4), torch.zeros(len(at), 1, 4))
+        "ops.rope_tables",
+        lambda at, *_, **__: (torch.ones(len(at), 1, 4), torch.zeros(len(at), 1, 4)),
     )
     config = transformers.T5Config(
         vocab_size=64, d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=3,
@@ -137,10 +138,8 @@ def test_experts_equal_a_plain_loop(topk, mlp):
     context, odds = Context(Backend(), {}, x, x), experts.router(x).softmax(dim=1)
     gates = odds * (odds >= odds.topk(topk).values[:, -1:])
     gates = gates / gates.sum(dim=1, keepdim=True) if topk > 1 else gates
-    expected = sum(
-        gates[:, [i]] * expert(x, context)[0] for i, expert in enumerate(experts.experts)
-    )
-    outputs = experts(x, context)[0], expected
+    expected = sum(gates[:, [i]] * expert(x, context) for i, expert in enumerate(experts.experts))
+    outputs = experts(x, context), expected
     ours, theirs = (
         torch.autograd.grad(out.square().sum(), [x, *experts.parameters()]) for out in outputs
     )

@@ -7,9 +7,11 @@ from helpers import as_batches, kbert_config, loss_of, random_model, random_rows
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
+import model as model_py
 from lmsprint.tasks.flops import flops_per_token
 from model import StepOptions, Transformer, unpadded_batch
 from ops import make_masks
+from optim import roles_of
 from train_mlm import configure
 
 MIXING = dict(
@@ -78,11 +80,16 @@ def test_a_fresh_global_layer_adds_the_tokens_that_it_sees(heads):
     assert_close(logits(model, torch.arange(9)), 15 * torch.tanh(expected / 15))
 
 
-def test_global_layers_mix_in_each_token_as_it_was_before_its_neighbours():
+def test_global_layers_mix_in_each_token_as_it_was_before_its_neighbours(monkeypatch):
     model = random_model(torch.float64, **MIXING, copy_tokens=True, value_residual=False)
-    seen = {}
+    seen, values_seen, attend = {}, [], model_py.attend
+    monkeypatch.setattr(
+        model_py, "attend", lambda q, k, v, *more: values_seen.append(v) or attend(q, k, v, *more)
+    )
     for i, block in enumerate(model.blocks):
-        block.attention.register_forward_hook(lambda _, x, y, i=i: seen.update({i: (x[0], y[1])}))
+        block.attention.register_forward_hook(
+            lambda _, x, y, i=i: seen.update({i: (x[0], values_seen[i])})
+        )
     logits(model, tokens := torch.arange(9))
     own = F.rms_norm(model.embedding.weight[tokens], [32], eps=1e-6)
     for i, block in enumerate(model.blocks):
@@ -181,7 +188,7 @@ def test_rotary_tables_are_exact_in_bf16():
 
 
 def test_roles_cover_every_parameter():
-    roles = random_model(tie_head=False, num_layers=1, head_bias=True).roles()
+    roles = roles_of(random_model(tie_head=False, num_layers=1, head_bias=True))
     assert {name for name, role in roles.items() if role != "hidden"} == {
         "embedding.weight",
         "head.weight",

@@ -84,12 +84,12 @@ def test_gpt2s_missing_special_tokens_follow_its_vocabulary(from_hub, tmp_path):
     assert (gpt2.mask, gpt2.size, len(gpt2.ordinary_ids)) == (50257, 50260, 50256)
     gpt2.save(tmp_path)
     again = load_tokenizer(str(tmp_path))
-    assert (again.fingerprint, again.size, again.closer) == (gpt2.fingerprint, 50260, None)
+    assert (again.fingerprint, again.size, again.eos_id) == (gpt2.fingerprint, 50260, None)
 
 
 def test_modernberts_special_tokens_are_its_own(from_hub):
     modern = from_hub("answerdotai/ModernBERT-base")
-    assert (modern.opener, modern.closer, modern.mask, modern.fast) == (50281, 50282, 50284, None)
+    assert (modern.bos_id, modern.eos_id, modern.mask, modern.fast) == (50281, 50282, 50284, None)
 
 
 def test_spelled_special_tokens_stay_text(tokenizer):
@@ -146,7 +146,7 @@ def test_a_tiktoken_encoding_is_saved_with_the_same_ids(tokenizer, monkeypatch, 
     monkeypatch.setattr(tiktoken, "get_encoding", lambda name: encoding)
     load_tokenizer("cl100k_base").save(tmp_path)
     saved = load_tokenizer(str(tmp_path))
-    assert (saved.opener, saved.mask) == (len(ranks) + 1, len(ranks) + 2)
+    assert (saved.bos_id, saved.mask) == (len(ranks) + 1, len(ranks) + 2)
     for text in documents(5) + awkward_texts(200):
         assert saved.encode(text).tolist() == encoding.encode_ordinary(text)
 

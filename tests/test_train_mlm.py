@@ -51,7 +51,7 @@ def test_corruption_has_the_rates_and_spares_special_tokens(tokenizer, mask, rep
     rng, rows = np.random.default_rng(0), 200_000 // length
     labels = np.where(
         rng.random((rows, length)) < 0.1,
-        tokenizer.opener,
+        tokenizer.bos_id,
         rng.choice(tokenizer.ordinary_ids, (rows, length)),
     )
     made = corrupt(labels, noise(0, range(rows), length), mask, replace, tokenizer)

@@ -1,6 +1,7 @@
 """This covers its validation, Trainer's flags, saved datasets and the seq2seq task too."""
 
 import dataclasses
+from functools import cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ from helpers import (
     documents,
     exported_weights,
     launch,
+    loss_of,
     losses,
     predicted,
     refusal,
@@ -36,6 +38,7 @@ from lmsprint.text.corpus import load_corpus
 from lmsprint.text.flags import DataFlags
 from lmsprint.tokenizer import Tokenizer
 from model import Transformer
+from ops import Backend
 from optim import rate_factor
 
 EXPERTS = "--num_experts", 3, "--aux_loss", "--kv_heads", 1
@@ -98,7 +101,8 @@ def test_nothing_compiles_after_warm_up(small, tmp_path, monkeypatch):
         torch, "compile", lambda f, **more: compile_with(f, backend="aot_eager", **more)
     )
     run_main(train_ul2, *small, *EXPERTS, "--num_layers", 1, "--compile", "--output_dir", tmp_path)
-    assert counters["stats"]["unique_graphs"] == 2 and not counters["graph_break"]
+    # In training and in validation, each stack's embedding and block; and training's loss.
+    assert counters["stats"]["unique_graphs"] == 2 * 4 + 1 and not counters["graph_break"]
 
 
 @pytest.mark.parametrize(("layers", "recompute"), [(3, False), (1, True)])
@@ -116,21 +120,20 @@ def test_a_full_width_gpu_step_traces_whole(shard_folder, monkeypatch, layers, r
         model = Transformer(
             dataclasses.replace(config, vocab_size=50944, num_layers=layers, encoder_layers=layers)
         )
-    model.recompute = recompute
-    model.backend.dtype, model.flex, model.kernels, graphs = torch.bfloat16, True, True, []
+    graphs = []
 
     def backend(graph, inputs):
         graphs.append("".join(module.code for module in graph.modules() if hasattr(module, "code")))
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs) if recompute else graph
 
-    model.loss = torch.compile(model.loss, backend=backend, fullgraph=True, dynamic=False)
+    compiler = cache(partial(torch.compile, backend=backend, fullgraph=True, dynamic=False))
+    model.backend = Backend(torch.bfloat16, "flex", "", ("loss", "experts"), recompute, compiler)
     batch = objective.shape(64).batches(objective.pairs(range(64)))[0]
-    model(to_device(batch, torch.device("meta")), objective.options(0)).backward()
-    (code,) = graphs
-    assert (code.count("higher_order.flex_attention("), code.count("_grouped_mm(")) == (
-        3 * layers,
-        4 * layers,
-    )
+    loss_of(model, to_device(batch, torch.device("meta")), objective.options(0), 0.001).backward()
+    # Layers that are alike share a graph. A decoder's block attends twice.
+    blocks = [code for code in graphs if "higher_order.flex_attention(" in code]
+    counts = {(x.count("higher_order.flex_attention("), x.count("_grouped_mm(")) for x in blocks}
+    assert counts == {(1, 2), (2, 2)}
     assert all(param.grad is not None for param in model.parameters())
 
 

@@ -44,7 +44,7 @@ def pseudo_log_likelihoods(
     """For each text, the sum of its tokens' log-probabilities, each masked alone in its turn."""
     framed = [torch.from_numpy(tokenizer.frame(tokenizer.encode(text))) for text in texts]
     by_length = sorted(range(len(texts)), key=lambda i: len(framed[i]))  # for little padding
-    closers = tokenizer.marks(1) - 1
+    closers = tokenizer.num_special_tokens(1) - 1
     turns = [(i, place) for i in by_length for place in range(1, len(framed[i]) - closers)]
     sums = np.zeros(len(texts))
     for first in tqdm(range(0, len(turns), ROWS_AT_ONCE), "BLiMP", disable=None):

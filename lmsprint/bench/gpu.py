@@ -73,7 +73,7 @@ def synthetic_corpus(folder: Path, vocab: int) -> Corpus:
     tokenizer, rng = Tokenizer(inner, "synthetic"), np.random.default_rng(0)
     tokens = (vocab ** rng.random(80 * vocab)).astype(np.int64) % vocab
     starts = rng.lognormal(6.4, 1, len(tokens) // 100).cumsum().astype(np.int64)
-    tokens[starts[starts < len(tokens)]] = tokenizer.opener
+    tokens[starts[starts < len(tokens)]] = tokenizer.bos_id
     writer = ShardWriter(folder, tokenizer)
     writer.write(tokens)
     writer.close()

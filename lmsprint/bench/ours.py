@@ -1,6 +1,6 @@
 """Our pretraining recipes as contestants. Each runs its script's own loss, compiler and step."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -15,18 +15,13 @@ from lmsprint.tasks.pairs import Pairs, PairShape
 from lmsprint.text.corpus import Corpus
 from lmsprint.training.pretraining import new_model
 from lmsprint.training.trials import Race
-from lmsprint.training.warmup import describe_path, warm_up
+from lmsprint.training.warmup import describe_path
 from model import ModelConfig
 from optim import Optimizer
 
 
 def as_words(settings: Mapping[str, Any]) -> list[str]:
     return [word for name, value in settings.items() for word in (f"--{name}", str(value))]
-
-
-def training_rows(objective: Any) -> Callable[[range], Any]:
-    """What a recipe's objective makes of some rows of text."""
-    return objective.pairs if isinstance(objective, train_ul2.Objective) else objective.rows
 
 
 class Recipe:
@@ -43,13 +38,7 @@ class Recipe:
         self.model = model.to(world.device)
         self.optimizer = Optimizer(self.model, self.flags, self.num_steps, world)
         self.races: list[Race] = []
-        parts = (
-            training_rows(objective),
-            objective.stages(),
-            self.script.training_loss,
-            self.script.compile_part,
-        )
-        self.shape = warm_up(self.optimizer, self.flags, objective.shape, *parts, self.races)
+        self.shape = self.script.setup(objective, self.optimizer, self.races)
         self.path = describe_path(self.model)
         self.steps, self.steps_taken = objective.steps(0, self.shape, world), 0
 

@@ -58,7 +58,9 @@ class Score(DataFlags):
         if len(self.model) != 1:
             raise InputError("usage: python bench.py score MODEL [--blimp PATH] [--tasks PATH...]")
         if self.valid_length is not None and self.valid_length < 3:
-            raise InputError("--valid_length must be at least 3, to hold a token between two marks")
+            raise InputError(
+                "--valid_length must be at least 3, to hold a token between BOS and EOS"
+            )
 
 
 @torch.no_grad()

@@ -25,7 +25,6 @@ from data import plan_steps, to_device
 from lmsprint.bench.gpu import synthetic_corpus
 from lmsprint.bench.h100 import always
 from lmsprint.bench.ledger import Launch, Ledger, bytes_in, spilled_bytes
-from lmsprint.bench.ours import training_rows
 from lmsprint.bench.roofline import Roofline
 from lmsprint.decoders.sharded_adamw import ShardedAdamW
 from lmsprint.decoders.steps import in_tokens
@@ -128,13 +127,7 @@ def pretraining(script: Any, words: Sequence[str], world: World, folder: Path) -
 
     def start() -> Job:
         optimizer = Optimizer(on_fake_gpu(model), flags, len(plan), world)
-        parts = (
-            training_rows(objective),
-            objective.stages(),
-            script.training_loss,
-            script.compile_part,
-        )
-        shape = warm_up(optimizer, flags, objective.shape, *parts)
+        shape = script.setup(objective, optimizer)
         with torch.no_grad():  # validation's graphs
             example = to_device(shape.examples()[0], GPU)
             model(example, StepOptions(), None if model.encoder else example.target_index)

@@ -57,8 +57,8 @@ def end_of_document(tokenizer: DecoderTokenizer, names: Sequence[str]) -> int:
     for prefix in filter(None, map(prefix_of, names)):
         indexed = open_indexed(prefix)
         last = int(indexed.shard.map()[indexed.start(1) - 1])
-        return last if last in tokenizer.control_tokens() else tokenizer.eos
-    return tokenizer.opener if tokenizer.closer is None else tokenizer.closer
+        return last if last in tokenizer.control_tokens() else tokenizer.generation_eos
+    return tokenizer.bos_id if tokenizer.eos_id is None else tokenizer.eos_id
 
 
 class Gpt(DecoderTask):
@@ -134,10 +134,10 @@ class Gpt(DecoderTask):
                 "to split several of Megatron's data sets, give each a weight before it"
             )
         if flags.split:
-            return split_documents(stream, self.tokenizer.opener, flags.split)
+            return split_documents(stream, self.tokenizer.bos_id, flags.split)
         if beside := find_validation([path for path in paths if not prefix_of(path)], flags):
             return [stream, token_stream(beside, self.tokenizer, flags)]
-        return hold_out_documents(stream, self.tokenizer.opener, flags.valid_tokens)[:2]
+        return hold_out_documents(stream, self.tokenizer.bos_id, flags.valid_tokens)[:2]
 
     def held_out(self, name: Literal["valid", "test"], most_tokens: int) -> tuple[Rows, int] | None:
         """The start of each source, for its share of the tokens."""

@@ -34,6 +34,6 @@ def load_bert_tokenizer(name: str, config: ModelConfig) -> Tokenizer:
     own.inner.post_processor = processors.TemplateProcessing(
         single=[start, "$A", end],
         pair=[start, "$A", *[end] * own.between, f"$B:{second}", f"{end}:{second}"],
-        special_tokens=[(start, own.opener), (end, own.separator)],
+        special_tokens=[(start, own.bos_id), (end, own.separator)],
     )
     return own

@@ -118,7 +118,7 @@ class Mixture:
     def __init__(self, denoisers: Sequence[Denoiser], control: Control, row_length: int):
         self.denoisers, self.control = denoisers, control
         self.shares = np.array([d.weight for d in denoisers]) / sum(d.weight for d in denoisers)
-        lengths = np.arange(1, row_length - control.tokenizer.marks(1) + 1)
+        lengths = np.arange(1, row_length - control.tokenizer.num_special_tokens(1) + 1)
         for denoiser in denoisers:
             needed = sum(span_counts(lengths, *mask)[1].max() for mask in denoiser.masks)
             if denoiser.kind != "S" and needed > len(control.sentinels):
@@ -139,7 +139,7 @@ class Mixture:
     def corrupt(self, text: np.ndarray, chosen: np.ndarray, seed: int, rows: range) -> Pairs:
         """An example of each document's part of each row. `text` is (rows, row_length)."""
         tokenizer, control = self.control.tokenizer, self.control
-        inside = (text != tokenizer.opener) & (text != tokenizer.closer)
+        inside = (text != tokenizer.bos_id) & (text != tokenizer.eos_id)
         opens = (inside & ~np.roll(inside, 1, axis=1))[inside]  # a row starts with a mark
         tokens, example = text[inside], opens.cumsum() - 1
         starts = np.flatnonzero(opens)
@@ -163,10 +163,10 @@ class Mixture:
         sentinel = np.append(0, control.sentinels)[number]
         prefix = np.array([control.prefixes.get(d.kind, 0) for d in self.denoisers])[which][example]
         source = [
-            (tokenizer.opener, opens),
+            (tokenizer.bos_id, opens),
             (prefix, opens & bool(control.prefixes)),
             (np.where(hidden, sentinel, tokens), ~hidden | marked),
-            (tokenizer.closer or 0, closes & (tokenizer.closer is not None)),
+            (tokenizer.eos_id or 0, closes & (tokenizer.eos_id is not None)),
         ]
         target = [(sentinel, marked), (tokens, hidden), (control.end, closes)]
         return Pairs(*_woven(source, starts), *_woven(target, starts), row)

@@ -35,7 +35,7 @@ def probes(corpus: Corpus, max_tokens: int) -> tuple[np.ndarray, np.ndarray, np.
     """At most one from each piece: the piece and its twin with another's distant text (N, 2,
     PIECE), the place that is masked in both (N,), and the token that stood there (N,)."""
     tokenizer = corpus.tokenizer
-    room = PIECE - tokenizer.marks(1)
+    room = PIECE - tokenizer.num_special_tokens(1)
     whole = [piece for piece in validation_pieces(corpus, max_tokens, room) if len(piece) == room]
     rows = np.array([tokenizer.frame(piece) for piece in whole], np.int64).reshape(-1, PIECE)
     rare = tokenizer.is_ordinary.copy()

@@ -24,7 +24,7 @@ class TextReader(RowReader):
 
     def document_lengths(self) -> list[int]:
         """Of the documents that 64 evenly spaced tokens of the first rows lie in."""
-        opens = self.read(range(max(16, 2**18 // self.row_length)))[:, :-1] == self.tokenizer.opener
+        opens = self.read(range(max(16, 2**18 // self.row_length)))[:, :-1] == self.tokenizer.bos_id
         opens[:, 0] = True
         lengths = np.diff(np.flatnonzero(opens), append=opens.size)
         return np.sort(lengths.repeat(lengths))[opens.size // 128 :: opens.size // 64].tolist()
@@ -38,8 +38,8 @@ class OrderedReader(TextReader):
 def documents_apart(text: np.ndarray, tokenizer: Tokenizer) -> Rows:
     """A document starts at its opener, and its last target is the token that ends it."""
     tokens, labels = text[:, :-1], text[:, 1:]
-    weights = (labels != tokenizer.opener) | (tokenizer.closer is None)
-    return Rows(tokens, tokens == tokenizer.opener, labels, weights.astype(np.float32))
+    weights = (labels != tokenizer.bos_id) | (tokenizer.eos_id is None)
+    return Rows(tokens, tokens == tokenizer.bos_id, labels, weights.astype(np.float32))
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ class Cutter:
     def __init__(self, tokenizer: Tokenizer, head: TaskHead):
         self.tokenizer, self.head, self.question_length = tokenizer, head, head.max_length // 4
         self._context = lru_cache(64)(tokenizer.encode_with_spans)
-        room = head.max_length - self.question_length - tokenizer.marks(2)
+        room = head.max_length - self.question_length - tokenizer.num_special_tokens(2)
         if head.doc_stride >= room:
             raise InputError(
                 f"--doc_stride {head.doc_stride} is the overlap of windows, which may hold only "
@@ -65,7 +65,7 @@ class Cutter:
     def windows(self, question: Question) -> list[Window]:
         asked = self.tokenizer.encode(question.text)[: self.question_length]
         ids, spans = self._context(question.context)
-        room = self.head.max_length - len(asked) - self.tokenizer.marks(2)
+        room = self.head.max_length - len(asked) - self.tokenizer.num_special_tokens(2)
         overlap = self.head.doc_stride
         return [
             Window(
@@ -82,7 +82,9 @@ class Cutter:
         Questions with no answer follow the same rule, so that the choice gives nothing away."""
         asked = self.tokenizer.encode(question.text)[: self.question_length]
         ids, spans = self._context(question.context)
-        room = min(room, len(ids), self.head.max_length - len(asked) - self.tokenizer.marks(2))
+        room = min(
+            room, len(ids), self.head.max_length - len(asked) - self.tokenizer.num_special_tokens(2)
+        )
         _, kind, counts = np.unique(ids, return_inverse=True, return_counts=True)
         sums = np.append(0, np.cumsum(np.isin(ids, asked) / counts[kind]))  # rare tokens count more
         starts = np.arange(len(ids) - room + 1)

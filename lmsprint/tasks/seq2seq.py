@@ -108,7 +108,7 @@ def joined_source(texts: Iterable[str]) -> str:
 def framed_source(text: str, control: Control, max_length: int) -> tuple[np.ndarray, bool]:
     """With whether it was cut."""
     ids = control.tokenizer.encode(text)
-    room = max_length - control.tokenizer.marks(1) - bool(control.prefixes)
+    room = max_length - control.tokenizer.num_special_tokens(1) - bool(control.prefixes)
     return control.source(ids[:room], "S"), len(ids) > room
 
 

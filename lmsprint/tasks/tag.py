@@ -82,7 +82,7 @@ def tokenized(tokenizer: Tokenizer, text: str | Sequence[str]) -> Text:
 
 def stretches(length: int, head: TaskHead, tokenizer: Tokenizer) -> list[slice]:
     """Of a text's tokens, one for each window."""
-    room, overlap = head.max_length - tokenizer.marks(1), head.doc_stride
+    room, overlap = head.max_length - tokenizer.num_special_tokens(1), head.doc_stride
     if overlap >= room:
         raise InputError(
             f"--doc_stride {overlap} is the overlap of windows of {room} tokens; lower it"

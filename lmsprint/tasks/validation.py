@@ -23,7 +23,7 @@ SEED = 1234
 def validation_pieces(corpus: Corpus, max_tokens: int, room: int) -> list[np.ndarray]:
     """Runs of at most `room` tokens, each from one document."""
     tokenizer, stream = corpus.tokenizer, corpus.valid.read(0, max_tokens)
-    marks = np.flatnonzero((stream == tokenizer.opener) | (stream == tokenizer.closer)).tolist()
+    marks = np.flatnonzero((stream == tokenizer.bos_id) | (stream == tokenizer.eos_id)).tolist()
     return [
         stream[start : min(start + room, stop)]
         for before, stop in itertools.pairwise([-1, *marks, len(stream)])
@@ -51,7 +51,7 @@ def pack(lengths: Sequence[int], row_length: int) -> tuple[np.ndarray, np.ndarra
 def validation_rows(corpus: Corpus, max_tokens: int, length: int, keep_tails: bool) -> Rows:
     """Framed pieces of at most `length` tokens, masked by a fixed seed."""
     tokenizer = corpus.tokenizer
-    room = length - tokenizer.marks(1)
+    room = length - tokenizer.num_special_tokens(1)
     pieces = validation_pieces(corpus, max_tokens, room)
     if not keep_tails:
         whole = [piece for piece in pieces if len(piece) == room]

@@ -198,7 +198,7 @@ class Chat:
             say(f"warning: the chat template leaves out `{name}`")
             self._warned.add(name)
         ids = self._encode(self.template.render(records, variables, reply=True))
-        return np.array(ids or [self.tokenizer.opener], np.int64)
+        return np.array(ids or [self.tokenizer.bos_id], np.int64)
 
     @property
     def stop(self) -> int:

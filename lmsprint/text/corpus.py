@@ -99,7 +99,7 @@ def load_corpus(
     if valid_files:
         valid = token_stream(valid_files, tokenizer, flags)
     else:
-        train, valid, held_out = hold_out_documents(train, tokenizer.opener, flags.valid_tokens)
+        train, valid, held_out = hold_out_documents(train, tokenizer.bos_id, flags.valid_tokens)
     digests = {
         "training data": train.scan(),
         "validation data": valid.scan(),
@@ -169,9 +169,9 @@ def _check_tokenizer(shard: Shard, tokenizer: Tokenizer) -> None:
             f"{tokenizer.name}; give that one with --tokenizer, or prepare the text again"
         )
     # Other tools' shards record nothing, but with the wrong tokenizer they lack its BOS token.
-    if shard.fingerprint is None and tokenizer.opener not in shard.map()[: 2**20]:
+    if shard.fingerprint is None and tokenizer.bos_id not in shard.map()[: 2**20]:
         say(
-            f"warning: no {tokenizer.special['cls']} (id {tokenizer.opener}) starts a document "
+            f"warning: no {tokenizer.special['cls']} (id {tokenizer.bos_id}) starts a document "
             f"early in {shard.path}. Is {tokenizer.name} the --tokenizer that made it?"
         )
 

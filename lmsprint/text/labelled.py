@@ -433,7 +433,7 @@ class LabelledReader:
             )
         tokens = shard.map()
         starts = np.flatnonzero(tokens[2:] == MARKER)
-        starts = starts[tokens[starts] == tokenizer.opener]
+        starts = starts[tokens[starts] == tokenizer.bos_id]
         starts = starts[np.diff(starts, prepend=-2) > 1]  # a label may equal BOS's id
         if starts[:1].tolist() != [0]:
             raise InputError(
@@ -452,7 +452,7 @@ class LabelledReader:
                         "prepare the shard with that one"
                     )
                 ends = np.flatnonzero(text == tokenizer.separator).tolist()
-                if tokenizer.closer is None or not ends:  # else padding may follow
+                if tokenizer.eos_id is None or not ends:  # else padding may follow
                     ends.append(len(text))
                 ids = tuple(text[a + 1 : b] for a, b in itertools.pairwise([-1, *ends]))
                 if len(ids) > 2:

@@ -52,7 +52,7 @@ DIGESTS = {
     "_attend_chunks_backward": "b2947932",
     "_chunks": "6b6d5d32",
     "blocked_layout": "977c222e",
-    "make_masks": "69e208e4",
+    "make_masks": "e9045a93",
     "flex_layout": "c2d05042",
     "_visible_keys": "a7d4f0bd",
     "_attend_flex": "c0d391d3",

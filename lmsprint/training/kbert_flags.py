@@ -35,7 +35,7 @@ def check_values(flags: Any) -> None:
     require_positive(flags, "depth", "window_start", "ramp_fraction")
     require_fraction(flags, "ramp_fraction")
     if flags.valid_length < 3:
-        raise InputError("--valid_length must be at least 3, to hold a token between two marks")
+        raise InputError("--valid_length must be at least 3, to hold a token between BOS and EOS")
     for end in ("", "_end"):
         scored = getattr(flags, f"mask_prob{end}") + 2 * getattr(flags, f"keep_replace_prob{end}")
         if not 0 < scored <= 1:

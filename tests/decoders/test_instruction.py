@@ -108,7 +108,7 @@ def test_no_new_tokens_adds_the_list_and_prompts_tokenize_as_preprocessing_did(l
         vocab_extra_ids_list=",".join(CHATML_MARKS),
     )  # fmt: skip
     task = instruction.Instruction(DecoderDataFlags(**flags, no_new_tokens=True), base, 64, 0)
-    assert task.tokenizer.size == end + 1 and task.tokenizer.eos == end
+    assert task.tokenizer.size == end + 1 and task.tokenizer.generation_eos == end
     prompt = asked + answer[:-5]
     assert Chat(task.tokenizer).prompt([Message("user", "sea quota")]).tolist() == prompt
     task.tokenizer.save(tmp_path)

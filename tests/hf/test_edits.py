@@ -19,7 +19,7 @@ import train_mup
 from lmsprint.errors import InputError
 from lmsprint.hf import exports, loading
 from lmsprint.hf.added import added_names
-from lmsprint.tasks.heads import with_head
+from lmsprint.tasks.heads import TaskHead, with_head
 from lmsprint.training import folder as folder_module
 
 # Each is appended to model.py. The gate starts by changing nothing.
@@ -68,7 +68,7 @@ def test_each_family_is_native_until_its_code_changes(name, tokenizer, tmp_path,
 def test_so_is_modernbert_under_each_head(modernbert, task, edit, capsys):
     model, _ = loading.load_model(str(modernbert))
     if task:
-        with_head(model, model_py.TaskHead(task[0], 64, ("a", "b", "c"), task[1]))
+        with_head(model, TaskHead(task[0], 64, ("a", "b", "c"), task[1]))
     state = torch.get_rng_state()
     exports.prepare(model)
     assert capsys.readouterr().err == "" and torch.equal(state, torch.get_rng_state())

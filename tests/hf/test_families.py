@@ -73,7 +73,7 @@ def test_modernbert_base_gives_transformers_logits(from_hub, monkeypatch):
     assert len(ids) > 129 and error.max() < 1.5e-3 and error.mean() < 2e-5
 
     # With its way of rounding, in the angles and in attention, nothing else differs.
-    def rotation(positions, base):
+    def rotation(positions, base, **_):
         angles = positions[:, None, None] * (1 / base ** (torch.arange(0, 64, 2) / 64))
         return angles.cos(), -angles.sin()
 
@@ -85,7 +85,7 @@ def test_modernbert_base_gives_transformers_logits(from_hub, monkeypatch):
             0, 1
         )
 
-    monkeypatch.setattr(model, "rotation", rotation)
+    monkeypatch.setattr("ops.rope_tables", rotation)
     monkeypatch.setattr("model.attend", fused_attention)
     assert_close(exports.document_logits(model, ids), expected, atol=1e-4, rtol=0)
 

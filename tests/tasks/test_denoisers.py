@@ -25,8 +25,8 @@ def mixture(tokenizer, words, length, sentinels=200, prefixes=False):
 def rows_of_text(tokenizer, rows, length, mark_rate):
     rng = np.random.default_rng(length)
     text = rng.choice(tokenizer.ordinary_ids, (rows, length))
-    text[rng.random(text.shape) < mark_rate] = tokenizer.opener
-    text[:, 0], text[:, -1] = tokenizer.opener, tokenizer.closer
+    text[rng.random(text.shape) < mark_rate] = tokenizer.bos_id
+    text[:, 0], text[:, -1] = tokenizer.bos_id, tokenizer.eos_id
     return text
 
 
@@ -53,8 +53,8 @@ def test_source_and_target_rebuild_the_text(tokenizer, words, length, mark_rate)
     kinds = [mix.denoisers[i].kind for i in mix.choose(0, range(60))[pairs.rows]]
     for document, kind, (source, target) in zip(documents, kinds, examples(pairs), strict=True):
         assert (source.pop(0), source.pop(), target.pop()) == (
-            tokenizer.opener,
-            tokenizer.closer,
+            tokenizer.bos_id,
+            tokenizer.eos_id,
             control.end,
         )
         if control.prefixes:

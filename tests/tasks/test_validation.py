@@ -22,7 +22,7 @@ def corpus(tmp_path, shard_folder):
 
 def pieces(rows, tokenizer):
     cut = np.split(rows.labels.ravel(), np.flatnonzero(rows.opens)[1:])
-    return [tokenizer.decode(piece) for piece in cut if piece[0] == tokenizer.opener]
+    return [tokenizer.decode(piece) for piece in cut if piece[0] == tokenizer.bos_id]
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def test_replies_and_their_stop_tokens_are_scored_and_nothing_else(tokenizer, na
     chat = chat_of(tokenizer, TEMPLATES[name])
     ids, replies = chat.encode(TWO_TURNS)
     assert chat.tokenizer.decode(ids[replies]) == scored and ids[-1] == chat.stop
-    assert (ids == tokenizer.opener).sum() == (name != "chatml")
+    assert (ids == tokenizer.bos_id).sum() == (name != "chatml")
     for turns in (1, 3):  # training sees what generation will
         prompt = chat.prompt(TWO_TURNS[:turns])
         assert ids[: len(prompt)].tolist() == prompt.tolist()

@@ -63,13 +63,13 @@ Z_LOSS = (
         (Z_LOSS, {"loss"}),
         ((ops, "relu2", ".square()", ".square().clamp(max=1e6)"), {"mlp"}),
         ((ops, "rms_norm", "eps=RMS_EPS", "eps=1e-5"), {"heads"}),
-        ((ops, "apply_rope", "halves * cos", "1.001 * halves * cos"), {"heads"}),
+        ((ops, "apply_rope", "a * cos +", "1.001 * a * cos +"), {"heads"}),
         ((ops, "xxt_plain", "alpha=alpha", "alpha=1.001 * alpha"), {"muon"}),
         ((ops, "_scores", "@ k.mT", "@ k.mT.clamp(max=50)"), {"flex"}),
         ((ops, "_attend_flex", "enable_gqa=", "scale=0.12, enable_gqa="), {"flash"}),
         ((ops, "_groups", "ends[:-1]", "ends[:-1].clamp(min=1)"), {"experts"}),
         ((model_module.MLP, "forward", "self.down(", "1.001 * self.down("), {"mlp"}),
-        ((model_module.Attention, "make_heads", "sin), v", "sin), 1.001 * v"), {"heads"}),
+        ((model_module.Attention, "make_heads", "mask), v", "mask), 1.001 * v"), {"heads"}),
         ((model_module.Linear, "forward", "F.linear(x", "F.linear(x.round()"), {"heads", "mlp"}),
     ],
     ids=lambda value: value[1] if isinstance(value, tuple) else "",
@@ -92,7 +92,7 @@ def test_comments_layout_and_edits_to_shared_code_leave_the_kernels_on(rewrite):
     body = '"""Squared."""\n    # as in Primer\n    return (\n        F.relu(x).square()\n    )'
     rewrite(ops, "relu2", "return F.relu(x).square()", body)
     rewrite(ops, "softcap", "cap: float", "cap: int")
-    rewrite(model_module.Attention, "forward", "early_values\n", "early_values * 2\n")
+    rewrite(model_module.Attention, "forward", "v + added_values", "v + 2 * added_values")
     rewrite(ops, "attend", "    if layout.row_mask", "    q = 2 * q\n    if layout.row_mask")
     assert not turned_off(random_model(model_dim=64))
 

@@ -92,7 +92,7 @@ def test_a_time_limit_saves_and_ends_with_status_0(tmp_path, smoke, finished_run
 
 
 def test_a_save_that_cannot_work_fails_before_training(tmp_path, smoke, monkeypatch):
-    monkeypatch.setattr(optim.Optimizer, "state_dict", lambda _: {"odd": torch.eye(2).to_sparse()})
+    monkeypatch.setattr(run, "optimizer_state", lambda _: {"odd": torch.eye(2).to_sparse()})
     with pytest.raises((RuntimeError, ValueError), match=r"(?i)sparse|contiguous"):
         run_main(train_mlm, *smoke, "--output_dir", tmp_path)
     assert {path.name for path in tmp_path.iterdir()} == {".lock", "run.json", "run.log"}

@@ -120,7 +120,7 @@ def test_an_edit_that_starts_as_the_identity_shows_too(monkeypatch):
 
     def with_gain(block, *arguments):
         build(block, *arguments)
-        block.attention.gain = nn.Parameter(torch.ones(32)) if block.kind == "L" else 1
+        block.attention.gain = nn.Parameter(torch.ones(32)) if block.attention.kind == "L" else 1
         block.mlp_norm = nn.Linear(64, 64)
 
     def gained(attention, *arguments):

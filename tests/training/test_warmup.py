@@ -18,6 +18,7 @@ from helpers import (
     losses,
     random_model,
     run_main,
+    with_backend,
 )
 from torch._dynamo.utils import counters
 from torch.testing import assert_close
@@ -131,7 +132,7 @@ def test_the_micro_batch_follows_the_cards_memory(monkeypatch, gibibytes, rows):
     )
     with torch.device("meta"):
         model = Transformer(kbert_config())
-    model.backend.dtype = torch.bfloat16
+    with_backend(model, dtype=torch.bfloat16)
     assert (
         warmup.micro_batch_rows(model, StepFlags(batch_size=2**18), World(torch.device("cuda")))
         in rows
