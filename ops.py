@@ -101,7 +101,8 @@ class Layout(NamedTuple):
     band_mask: Tensor | None = None  # for banded SDPA: (blocks, 1, queries, keys)
     flash: FlashLayout | None = None
     shift: int = 0  # the block mask counts this many padding queries at each end
-    row_mask: Tensor | None = None  # see `in_rows`
+    row_length: int = 0  # for attention row by row: no document crosses a multiple of this
+    row_mask: Tensor | None = None  # (rows, 1, queries, keys) in place of first and stop
 
 
 class MaskAndRope(NamedTuple):
@@ -120,7 +121,7 @@ def attend(
     `qk_normed` promises that each query and key has an RMS of 1. No score then passes sqrt(D),
     so a CPU may keep them in bf16, which is faster.
     """
-    if layout.row_mask is None and len(q) - len(layout.first) not in (0, 2 * layout.shift):
+    if q.shape[0] - layout.first.shape[0] not in (0, 2 * layout.shift):
         raise ValueError(f"the layout was made for {len(layout.first)} tokens, not {len(q)}")
     if layout.block_mask is None and layout.flash is None:
         return _attend_plain(q, k, v, layout, dropout, qk_normed)
@@ -157,8 +158,7 @@ def make_masks(
     cache of keys, `slots` are the tokens' places in it."""
     masks, documents, borders = {}, (batch.doc_start, batch.doc_stop), batch.borders
     flex, causal = backend.attention == "flex", config.causal
-    # Uncompiled, masks and tables would take a GPU about a hundred launches a batch.
-    compile = backend.compile if flex else uncompiled
+    compile = backend.compile  # else masks and tables would take about a hundred launches
     bases = {"G": config.rope_base, "L": config.local_rope_base or config.rope_base}
     rope = partial(compile(rope_tables), config=config, dtype=backend.dtype)
     tables = {base: rope(batch.positions, base) for base in set(bases.values())}
@@ -169,7 +169,9 @@ def make_masks(
         elif flex:
             layout = flex_layout(*documents, window, widest, causal, compile)
         elif backend.attention == "rows" and borders and borders.row_length <= SHORT_ROW:
-            layout = row_layout(*documents, window, causal, borders.row_length)
+            layout = Layout(
+                *_visible_keys(*documents, window, causal), row_length=borders.row_length
+            )
         else:
             layout = blocked_layout(*documents, window, widest, causal, slots)
         masks[kind] = MaskAndRope(layout, *tables[bases[kind]])
@@ -855,28 +857,20 @@ def blocked_layout(
     return Layout(first, stop)
 
 
-def in_rows(layout: Layout, rows: int, length: int) -> Layout:
-    """For documents that lie within rows of one length, as in transformers' padded batches. Its
-    mask (rows, 1, length, length) is never read on the host, so torch.export can follow it."""
-    key = torch.arange(rows * length, device=layout.first.device).view(rows, 1, 1, length)
-    first, stop = (bound.view(rows, 1, length, 1) for bound in layout[:2])
-    return Layout(layout.first, layout.stop, row_mask=(key >= first) & (key < stop))
-
-
-def row_layout(
-    doc_start: Tensor, doc_stop: Tensor, window: int, causal: bool, length: int
-) -> Layout:
-    """As `flex_layout`, for documents that lie within rows of this length."""
-    bounds = Layout(*_visible_keys(doc_start, doc_stop, window, causal))
-    return in_rows(bounds, len(doc_start) // length, length)
+def _row_mask(layout: Layout, length: int) -> Tensor:
+    """It is never read on the host, so torch.export can follow it."""
+    key = torch.arange(layout.first.shape[0], device=layout.first.device).view(-1, 1, 1, length)
+    first, stop = (bound.view(-1, 1, length, 1) for bound in layout[:2])
+    return (key >= first) & (key < stop)
 
 
 def _attend_plain(
     q: Tensor, k: Tensor, v: Tensor, layout: Layout, dropout: float, qk_normed: bool
 ) -> Tensor:
     """Blocked SDPA, which runs on every device: row by row, in a band, or in chunks."""
-    if layout.row_mask is not None:
-        return _attend_rows(q, k, v, layout.row_mask, dropout, qk_normed)
+    mask = _row_mask(layout, layout.row_length) if layout.row_length else layout.row_mask
+    if mask is not None:
+        return _attend_rows(q, k, v, mask, dropout, qk_normed)
     if (group := q.shape[1] // k.shape[1]) > 1:
         k, v = (x[:, :, None].expand(-1, -1, group, -1).flatten(1, 2) for x in (k, v))
     if layout.band_mask is not None:

@@ -103,12 +103,7 @@ def test_attention_by_rows_changes_nothing(causal):
     (batch,) = as_batches(random_rows([20, 30, 9]), 3)
     expected = torch.autograd.grad(loss_of(model, batch), list(model.parameters()))
     with_backend(model, attention="rows")
-    assert make_masks(model.config, batch, model.backend)["G"].layout.row_mask.shape == (
-        3,
-        1,
-        48,
-        48,
-    )
+    assert make_masks(model.config, batch, model.backend)["G"].layout.row_length == 48
     assert_close(torch.autograd.grad(loss_of(model, batch), list(model.parameters())), expected)
 
 

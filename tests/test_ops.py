@@ -49,7 +49,7 @@ def bf16_layouts(lengths, causal):
     documents = bounds(lengths)
     return {
         name: layout_of(*documents, 100, causal=causal, **path) for name, path in PATHS.items()
-    } | {"rows": ops.row_layout(*documents, 100, causal, sum(lengths))}
+    } | {"rows": layout_of(*documents, 100, causal=causal)._replace(row_length=sum(lengths))}
 
 
 @pytest.mark.parametrize("autocast", [False, True])
@@ -86,7 +86,7 @@ def test_normed_queries_and_keys_bound_the_error_of_scores_in_bf16(path, size):
 def test_rows_in_bf16_are_close_to_dense_attention_in_float64(groups, causal):
     q, k, v = torch.randn(3, 96, 4, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
     qkv, lengths = (q, k[:, :groups], v[:, :groups]), [2, 46, 48]
-    layout = ops.row_layout(*bounds(lengths), 9, causal, 48)
+    layout = layout_of(*bounds(lengths), 9, causal=causal)._replace(row_length=48)
 
     def dense(q, k, v):
         k, v = (x[:, torch.arange(4) * groups // 4] for x in (k, v))

@@ -39,20 +39,19 @@ DIGESTS = {
     "_grouped_outer": "9218219c",
     "_grouped_backward": "bada5b2f",
     "_groups": "cded9454",
-    "_attend_plain": "30ac5800",
+    "_attend_plain": "8f65e722",
     "_scores": "21fc7f74",
     "_attend_unfused": "9c3ae512",
     "_additive_mask": "93d8ef4c",
     "_attend_rows": "4344d5f4",
-    "row_layout": "3bae436d",
-    "in_rows": "6016340e",
+    "_row_mask": "4011af3a",
     "_attend_banded": "30d73a5c",
     "_band_mask": "c61a8e4d",
     "_attend_chunks": "ebc68346",
     "_attend_chunks_backward": "b2947932",
     "_chunks": "6b6d5d32",
     "blocked_layout": "977c222e",
-    "make_masks": "e9045a93",
+    "make_masks": "50f7aad8",
     "flex_layout": "c2d05042",
     "_visible_keys": "a7d4f0bd",
     "_attend_flex": "c0d391d3",
@@ -88,7 +87,7 @@ def replaced_by(path: str, model: Transformer) -> list[Any]:
         found += [ops._grouped_plain, ops._grouped_outer, ops._grouped_backward, ops._groups]
     elif path == "flex":
         found += [ops._attend_plain, ops._scores, ops._attend_unfused, ops._additive_mask]
-        found += [ops._attend_rows, ops.row_layout, ops.in_rows, ops._attend_banded, ops._band_mask]
+        found += [ops._attend_rows, ops._row_mask, ops._attend_banded, ops._band_mask]
         found += [ops._attend_chunks, ops._attend_chunks_backward, ops._chunks, ops.blocked_layout]
     else:
         assert path == "flash"
