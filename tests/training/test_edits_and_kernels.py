@@ -93,7 +93,7 @@ def test_comments_layout_and_edits_to_shared_code_leave_the_kernels_on(rewrite):
     rewrite(ops, "relu2", "return F.relu(x).square()", body)
     rewrite(ops, "softcap", "cap: float", "cap: int")
     rewrite(model_module.Attention, "forward", "v + added_values", "v + 2 * added_values")
-    rewrite(ops, "attend", "    if layout.row_mask", "    q = 2 * q\n    if layout.row_mask")
+    rewrite(ops, "attend", "    if q.shape[0]", "    q = 2 * q\n    if q.shape[0]")
     assert not turned_off(random_model(model_dim=64))
 
 
