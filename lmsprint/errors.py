@@ -36,6 +36,11 @@ def without_secrets(text: str) -> str:
     return re.sub(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^\s/@:]+:[^\s/@]+(?=@)", "[secret]", text)
 
 
+def summary(error: BaseException) -> str:
+    """On one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
 def say(message: str) -> None:
     """Progress and warnings go to standard error, from the first rank only."""
     if os.environ.get("RANK", "0") == "0":

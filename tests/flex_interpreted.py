@@ -15,7 +15,7 @@ from helpers import allowed_pairs, bounds, dense_attention, kbert_config, layout
 from triton.runtime.interpreter import interpreter_builder
 
 import ops
-from lmsprint.training import warmup
+from lmsprint.training.kernel_checks import CASES
 
 # A third of the interpreter's time goes to assertions that it then leaves out.
 interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
@@ -36,8 +36,8 @@ lowering.lower_cpu = scope["flex_attention"]
 # Warm-up's own check, on cross-attention with grouped heads; self-attention follows, with the
 # shifted queries of a narrow window.
 paired = kbert_config(model_dim=32, num_attention_heads=2, kv_heads=1, encoder_layers=1)
-error = warmup.check_flex(paired, torch.empty(0))
-assert error < 1e-5, error
+usual, large = (case.error() for case in CASES["flex"](paired, torch.empty(0)))
+assert usual < 1e-5 and large < 1e-3, (usual, large)
 
 torch.compiler.reset()
 attend = torch.compile(ops.attend, fullgraph=True, dynamic=False)

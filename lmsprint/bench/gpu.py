@@ -17,24 +17,20 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, redirect_stdout
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import tokenizers
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-import ops
 import train_mlm
 from lmsprint.bench import finetuning, peers
-from lmsprint.bench.measure import REPEATS, interleaved, peak_bytes, seconds
+from lmsprint.bench.measure import REPEATS, peak_bytes, seconds
 from lmsprint.bench.ours import Ours, OursGpt, OursUl2, Recipe, as_words
 from lmsprint.bench.roofline import Roofline, roofline
 from lmsprint.bench.speed import side_by_side
@@ -46,11 +42,11 @@ from lmsprint.tasks.examples import Example
 from lmsprint.tasks.heads import TaskHead
 from lmsprint.text.corpus import Corpus
 from lmsprint.tokenizer import Tokenizer
-from lmsprint.training.trials import TOLERANCE, flash_versions, relative_error, use_flash
-from optim import orthogonalise
+from lmsprint.training.kernel_checks import CASES, TOLERANCE, flash_versions, use_flash
+from model import ModelConfig
 
 Results = Iterator[dict[str, Any]]
-CHECKS = "fused_kernels", "loss_kernel", "muon_kernel", "experts", "attention", "step", "real_run"
+CHECKS = "kernels", "experts", "attention", "step", "real_run"
 # Each of these starts only if it has this many seconds, which are estimates for a cold compiler.
 COMPARISONS = {
     "profile": 15, "roofline": 15, "peer": 180,
@@ -82,13 +78,6 @@ def synthetic_corpus(folder: Path, vocab: int) -> Corpus:
     return Corpus(tokenizer, stream, stream, "synthetic tokens", {})
 
 
-def with_grads(function: Callable[..., Tensor], *inputs: Tensor) -> list[Tensor]:
-    leaves = [x.detach().requires_grad_() for x in inputs]
-    out = function(*leaves)
-    upstream = torch.arange(out.numel(), device=out.device).view(out.shape) % 7 - 2.5
-    return [out, *torch.autograd.grad(out, leaves, upstream.to(out.dtype))]
-
-
 def training_losses(run: Path) -> np.ndarray:
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     return np.array([line["train_loss"] for line in lines if "train_loss" in line])
@@ -102,21 +91,17 @@ class Stages:
         bf16 = self.on_gpu and has_fast_bf16(world.device)
         self.dtype, self.precision = (torch.bfloat16, "bf16") if bf16 else (torch.float32, "fp32")
         self.repeats = REPEATS[world.device.type]
-        self.compile = partial(
-            torch.compile, dynamic=False, backend="inductor" if self.on_gpu else "eager"
-        )
         self.ours: Ours | None = None
         self.folder = folder
         self.flash_versions = flash_versions(world) if bf16 else []
         # The step is held halfway through its schedules, where one capacity for targets serves.
         objective = train_mlm.Objective(recipe, self.config, self.corpus)
-        mask, replace = train_mlm.rates(recipe, 0.5)
+        mask, swap = train_mlm.rates(recipe, 0.5)
         self.midway: dict[str, Any] = {
             **dict.fromkeys(["mask_prob", "mask_prob_end"], mask),
-            **dict.fromkeys(["keep_replace_prob", "keep_replace_prob_end"], replace),
+            **dict.fromkeys(["keep_replace_prob", "keep_replace_prob_end"], swap),
             "sampled_logits": objective.softmax.size(len(objective.plan) // 2) or 0,
             "sampled_logits_end": 0,
-            "full_softmax_fraction": 0,
             "window_start": None,
             "global_window": train_mlm.global_window(recipe, self.config, 0.5),
         }
@@ -126,123 +111,34 @@ class Stages:
             count = Roofline(ranks=world.size, assemble=False), as_words(self.midway)
             self.counting = ThreadPoolExecutor(1).submit(roofline, *count)
 
-    def randn(self, *shape: int) -> Tensor:
-        return torch.randn(shape, device=self.world.device)
+    def check(self, path: str, config: ModelConfig, dtype: torch.dtype, label: str = "") -> Results:
+        for case in CASES[path](config, torch.empty(0, dtype=dtype, device=self.world.device)):
+            error = case.error()
+            row = {"check": case.name + label, "error against float64": error}
+            yield row | {"passed": error <= TOLERANCE[dtype]}
 
-    def checked(self, name: str, ours: list[Tensor], exact: list[Tensor]) -> dict[str, Any]:
-        error = relative_error(ours, exact)
-        passed = error <= max(TOLERANCE[x.dtype] for x in ours)
-        return {"check": name, "error against float64": error, "passed": passed}
-
-    def check(self, name: str, kernel: Any, plain: Any, *inputs: Tensor) -> dict[str, Any]:
-        """A kernel's output and gradients, against those of plain torch in float64."""
-        exact = with_grads(plain, *(x.double() for x in inputs))
-        return self.checked(name, with_grads(kernel, *inputs), exact)
-
-    def timed(
-        self, name: str, ours: Callable[[], object], twin: Callable[[], object]
-    ) -> dict[str, Any]:
-        times = interleaved({0: ours, 1: twin}, self.world, 3, self.repeats)  # the first compiles
-        own, other = min(times[0]), min(times[1])
-        return {
-            "kernel": name,
-            "ms": 1e3 * own,
-            "compiled twin, ms": 1e3 * other,
-            "times as fast": other / own,
-        }
-
-    def loss_kernel(self) -> Results:
-        rows = 8192 if self.on_gpu else 16
-        vocab = self.corpus.tokenizer.padded_size
-        width = self.config.model_dim
-        inputs = (
-            self.randn(rows, width).to(self.dtype),
-            self.randn(vocab, width) * 3 / width**0.5,
-            self.randn(vocab),
-        )
-        labels = torch.randint(vocab, (rows,), device=self.world.device)
-        weights = self.randn(rows).relu()
-
-        def exact(*operands: Tensor) -> Tensor:
-            logits = 15 * torch.tanh(F.linear(*operands) / 15)
-            return F.cross_entropy(logits, labels, reduction="none") @ weights.double()
-
-        def loss(hidden: Tensor, head: Tensor, bias: Tensor, kernels: bool) -> Tensor:
-            return ops.linear_cross_entropy(hidden, head, bias, labels, weights, 15.0, kernels)
-
-        def sampled(hidden: Tensor, head: Tensor, bias: Tensor) -> Tensor:
-            """With every token in its sample, it is the whole softmax."""
-            ids = torch.arange(vocab, device=self.world.device)
-            operands = hidden, head, bias, labels, weights, 15.0
-            return ops.sampled_cross_entropy(*operands, ids, torch.zeros_like(bias))
-
-        fused, twin = partial(loss, kernels=True), self.compile(partial(loss, kernels=False))
-        yield self.check("loss kernel", fused, exact, *inputs)
-        yield self.check("sampled softmax", self.compile(sampled), exact, *inputs)
-        yield self.timed("loss", *(partial(with_grads, each, *inputs) for each in (fused, twin)))
-
-    def muon_kernel(self) -> Results:
-        config = self.config
-        x = self.randn(config.num_layers, config.model_dim, config.intermediate_dim).to(self.dtype)
-        fused = partial(orthogonalise, x, ops.xxt_triton)
-        twin = partial(self.compile(orthogonalise), x)
-        yield self.checked("Muon's kernel", [fused()], [orthogonalise(x.double())])
-        yield self.timed("orthogonalisation", fused, twin)
+    def kernels(self) -> Results:
+        config = replace(self.config, vocab_size=self.corpus.tokenizer.padded_size)
+        for path in ("heads", "mlp", "loss", "sampled", "muon"):
+            yield from self.check(path, config, self.dtype)
+        yield from self.check("loss", replace(config, logit_softcap=30.0), self.dtype, ", softcap")
 
     def experts(self) -> Results:
-        """torch's grouped product, which takes only bf16. One expert has no token."""
-        if self.on_gpu and self.dtype != torch.bfloat16:
-            return
-        width, sizes = self.config.model_dim, [3, 0, 200, 97]
-        x, matrices = self.randn(sum(sizes), width), self.randn(len(sizes), 2 * width, width)
-        ends = torch.tensor(sizes, device=self.world.device).cumsum(0).int()
-
-        def exact(x: Tensor, matrices: Tensor) -> Tensor:
-            return torch.cat([a @ b.T for a, b in zip(x.split(sizes), matrices, strict=True)])
-
-        grouped = partial(ops.grouped_matmul, ends=ends, kernels=True)
-        yield self.check("the experts' product", grouped, exact, x.bfloat16(), matrices.bfloat16())
+        if self.dtype == torch.bfloat16 or not self.on_gpu:  # torch's kernel takes only bf16
+            yield from self.check("experts", self.config, torch.bfloat16)
 
     def attention(self) -> Results:
-        """Each path, on documents of 5, 95, 9 and more tokens. The last block is ragged."""
-        attend, device = self.compile(ops.attend), self.world.device
-        heads = self.config.num_attention_heads, self.config.head_dim
-
-        def exact(*qkv: Tensor, allowed: Tensor) -> Tensor:
-            q, k, v = (x.transpose(0, 1) for x in qkv)
-            return F.scaled_dot_product_attention(q, k, v, allowed).transpose(0, 1)
-
-        for length, window, causal in [(1025, 4, False), (1025, 400, True), (255, 400, False)]:
-            index = torch.arange(length, device=device, dtype=torch.int32)
-            offsets = index.new_tensor([0, 5, 100, 109, length])
-            document, distance = torch.bucketize(index, offsets, right=True), index[:, None] - index
-            allowed = (document[:, None] == document) & (distance.abs() < window)
-            allowed = allowed & (distance >= 0) if causal else allowed
-            bounds, qkv = (offsets[document - 1], offsets[document]), self.randn(3, length, *heads)
-            mask = *bounds, window, window, causal
-            paths = {"blocked SDPA": (ops.attend, ops.blocked_layout(*mask), 2)}
-            if self.on_gpu:
-                paths["flex attention"] = attend, ops.flex_layout(*mask, self.compile), 2
+        for config in (self.config, replace(self.config, causal=True, layer_pattern="G")):
+            for path in ["blocked", "flex"] if self.on_gpu else ["blocked"]:
+                yield from self.check(path, config, self.dtype)
             for version in self.flash_versions:
-                borders = ops.Borders(offsets, length, length - 109)
-                flash = ops.flash_layout(bounds[0], borders, window, causal)
-                paths[f"flash attention {version}"] = attend, flash, version
-            for path, (function, own, version) in paths.items():
                 use_flash(version)
-                name = f"{path}, length {length}, window {window}{', causal' * causal}"
-                sides = partial(function, layout=own), partial(exact, allowed=allowed)
-                yield self.check(name, *sides, *qkv.to(self.dtype))
-                # A constant in queries and keys, as Qwen2's biases leave, gives scores near 900.
-                large = qkv.clone()
-                large[:2, ..., 0] = (900 * heads[1] ** 0.5) ** 0.5
-                ours = with_grads(sides[0], *large.to(self.dtype))[:1]
-                wanted = sides[1](*large.to(self.dtype).double())
-                yield self.checked(f"{name}, large scores", ours, [wanted])
+                yield from self.check("flash", config, self.dtype, f", version {version}")
             use_flash(2)
 
     def warm_up_of(self, ours: Recipe, name: str) -> dict[str, Any]:
         """A run goes on after a fault, on a slower path. Here that is a failure."""
-        faults = [f"{race.name}: {race.fault}" for race in ours.races if race.fault]
+        faults = [f"{timing.name}: {timing.fault}" for timing in ours.timings if timing.fault]
         if self.on_gpu and ours.model.backend.attention != "flex":
             faults.append(f"it took the path {ours.path}")
         return {
@@ -289,12 +185,12 @@ class Stages:
     def step(self) -> Results:
         settings = {"preset": self.flags.preset, "num_steps": 1000} | self.midway
         self.ours = ours = Ours(settings, self.corpus, self.world)
-        for race in ours.races:
+        for timing in ours.timings:
             yield {
-                "warm-up's choice": race.name,
-                "ms with it": 1e3 * race.seconds,
-                "ms without": 1e3 * race.twin_seconds,
-                "wins": race.won,
+                "warm-up's choice": timing.name,
+                "ms with it": 1e3 * timing.seconds,
+                "ms without": 1e3 * timing.reference_seconds,
+                "wins": timing.won,
             }
         yield self.warm_up_of(ours, "the masked LM")
         memory = peak_bytes(ours, self.world)
@@ -333,28 +229,6 @@ class Stages:
             ("peak MiB", measured["peak MiB"], figures["peak_gb"] * 1e9 / 2**20),
         ]:
             yield {"figure": figure, "measured": own, "an H100's roofline, estimated": estimate}
-
-    def fused_kernels(self) -> Results:
-        width, size = self.config.model_dim, 128 if self.on_gpu else 32
-        rows, heads = 4097 if self.on_gpu else 5, max(1, width // size)
-        x, angles = self.randn(rows, width).to(self.dtype), self.randn(rows, 1, size // 2)
-        qkv, up, down = (
-            (self.randn(*shape) / shape[1] ** 0.5).to(self.dtype)
-            for shape in [(3 * heads * size, width), (4 * width, width), (width, 4 * width)]
-        )
-
-        def fused_heads(x: Tensor, qkv: Tensor) -> Tensor:
-            return torch.cat(ops.FusedHeads.apply(x, qkv, angles.cos(), angles.sin(), heads, 0), 1)
-
-        def plain_heads(x: Tensor, qkv: Tensor) -> Tensor:
-            qk, v = (x @ qkv.T).view(rows, -1, size).split([2 * heads, heads], 1)
-            return torch.cat([ops.apply_rope(ops.rms_norm(qk), angles.cos(), angles.sin()), v], 1)
-
-        def plain_mlp(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
-            return ops.relu2(x @ up.T) @ down.T
-
-        yield self.check("the heads kernel", fused_heads, plain_heads, x, qkv)
-        yield self.check("the mlp kernel", ops.FusedMlp.apply, plain_mlp, x, up, down)
 
     def profile(self) -> Results:
         assert self.ours is not None, "the step did not run"

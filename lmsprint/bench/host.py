@@ -26,7 +26,7 @@ from lmsprint.bench.h100 import always
 from lmsprint.bench.measure import seconds
 from lmsprint.bench.ours import Ours
 from lmsprint.devices import World
-from lmsprint.training import warmup
+from lmsprint.training import autotune, warmup
 from model import Transformer
 
 TINY = dict(model_dim=32, num_attention_heads=1, intermediate_dim=64, row_length=128)
@@ -74,8 +74,8 @@ def launch_nothing() -> None:
         (torch, "baddbmm", lambda x, *_, **__: torch.empty_like(x)),
         (ops, "_attend_flex", stand_in_for_flex),
         (warmup, "choose_path", take_a_gpus_path),
-        (warmup, "race_kernels", always([])),
-        (warmup, "race_flash", always([])),
+        (autotune, "choose_kernels", always([])),
+        (autotune, "choose_flash", always([])),
     ]:
         setattr(owner, name, value)
 

@@ -42,7 +42,7 @@ INDEX_FUNCTIONS = {
 
 class Launch(NamedTuple):
     name: str
-    kind: Literal["products", "attention", "memory-bound"]
+    kind: Literal["matmuls", "attention", "memory-bound"]
     bytes: int
     flops: float = 0.0
     build: Callable[[], Any] | None = None  # compiles it, if it is Triton's
@@ -178,23 +178,25 @@ class Ledger(FakeTensorMode):
         if self.launches is None or "empty" in str(op) or not (written := bytes_in(changed or out)):
             return
         read = bytes_in(args[1:] if OVERWRITES.search(str(op)) else args)
-        name = op.overloadpacket.__name__.rstrip("_")  # in place, a product costs the same
+        name = op.overloadpacket.__name__.rstrip("_")  # in place, a matmul costs the same
         formula = flop_registry.get(getattr(torch.ops.aten, name, None))
         flops = formula(*args, out_val=out) if formula else 0
         if name == "_grouped_mm":  # each row, or each step of the sum, is in one group
             flops = 2 * args[0].shape[-2] * math.prod(args[1].shape[-2:])
-        kind: Any = "products" if flops else "memory-bound"
+        kind: Any = "matmuls" if flops else "memory-bound"
         self.launches.append(Launch(name, kind, read + written, flops))
 
     def _follow_inductor(self) -> None:
         define, written = TritonScheduling.define_kernel, {}
 
         def define_kernel(scheduling: Any, source: str, schedule: Any, kernel: Any) -> str:
-            name, products = define(scheduling, source, schedule, kernel), 0
+            name, multiplications = define(scheduling, source, schedule, kernel), 0
             if operands := getattr(kernel, "named_input_nodes", None):
                 _, heads, _, size = map(int, operands["Q"].get_size())
-                products = (7 if "DQ" in operands else 2) * heads * size  # for each visited pair
-            written[name] = buffers_of(schedule, kernel), products
+                multiplications = (
+                    (7 if "DQ" in operands else 2) * heads * size
+                )  # for each visited pair
+            written[name] = buffers_of(schedule, kernel), multiplications
             return name
 
         def precompile(kernel: Any, **_: Any) -> None:  # names repeat from graph to graph
@@ -204,14 +206,14 @@ class Ledger(FakeTensorMode):
         def run(kernel: Any, *args: Any, **_: Any) -> None:
             if self.launches is None:
                 return
-            buffers, products = kernel.facts
+            buffers, multiplications = kernel.facts
             tiles = max(self.tiles.get(id(x.untyped_storage()), 0) for x in on_gpu(args))
-            assert tiles or not products, "the tiles of a mask were not counted"
+            assert tiles or not multiplications, "the tiles of a mask were not counted"
             name = kernel.inductor_meta["kernel_name"].partition("fused_")[2].rpartition("_")[0]
-            if products:
+            if multiplications:
                 name = "flex attention" + ", backward" * ("backward" in name)
-            kind: Any = "attention" if products else "memory-bound"
-            moved, flops = sum(map(touched_bytes, buffers)), 2 * products * tiles * 128**2
+            kind: Any = "attention" if multiplications else "memory-bound"
+            moved, flops = sum(map(touched_bytes, buffers)), 2 * multiplications * tiles * 128**2
             self.launches.append(Launch(name.strip("_"), kind, moved, flops, kernel.build))
 
         TritonScheduling.define_kernel = define_kernel  # type: ignore[assignment, method-assign]
@@ -231,7 +233,7 @@ class Ledger(FakeTensorMode):
             cost = self.costs.get(kernel.__name__, lambda **_: (0, 0))
             flops, more = cost(**dict(zip(kernel.arg_names, args, strict=False)), **named)
             kinds = tuple(x.dtype if isinstance(x, Tensor) else x for x in args)
-            kind: Any = "products" if flops else "memory-bound"
+            kind: Any = "matmuls" if flops else "memory-bound"
             build = builder(kernel, kinds, tuple(named.items()))
             self.launches.append(Launch(kernel.__name__, kind, bytes_in(args) + more, flops, build))
 

@@ -13,8 +13,8 @@ from lmsprint.devices import World
 from lmsprint.tasks.far_context import padded_logits
 from lmsprint.tasks.pairs import Pairs, PairShape
 from lmsprint.text.corpus import Corpus
+from lmsprint.training.autotune import Timing
 from lmsprint.training.pretraining import new_model
-from lmsprint.training.trials import Race
 from lmsprint.training.warmup import describe_path
 from model import ModelConfig
 from optim import Optimizer
@@ -37,8 +37,8 @@ class Recipe:
         model = new_model(config, objective.tokenizer, objective.target_counts, self.flags.seed)
         self.model = model.to(world.device)
         self.optimizer = Optimizer(self.model, self.flags, self.num_steps, world)
-        self.races: list[Race] = []
-        self.shape = self.script.setup(objective, self.optimizer, self.races)
+        self.timings: list[Timing] = []
+        self.shape = self.script.setup(objective, self.optimizer, self.timings)
         self.path = describe_path(self.model)
         self.steps, self.steps_taken = objective.steps(0, self.shape, world), 0
 

@@ -4,7 +4,7 @@
     python bench.py roofline --recipe ul2 -- --num_experts 4
 
 Flags after `--` are the recipe's, whose preset is `gpu`. Every time is an estimate: each kernel is
-taken to run at 798 TFLOP/s or 3.0 TB/s, and each of our kernels to win its race. It needs g++.
+taken to run at 798 TFLOP/s or 3.0 TB/s, and each of ours to beat its reference. It needs g++.
 """
 
 import importlib.util

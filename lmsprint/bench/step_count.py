@@ -29,8 +29,8 @@ from lmsprint.bench.roofline import Roofline
 from lmsprint.decoders.sharded_adamw import ShardedAdamW
 from lmsprint.decoders.steps import in_tokens
 from lmsprint.devices import World, peak_flops
-from lmsprint.errors import InputError, clean_exit, say
-from lmsprint.training import trials
+from lmsprint.errors import InputError, clean_exit, say, summary
+from lmsprint.training import autotune, kernel_checks
 from lmsprint.training.pretraining import load_start
 from lmsprint.training.warmup import describe_path, warm_up
 from model import Batch, StepOptions, Transformer
@@ -40,19 +40,19 @@ GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
 PRETRAINING = {"mlm": train_mlm, "ul2": train_ul2, "mup": train_mup, "gpt": train_mup}
 
 
-def product_cost(x: Tensor, matrix: Tensor, **_: Any) -> tuple[float, int]:
+def matmul_cost(x: Tensor, matrix: Tensor, **_: Any) -> tuple[float, int]:
     return 2 * len(x) * matrix.numel(), 0
 
 
-def gram_cost(x: Tensor, TILE: int, **_: Any) -> tuple[float, int]:
+def xxt_cost(x: Tensor, TILE: int, **_: Any) -> tuple[float, int]:
     tiles = -(-x.shape[1] // TILE)  # of which one triangle is computed
     return x.numel() * x.shape[1] * (tiles + 1) / tiles, 0
 
 
 KERNEL_COSTS: dict[str, Callable[..., tuple[float, int]]] = {
-    "rotated_heads_kernel": product_cost,
-    "relu2_kernel": product_cost,
-    "xxt_kernel": gram_cost,
+    "rotated_heads_kernel": matmul_cost,
+    "relu2_kernel": matmul_cost,
+    "xxt_kernel": xxt_cost,
     "softmax_loss_kernel": lambda logits, **_: (0, bytes_in(logits)),  # which it also writes
 }
 
@@ -203,16 +203,17 @@ def count(start: Start, world: CountedWorld) -> tuple[list[Launch], dict[str, An
             weakref.finalize(storage, ledger.tiles.pop, id(storage))
         return mask
 
-    def our_kernels_win(name: str, trial: trials.Trial, *_: Any) -> trials.Race:
+    def our_kernels_win(name: str, trial: autotune.Trial, *_: Any) -> autotune.Timing:
         try:
             trial(True), trial(False)
         except Exception as failure:
-            say(f"warning: {name} does not lower ({trials.summary(failure)})")
-            return trials.Race(name, fault="it does not lower")
-        return trials.Race(name, 0.0, float("kernel" in name))
+            say(f"warning: {name} does not lower ({summary(failure)})")
+            return autotune.Timing(name, fault="it does not lower")
+        return autotune.Timing(name, 0.0, float("kernel" in name))
 
     vars(ops).update(BlockMask=counted_mask)
-    vars(trials).update(race=our_kernels_win, relative_error=always(0.0))
+    vars(autotune).update(compare=our_kernels_win)
+    vars(kernel_checks).update(relative_error=always(0.0))
     with ledger:
         began = time.process_time()
         job = start()
@@ -255,7 +256,7 @@ def totals(launches: Sequence[Launch]) -> dict[str, Any]:
 
 
 def tables(launches: list[Launch], flags: Roofline) -> Iterator[dict[str, Any]]:
-    for kind in ("products", "attention", "memory-bound", "all"):
+    for kind in ("matmuls", "attention", "memory-bound", "all"):
         yield {"kind": kind} | totals([x for x in launches if kind in (x.kind, "all")])
     by_name = defaultdict(list)
     for launch in launches:

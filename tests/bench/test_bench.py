@@ -26,7 +26,7 @@ from lmsprint.tasks.validation_ul2 import Validation
 from lmsprint.text.corpus import load_corpus
 from lmsprint.text.flags import DataFlags
 from lmsprint.training import run, warmup
-from lmsprint.training.trials import Race
+from lmsprint.training.autotune import Timing
 
 needs_triton = pytest.mark.skipif(not ops.HAS_TRITON, reason="Triton is not installed")
 
@@ -403,10 +403,9 @@ def test_the_gpu_command_rehearses_on_two_cpu_ranks(tmp_path):
     launch("bench.py", *words, ranks=2, cwd=tmp_path)
     assert not list(tmp_path.glob("runs/*"))
     rows = json.loads((tmp_path / "gpu.json").read_text())["rows"]
-    assert [row["passed"] for row in rows if "check" in row] == [True] * 17
+    assert [row["passed"] for row in rows if "check" in row] == [True] * 19
     tables = {
         "check",
-        "kernel",
         "ranks",
         "profile",
         "classifier",
@@ -422,10 +421,13 @@ def test_the_gpu_command_reports_a_wrong_kernel_and_goes_on(tmp_path, monkeypatc
     monkeypatch.setattr(
         ops, "xxt_triton", lambda *args, **more: ops.xxt_plain(*args, **more).tril()
     )
-    monkeypatch.setattr(bench_gpu, "CHECKS", ("loss_kernel", "muon_kernel"))
+    monkeypatch.setattr(bench_gpu, "CHECKS", ("kernels",))
     monkeypatch.setattr(bench_gpu, "COMPARISONS", {"instruction": 0})
     rows = rows_of(tmp_path, "gpu", "--preset", "smoke", "--minutes", 600, status=1)
-    assert [row["check"] for row in rows if row.get("passed") is False] == ["Muon's kernel"]
+    assert [row["check"] for row in rows if row.get("passed") is False] == [
+        "the muon kernel, 32 columns",
+        "the muon kernel, 64 columns",
+    ]
     assert rows[-1]["instructions"] == "transformers"
     capsys.readouterr()
     assert "found no GPU" in refusal(capsys, bench, "gpu")
@@ -444,7 +446,7 @@ def test_the_gpu_command_fails_on_a_wrong_grouped_matmul(tmp_path, monkeypatch):
     monkeypatch.setattr(
         torch.nn.functional, "grouped_mm", lambda x, w, offs: right(x, w.flip(0), offs=offs)
     )
-    assert failed_checks(tmp_path, monkeypatch, "experts") == ["the experts' product"]
+    assert failed_checks(tmp_path, monkeypatch, "experts") == ["the experts' grouped matmul"]
 
 
 def test_the_gpu_command_fails_on_a_wrong_flash_attention(tmp_path, monkeypatch):
@@ -459,12 +461,12 @@ def test_the_gpu_command_fails_on_a_wrong_flash_attention(tmp_path, monkeypatch)
     monkeypatch.setattr(bench_gpu.Stages, "__init__", with_flash)
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", blind_to_documents)
     failed = failed_checks(tmp_path, monkeypatch, "attention")
-    assert len(failed) == 6 and all(name.startswith("flash attention 2") for name in failed)
+    assert len(failed) == 6 and all(name.startswith("flash attention") for name in failed)
 
 
 def test_the_gpu_command_fails_on_a_fault_that_warm_up_would_step_around(tmp_path, monkeypatch):
     def faulty(model, flags, world, dropout, races):
-        races.append(Race("the mlp kernel", fault="its results are off by 0.5"))
+        races.append(Timing("the mlp kernel", fault="its results are off by 0.5"))
         return False
 
     monkeypatch.setattr(warmup, "choose_path", faulty)

@@ -46,7 +46,7 @@ def test_the_masked_lms_counts_equal_formulas(tmp_path, capfd):
     targets = tokens // 4
     assert figures["details"]["path"].endswith("Triton kernels (heads mlp loss)")
     products = tokens * 3 * width**2 + targets * width * (width + 2 * inner + vocab)
-    assert rows["products"]["TFLOP"] * 1e12 == pytest.approx(6 * products)
+    assert rows["matmuls"]["TFLOP"] * 1e12 == pytest.approx(6 * products)
     assert rows["softmax_loss_kernel"]["GB"] * 1e9 == pytest.approx(4 * targets * vocab, rel=0.01)
     assert rows["relu2_kernel"]["GB"] * 1e9 == pytest.approx(
         2 * (2 * targets * width + 2 * inner * width + 3 * targets * inner)
@@ -108,14 +108,15 @@ def test_fine_tuning_lowers(task, modernbert, tokenizer, chat_file, tmp_path, ca
         words += ["--base_model", tmp_path / "base"]
     own = "--recipe", "finetune", "--ranks", 1, "--assemble", "false"
     _, rows = counted(tmp_path, capfd, *own, "--", "--task", task, *words)
-    assert rows["attention"]["launches"] >= 2 and rows["products"]["TFLOP"] > 0
+    assert rows["attention"]["launches"] >= 2 and rows["matmuls"]["TFLOP"] > 0
 
 
 def test_flash_attention_compiles_once_for_any_documents(tmp_path, capfd, monkeypatch):
     """Warm-up and the counted step, under fail_on_recompile, have other documents."""
     flash_wins = (
-        "from lmsprint.training import warmup\n"
-        "warmup.race_flash = lambda model, *_: setattr(model, 'flash', 'LG') or []\n"
+        "from lmsprint.training import autotune\n"
+        "autotune.choose_flash = lambda model, *_: setattr(\n"
+        "    model, 'backend', model.backend._replace(flash='LG')) or []\n"
     )
     monkeypatch.setattr(
         roofline, "WORKER", roofline.WORKER.replace("main(*", flash_wins + "main(*")

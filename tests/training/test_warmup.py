@@ -28,7 +28,7 @@ import ops
 import train_mlm
 from data import BatchShape, StepFlags, load, noise
 from lmsprint.devices import World
-from lmsprint.training import warmup
+from lmsprint.training import autotune, kernel_checks, warmup
 from lmsprint.training.run import TrainingFlags
 from model import StepOptions, Transformer
 from ops import Backend
@@ -45,19 +45,34 @@ def fresh_compiler():
     counters.clear()
 
 
+def worst_error(path):
+    return max(case.error() for case in kernel_checks.CASES[path](SMALL, torch.empty(0)))
+
+
 @needs_triton
 @pytest.mark.parametrize(
-    ("check", "kernel", "spoil"),
+    ("path", "kernel", "spoil"),
     [
-        (warmup.check_loss_kernel, "softmax_loss_triton", lambda out: (out[0], out[1].roll(1, 1))),
-        (warmup.check_muon_kernel, "xxt_triton", torch.tril),
+        ("loss", "softmax_loss_triton", lambda out: (out[0], out[1].roll(1, 1))),
+        ("muon", "xxt_triton", torch.tril),
+        ("heads", "_rotated_heads", lambda out: (out[0].flip(2), out[1])),
+        ("mlp", "_relu2_matmul", lambda out: out.roll(1, 0)),
+        ("experts", "_grouped_plain", lambda out: out.roll(1, 0)),
+        ("blocked", "_attend_plain", lambda out: out.roll(1, 0)),
     ],
 )
-def test_checks_pass_a_right_kernel_and_catch_a_wrong_one(monkeypatch, check, kernel, spoil):
-    assert check(SMALL, torch.empty(0)) < 1e-4
+def test_checks_pass_a_right_kernel_and_catch_a_wrong_one(monkeypatch, path, kernel, spoil):
+    assert worst_error(path) < 1e-4
     right = getattr(ops, kernel)
     monkeypatch.setattr(ops, kernel, lambda *args, **more: spoil(right(*args, **more)))
-    assert not check(SMALL, torch.empty(0)) < warmup.TOLERANCE[torch.bfloat16]
+    assert not worst_error(path) < kernel_checks.TOLERANCE[torch.bfloat16]
+
+
+def checks_give(monkeypatch, **errors):
+    """Each path's one case has an error of 0, or whatever the function of that name gives."""
+    for path in kernel_checks.CASES:
+        case = MagicMock(error=errors.get(path, lambda: 0.0))
+        monkeypatch.setitem(kernel_checks.CASES, path, lambda *_, case=case: [case])
 
 
 def fail(*_):
@@ -70,16 +85,16 @@ def fail(*_):
         ({}, (torch.bfloat16, {"loss", "muon"}, True, True), ""),
         ({"has_fast_bf16": lambda _: False}, (torch.float32, {"loss"}, True, True), "no bf16"),
         (
-            {"check_loss_kernel": lambda *_: float("nan")},
+            {"loss": lambda *_: float("nan")},
             (torch.bfloat16, {"muon"}, True, True),
             "loss kernel failed",
         ),
         (
-            {"check_muon_kernel": lambda *_: 0.5},
+            {"muon": lambda *_: 0.5},
             (torch.bfloat16, {"loss"}, True, True),
             "off by 0.5",
         ),
-        ({"check_flex": fail}, (torch.bfloat16, {"loss", "muon"}, False, False), "no C compiler"),
+        ({"flex": fail}, (torch.bfloat16, {"loss", "muon"}, False, False), "no C compiler"),
         (
             {"ops": MagicMock(HAS_TRITON=False)},
             (torch.bfloat16, set(), False, False),
@@ -88,13 +103,9 @@ def fail(*_):
     ],
 )
 def test_a_gpu_takes_a_slower_path_and_says_so(monkeypatch, capsys, change, expected, said):
-    healthy = dict.fromkeys(
-        ["check_loss_kernel", "check_muon_kernel", "check_flex"], lambda *_: 0.0
-    )
-    for name, value in (
-        healthy | {"has_fast_bf16": lambda _: True, "ops": MagicMock()} | change
-    ).items():
-        monkeypatch.setattr(warmup, name, value)
+    checks_give(monkeypatch, **change)
+    for name, value in {"has_fast_bf16": lambda _: True, "ops": MagicMock()}.items():
+        monkeypatch.setattr(warmup, name, change.get(name, value))
     model = random_model()
     compiled = warmup.choose_path(model, TrainingFlags(), META)
     err = capsys.readouterr().err
@@ -105,7 +116,10 @@ def test_a_gpu_takes_a_slower_path_and_says_so(monkeypatch, capsys, change, expe
 
 def test_a_fault_on_one_rank_turns_the_path_off_on_all(monkeypatch, capsys):
     monkeypatch.setattr(World, "gather", lambda self, own: [own, "it is off by 1"])
-    assert warmup._check(lambda *_: 0.0, "a kernel", random_model(), CPU) == "it is off by 1"
+    checks_give(monkeypatch)
+    faults = []
+    assert not autotune.usable("loss", random_model(), CPU, faults)
+    assert [timing.fault for timing in faults] == ["it is off by 1"]
     assert "on rank 1" in capsys.readouterr().err
 
 
@@ -153,8 +167,7 @@ def test_without_a_compiler_the_run_is_uncompiled_and_says_so(
 
 
 def test_an_edit_turns_a_gpus_kernel_off_before_its_check(monkeypatch, capsys):
-    for name in ("check_loss_kernel", "check_muon_kernel", "check_flex"):
-        monkeypatch.setattr(warmup, name, lambda *_: 0.0)
+    checks_give(monkeypatch)
     monkeypatch.setattr(warmup, "has_fast_bf16", lambda _: True)
     monkeypatch.setattr(ops, "HAS_TRITON", True)
     monkeypatch.setattr(ops, "softmax_loss_plain", partial(ops.softmax_loss_plain))
@@ -163,8 +176,8 @@ def test_an_edit_turns_a_gpus_kernel_off_before_its_check(monkeypatch, capsys):
     assert "the loss kernel is off" in capsys.readouterr().err
 
 
-# The embedding and three blocks, which all capacities share; the last block and the head
-# for each of three; and for validation, the embedding and four blocks.
+# RoPE, the embedding and three blocks, which all capacities share; the last block and the head
+# for each of three; and for validation, RoPE, the embedding and four blocks.
 def test_nothing_compiles_after_warm_up(tmp_path, smoke, monkeypatch):
     """Documents, window, rates and mask rate all change, and the last step is short."""
     compile_with = torch.compile
@@ -174,7 +187,7 @@ def test_nothing_compiles_after_warm_up(tmp_path, smoke, monkeypatch):
     flags = *smoke, "--num_steps", 100, "--max_epochs", 0.33, "--global_window", 1032, "--compile"
     run_main(train_mlm, *flags, "--output_dir", tmp_path / "a", "--valid_loss_every", 7)
     assert len(losses(tmp_path / "a")) >= 15
-    assert counters["stats"]["unique_graphs"] == 4 + 2 * 3 + 5 and not counters["graph_break"]
+    assert counters["stats"]["unique_graphs"] == 5 + 2 * 3 + 6 and not counters["graph_break"]
     torch.compiler.reset()
     examples = BatchShape.examples
     monkeypatch.setattr(BatchShape, "examples", lambda shape: examples(shape)[-1:])

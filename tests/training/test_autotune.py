@@ -1,4 +1,4 @@
-"""Warm-up's races, with the kernels in Triton's interpreter and stand-ins for a card."""
+"""Warm-up's choice of kernels, in Triton's interpreter and with stand-ins for a card."""
 
 from unittest.mock import MagicMock
 
@@ -23,7 +23,7 @@ import model as model_module
 import ops
 import train_mlm
 from lmsprint.devices import World
-from lmsprint.training import edits, trials, warmup
+from lmsprint.training import autotune, edits, warmup
 from lmsprint.training.warmup import describe_path
 from model import StepOptions
 from ops import Backend
@@ -79,18 +79,18 @@ def test_the_fastest_path_gives_the_plain_loss_and_gradients(causal):
         assert_close(ours, outputs(), atol=1e-3, rtol=1e-3)
 
 
-def raced(monkeypatch, *times, windows=None):
+def tuned(monkeypatch, *times, windows=None):
     """In fp16, as the interpreter has no bf16. `times` are the kernel's and the twin's, in turn."""
     model, batch = small_model(torch.float16)
     with_backend(model, kernels=("loss",))
     clock, options = iter(times), StepOptions(windows)
-    monkeypatch.setattr(trials, "seconds", lambda action, _: action() and next(clock))
-    races = [*trials.race_kernels(Optimizer(model, OptimFlags(), 1, CPU), batch, [options])]
-    return [*races, *trials.race_flash(model, batch, options, CPU)], describe_path(model)
+    monkeypatch.setattr(autotune, "seconds", lambda action, _: action() and next(clock))
+    timings = [*autotune.choose_kernels(Optimizer(model, OptimFlags(), 1, CPU), batch, [options])]
+    return [*timings, *autotune.choose_flash(model, batch, options, CPU)], describe_path(model)
 
 
 def test_the_faster_side_is_taken_and_named(monkeypatch, capsys):
-    _, path = raced(monkeypatch, *(1, 2), *(2, 1), *(1, 2), *(2, 1), *(1, 2))
+    _, path = tuned(monkeypatch, *(1, 2), *(2, 1), *(1, 2), *(2, 1), *(1, 2))
     assert path.endswith(
         "flex attention (flash attention 2 in L layers), Triton kernels (heads loss)"
     )
@@ -101,17 +101,17 @@ def test_the_faster_side_is_taken_and_named(monkeypatch, capsys):
 def test_an_edit_to_a_twin_turns_its_kernel_off(monkeypatch, capsys):
     monkeypatch.setattr(model_module, "relu2", lambda x: 1.001 * ops.relu2(x))
     monkeypatch.setattr(model_module, "rms_norm", lambda x: 1.001 * ops.rms_norm(x))
-    races, path = raced(monkeypatch, *[1, 2] * 2, windows={"G": 8})
-    assert len(races) == 2  # G's window still grows
+    timings, path = tuned(monkeypatch, *[1, 2] * 2, windows={"G": 8})
+    assert len(timings) == 2  # G's window still grows
     assert path.endswith("(flash attention 2 in L layers), Triton kernels (loss)")
     assert capsys.readouterr().err.count("kernel is off, since it would skip your edit") == 2
 
 
-def test_a_wrong_kernel_loses_its_race(monkeypatch):
+def test_a_wrong_kernel_is_left_out(monkeypatch):
     right = ops._relu2_matmul
     monkeypatch.setattr(ops, "_relu2_matmul", lambda *inputs: right(*inputs).roll(1, 0))
-    races, path = raced(monkeypatch, *[1, 2] * 5)
-    assert "off by" in races[1].fault and path.endswith("Triton kernels (heads loss)")
+    timings, path = tuned(monkeypatch, *[1, 2] * 5)
+    assert "off by" in timings[1].fault and path.endswith("Triton kernels (heads loss)")
 
 
 def test_an_edit_that_starts_as_the_identity_shows_too(monkeypatch):
@@ -129,7 +129,7 @@ def test_an_edit_that_starts_as_the_identity_shows_too(monkeypatch):
     monkeypatch.setattr(model_module.Block, "__init__", with_gain)
     monkeypatch.setattr(model_module.Attention, "norm_and_rope", gained)
     monkeypatch.setattr(torch, "randn_like", torch.zeros_like)  # so that the gain is still 1
-    _, path = raced(monkeypatch, *[1, 2] * 4)
+    _, path = tuned(monkeypatch, *[1, 2] * 4)
     assert path.endswith("(flash attention 2 in G and L layers), Triton kernels (mlp loss)")
 
 
@@ -153,8 +153,8 @@ def test_flash_attention_3_joins_where_it_is_installed(monkeypatch, tmp_path, lo
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(_registry._FLASH_ATTENTION_IMPLS, "FA3", register)
     monkeypatch.setattr(_registry, "_FLASH_ATTENTION_ACTIVE", None)
-    races, path = raced(monkeypatch, *[1, 2] * 3, *(time for pair in times for time in pair))
-    assert f"({chosen})" in path and bool(races[-1].fault) != loads
+    timings, path = tuned(monkeypatch, *[1, 2] * 3, *(time for pair in times for time in pair))
+    assert f"({chosen})" in path and bool(timings[-1].fault) != loads
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def test_choices_are_timed_on_trainings_own_documents(smoke, shard_folder, tmp_p
         raise SystemExit(batch)
 
     monkeypatch.setattr(warmup, "choose_path", as_on_a_gpu)
-    monkeypatch.setattr(warmup, "race_kernels", timed)
+    monkeypatch.setattr(autotune, "choose_kernels", timed)
     with pytest.raises(SystemExit) as stop:
         run_main(train_mlm, *smoke, "--output_dir", tmp_path)
     batch = stop.value.code
@@ -190,12 +190,12 @@ def test_choices_are_timed_on_trainings_own_documents(smoke, shard_folder, tmp_p
 )
 def test_all_ranks_decide_together(monkeypatch, other, won):
     clock = iter([1.0, 2.0])
-    monkeypatch.setattr(trials, "seconds", lambda *_: next(clock))
-    monkeypatch.setattr(World, "gather", lambda _, own: [own, trials.Race(*other)])
-    assert trials.race("it", lambda _: [torch.ones(1)], CPU).won == won
+    monkeypatch.setattr(autotune, "seconds", lambda *_: next(clock))
+    monkeypatch.setattr(World, "gather", lambda _, own: [own, autotune.Timing(*other)])
+    assert autotune.compare("it", lambda _: [torch.ones(1)], CPU).won == won
 
 
 def test_the_clock_leaves_out_the_call_that_compiles(monkeypatch):
-    now, costs = [0.0], iter([100, *[3] * trials.TIMED_CALLS, *[2] * trials.TIMED_CALLS])
-    monkeypatch.setattr(trials.time, "perf_counter", lambda: sum(now))
-    assert trials.seconds(lambda: now.append(next(costs)), CPU.device) == 2
+    now, costs = [0.0], iter([100, *[3] * autotune.TIMED_CALLS, *[2] * autotune.TIMED_CALLS])
+    monkeypatch.setattr(autotune.time, "perf_counter", lambda: sum(now))
+    assert autotune.seconds(lambda: now.append(next(costs)), CPU.device) == 2
