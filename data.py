@@ -106,7 +106,7 @@ class Shape(Protocol):
         """Packs what an objective made of some rows into micro-batches, on the host."""
 
     def examples(self) -> list[Batch]:
-        """A micro-batch of each shape, for warm-up to compile."""
+        """A micro-batch of each shape, to compile before training."""
 
 
 def load(steps: Iterable[Any], shape: Shape, device: torch.device) -> Iterator[list[Batch]]:
@@ -271,7 +271,7 @@ def epochs_of(steps: Sequence[range], rows_per_epoch: int) -> float:
 
 
 def share(rows: range, world: World) -> range:
-    """This rank's rows. Where they do not divide, the last ranks get one fewer, or none."""
+    """This rank's rows. Where they do not divide, some ranks get one fewer, which may be none."""
     start, stop = (-(-len(rows) * rank // world.size) for rank in (world.rank, world.rank + 1))
     return rows[start:stop]
 

@@ -8,8 +8,8 @@
     6. The experts' grouped matmul
     7. Attention without flex, for a CPU and for inference
 
-On a GPU, warm-up checks and times each kernel against its reference. It takes the reference if the
-kernel differs or is slower, or if you have edited the reference: see lmsprint/training/edits.py.
+On a GPU, a run first checks and times each kernel against its reference. It takes the reference if
+the kernel differs or is slower, or if you edited the reference: see lmsprint/training/edits.py.
 Exports carry this file, so it imports nothing but torch and, where installed, Triton.
 Shapes: T tokens, H heads, D channels a head, N targets, V vocabulary entries.
 """
@@ -64,7 +64,7 @@ class Backend(NamedTuple):
     compile: Callable[[Any], Any] = uncompiled  # gives a function's compiled form
 
     def eager(self) -> "Backend":
-        """For shapes that warm-up has not compiled. Uncompiled, flex would build all scores."""
+        """For shapes that the run has not compiled. Uncompiled, flex would build all scores."""
         attention: Any = "blocked" if self.attention == "flex" else self.attention
         kernels = tuple(name for name in self.kernels if name not in ("heads", "mlp"))
         return self._replace(attention=attention, flash="", kernels=kernels, compile=uncompiled)
@@ -79,7 +79,7 @@ MASKED = -1e30  # finite, so that a query that only fills a block and sees no ke
 class Borders(NamedTuple):
     """Where a batch's documents lie, for attention that takes them whole or row by row."""
 
-    offsets: Tensor  # (documents + 1,)
+    offsets: Tensor  # (documents + 1,) flash attention's cu_seqlens
     row_length: int  # no document crosses a multiple of this
     longest: int  # tokens in the longest document
 
@@ -93,7 +93,8 @@ class FlashLayout(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """Query i sees the keys first[i] <= j < stop[i]. Neither bound ever decreases along i."""
+    """Attention's mask: query i sees the keys first[i] <= j < stop[i]. Neither bound ever decreases
+    along i. The other fields say the same in the form that one implementation needs."""
 
     first: Tensor  # (T,)
     stop: Tensor  # (T,)
@@ -117,7 +118,7 @@ def attend(
     """Softmax attention over packed documents. Takes and returns (T, H, D). Keys and values may
     have fewer heads, each of which serves a run of the queries' heads.
 
-    Scores are computed in fp32: some released models' reach 900, where bf16 counts in fours.
+    Scores are computed in fp32: some released models' reach 900, where bf16 values lie 4 apart.
     `qk_normed` promises that each query and key has an RMS of 1. No score then passes sqrt(D),
     so a CPU may keep them in bf16, which is faster.
     """
@@ -165,7 +166,8 @@ def make_masks(
     for kind in sorted(set(config.layer_kinds)):
         window, widest = config.window(kind, windows), config.window(kind)
         if kind in backend.flash and borders:
-            layout = flash_layout(batch.doc_start, borders, window, causal)
+            bounds = compile(_visible_keys)(*documents, window, causal)
+            layout = flash_layout(*bounds, borders, window, causal)
         elif flex:
             layout = flex_layout(*documents, window, widest, causal, compile)
         elif backend.attention == "rows" and borders and borders.row_length <= SHORT_ROW:
@@ -238,17 +240,18 @@ def cross_layout(
     return Layout(first, stop, _block_mask(len(first), keys, *lists))
 
 
-def flash_layout(doc_start: Tensor, borders: Borders, window: int, causal: bool) -> Layout:
-    """As `flex_layout`, for torch's flash attention, on CUDA."""
+def flash_layout(
+    first: Tensor, stop: Tensor, borders: Borders, window: int, causal: bool
+) -> Layout:
+    """For torch's flash attention, on CUDA, which reads only `borders` and the window."""
     reach = window - 1 if window < borders.row_length else -1  # -1 takes a kernel with no mask
-    # It starts programs for every document as if each were the longest, so that must be true.
-    # torch.compile would specialise on a size of 1.
-    flash = FlashLayout(
-        borders.offsets, torch.empty(max(2, borders.longest)), (reach, 0 if causal else reach)
-    )
-    for varying in (flash.offsets, flash.longest):
+    # Its grid is sized by max_seqlen for every document, so that is the true longest. The size is
+    # at least 2, since torch.compile would specialise on a size of 1.
+    longest = torch.empty(max(2, borders.longest))
+    for varying in (borders.offsets, longest):
         torch._dynamo.mark_dynamic(varying, 0)
-    return Layout(doc_start, doc_start, flash=flash)
+    flash = FlashLayout(borders.offsets, longest, (reach, 0 if causal else reach))
+    return Layout(first, stop, flash=flash)
 
 
 def _in_blocks(bound: Tensor, block: int, shift: int = 0) -> Tensor:
@@ -306,7 +309,7 @@ def _block_mask(queries: int, keys: int, first: Tensor, stop: Tensor, *lists: An
 
 RMS_EPS = 1e-6
 # Tiles of 128 x 64 in three stages fit the 99 KiB of shared memory of sm_86 and sm_89.
-MATMUL_LAUNCH = dict(TILE=128, DEPTH=64, num_warps=8, num_stages=3, enable_fp_fusion=True)
+MATMUL_LAUNCH = dict(TILE=128, BLOCK_K=64, num_warps=8, num_stages=3, enable_fp_fusion=True)
 FUSED_HEAD_SIZES = 32, 64, 128  # a tile holds whole heads
 
 
@@ -348,17 +351,21 @@ class FusedHeads(torch.autograd.Function):
         heads, shift = dq.shape[1], (len(qk) - len(x)) // 2
         qk, dq = qk.narrow(0, shift, len(x)), dq.narrow(0, shift, len(x))
 
-        def undone(grad: Tensor, own: slice) -> Tensor:
+        def norm_and_rope_backward(grad: Tensor, own: slice) -> Tensor:
             # A rotation keeps dot products, so the norm's input need not be kept.
             grad, out = upcast(grad), upcast(qk[:, own])
-            across = grad - out * (grad * out).mean(dim=-1, keepdim=True)
+            d_normed = grad - out * (grad * out).mean(dim=-1, keepdim=True)
             # The inverse of `apply_rope`. With a flip in place of a cat, it fuses into one pass.
-            halves = (across * scales[:, own]).unflatten(-1, (2, -1))
+            halves = (d_normed * scales[:, own]).unflatten(-1, (2, -1))
             signs = torch.arange(-1, 2, 2, device=x.device)[:, None]
-            turned = halves * cos[..., None, :] + halves.flip(-2) * (sin[..., None, :] * signs)
-            return turned.flatten(-2).to(x.dtype)
+            rotated = halves * cos[..., None, :] + halves.flip(-2) * (sin[..., None, :] * signs)
+            return rotated.flatten(-2).to(x.dtype)
 
-        parts = undone(dq, slice(heads)), undone(dk, slice(heads, None)), dv
+        parts = (
+            norm_and_rope_backward(dq, slice(heads)),
+            norm_and_rope_backward(dk, slice(heads, None)),
+            dv,
+        )
         grad = torch.cat(parts, dim=1).flatten(1)
         return grad @ qkv, grad.T @ x, None, None, None, None
 
@@ -401,13 +408,13 @@ if HAS_TRITON:
         right_rows: tl.tensor,
         WIDTH: tl.constexpr,
         TILE: tl.constexpr,
-        DEPTH: tl.constexpr,
+        BLOCK_K: tl.constexpr,
     ) -> tl.tensor:
         """left[:TILE] @ right[:TILE].T in fp32, where fewer rows than that may remain of either."""
         i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
         total = tl.zeros((TILE, TILE), tl.float32)
-        for start in range(0, WIDTH, DEPTH):
-            k = start + tl.arange(0, DEPTH)
+        for start in range(0, WIDTH, BLOCK_K):
+            k = start + tl.arange(0, BLOCK_K)
             a = tl.load(left + i * WIDTH + k[None, :], (i < left_rows) & (k[None, :] < WIDTH), 0.0)
             b = tl.load(
                 right + j * WIDTH + k[:, None], (j < right_rows) & (k[:, None] < WIDTH), 0.0
@@ -430,7 +437,7 @@ if HAS_TRITON:
         SHIFT: tl.constexpr,
         EPS: tl.constexpr,
         TILE: tl.constexpr,
-        DEPTH: tl.constexpr,
+        BLOCK_K: tl.constexpr,
     ) -> None:
         left, top = tl.program_id(0) * TILE, tl.program_id(1).to(tl.int64) * TILE
         x, matrix = x + top * WIDTH, matrix + left * WIDTH
@@ -440,7 +447,7 @@ if HAS_TRITON:
                 padding = tl.where(i < SHIFT, i, i + rows).to(tl.int64)
                 tl.store(out + padding * COLUMNS + j, 0.0, j < COLUMNS)
         out += SHIFT * COLUMNS
-        tile = matmul_tile(x, matrix, rows - top, COLUMNS - left, WIDTH, TILE, DEPTH)
+        tile = matmul_tile(x, matrix, rows - top, COLUMNS - left, WIDTH, TILE, BLOCK_K)
         # Each half is (rows, heads, SIZE / 2).
         a, b = tl.split(tile.reshape(TILE, TILE // SIZE, 2, SIZE // 2).permute(0, 1, 3, 2))
         scale = tl.rsqrt(tl.sum(a * a + b * b, 2, keep_dims=True) / SIZE + EPS)
@@ -505,11 +512,11 @@ if HAS_TRITON:
         COLUMNS: tl.constexpr,
         WIDTH: tl.constexpr,
         TILE: tl.constexpr,
-        DEPTH: tl.constexpr,
+        BLOCK_K: tl.constexpr,
     ) -> None:
         left, top = tl.program_id(0) * TILE, tl.program_id(1).to(tl.int64) * TILE
         x, matrix = x + top * WIDTH, matrix + left * WIDTH
-        tile = matmul_tile(x, matrix, rows - top, COLUMNS - left, WIDTH, TILE, DEPTH)
+        tile = matmul_tile(x, matrix, rows - top, COLUMNS - left, WIDTH, TILE, BLOCK_K)
         i, j = tl.arange(0, TILE)[:, None], left + tl.arange(0, TILE)[None, :]
         place, inside = i * COLUMNS + j, (i < rows - top) & (j < COLUMNS)
         if inner is None:
@@ -539,11 +546,11 @@ def softmax_loss_plain(
     """The weighted loss of each row (N,), and its gradient with respect to the logits (N, V)."""
     capped = softcap(logits.to(bias.dtype) + bias, cap)
     top = capped.amax(dim=1, keepdim=True)
-    odds = (capped - top).exp()
-    total = odds.sum(dim=1, keepdim=True)
+    exps = (capped - top).exp()
+    total = exps.sum(dim=1, keepdim=True)
     losses = (top + total.log() - capped.gather(1, labels[:, None]))[:, 0] * weights
     is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
-    grad = odds * (weights[:, None] / total) - is_label * weights[:, None]
+    grad = exps * (weights[:, None] / total) - is_label * weights[:, None]
     if cap:
         grad = grad * (1 - (capped / cap).square())
     return losses, grad.to(logits.dtype)
@@ -769,7 +776,7 @@ if HAS_TRITON:
         COLUMNS: tl.constexpr,
         ADD: tl.constexpr,
         TILE: tl.constexpr,
-        DEPTH: tl.constexpr,
+        BLOCK_K: tl.constexpr,
     ) -> None:
         tile_i, tile_j, matrix = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
         if tile_j > tile_i:
@@ -780,7 +787,7 @@ if HAS_TRITON:
         j = tile_j * TILE + tl.arange(0, TILE)[None, :]
         top, left = tile_i * TILE, tile_j * TILE
         total = alpha * matmul_tile(
-            x + top * COLUMNS, x + left * COLUMNS, ROWS - top, ROWS - left, COLUMNS, TILE, DEPTH
+            x + top * COLUMNS, x + left * COLUMNS, ROWS - top, ROWS - left, COLUMNS, TILE, BLOCK_K
         )
         inside = (i < ROWS) & (j < ROWS)
         if ADD:

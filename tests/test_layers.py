@@ -113,7 +113,9 @@ def test_cross_attention_with_grouped_heads_equals_its_formula():
     qkv = heads(cross.query, x, 1), heads(cross.key, memory, 1), heads(cross.value, memory, 0)
     expected = F.scaled_dot_product_attention(*qkv, enable_gqa=True).transpose(0, 1).flatten(1)
     masks = make_masks(model.config, batch, model.backend)
-    context = Context(model.backend, masks, batch.tokens, x, memory=memory)
+    context = Context(
+        model.backend, masks, batch.tokens, batch.doc_start, batch.doc_stop, x, memory=memory
+    )
     assert_close(cross(x, context), cross.output(expected))
 
 
@@ -135,7 +137,7 @@ def test_experts_equal_a_plain_loop(topk, mlp):
     experts = random_model(torch.float64, num_experts=4, topk_experts=topk, mlp=mlp).blocks[0].mlp
     x = torch.rand(50, 32, dtype=torch.float64, requires_grad=True)
     experts.router.weight.data[1] = -1  # chosen last
-    context, odds = Context(Backend(), {}, x, x), experts.router(x).softmax(dim=1)
+    context, odds = Context(Backend(), {}, x, x, x, x), experts.router(x).softmax(dim=1)
     gates = odds * (odds >= odds.topk(topk).values[:, -1:])
     gates = gates / gates.sum(dim=1, keepdim=True) if topk > 1 else gates
     expected = sum(gates[:, [i]] * expert(x, context) for i, expert in enumerate(experts.experts))

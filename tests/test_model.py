@@ -212,3 +212,10 @@ def test_counted_flops_equal_torchs_count():
     assert (
         64 * flops_per_token(model, 0.25, 64, StepOptions()) == counter.get_total_flops() + unseen
     )
+
+
+def test_a_layer_that_cannot_be_stacked_is_called_wherever_it_stands():
+    attention = random_model().blocks[0].attention
+    attention.value.stackable, x = False, torch.ones(3, 32)
+    attention.value.forward = torch.zeros_like
+    assert not model_py.project(x, attention.query, attention.key, attention.value)[2].any()

@@ -137,8 +137,9 @@ def layer_trial(model: Transformer, batch: Batch, kinds: str, kernel: str) -> Tr
 
     without = model.backend._replace(flash="")
     with_it = with_kernel(without, kernel) if kernel != "flash" else without._replace(flash=kinds)
+    ids = batch.tokens, batch.doc_start, batch.doc_stop
     contexts = {
-        side: Context(backend, ops.make_masks(stack.config, batch, backend), batch.tokens, upstream)
+        side: Context(backend, ops.make_masks(stack.config, batch, backend), *ids, upstream)
         for side, backend in [(True, with_it), (False, without)]
     }
 

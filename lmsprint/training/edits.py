@@ -21,7 +21,7 @@ from model import Block, Transformer
 
 # Of each function as the kernels know it. Whoever changes a kernel to match an edit updates these.
 DIGESTS = {
-    "project": "1839f79a",
+    "project": "b8a903db",
     "rms_norm": "5d50ee09",
     "apply_rope": "a2bdb2b2",
     "Attention.make_heads": "0fa206ac",
@@ -32,7 +32,7 @@ DIGESTS = {
     "drop": "968d1122",
     "MLP.forward": "87805033",
     "MLP.activate": "d305f05a",
-    "softmax_loss_plain": "5576862b",
+    "softmax_loss_plain": "83bca81c",
     "softcap": "ec84d8ee",
     "xxt_plain": "792118a5",
     "_grouped_plain": "4d7206ac",
@@ -51,7 +51,7 @@ DIGESTS = {
     "_attend_chunks_backward": "b2947932",
     "_chunks": "6b6d5d32",
     "blocked_layout": "977c222e",
-    "make_masks": "50f7aad8",
+    "make_masks": "08c812cd",
     "flex_layout": "c2d05042",
     "_visible_keys": "a7d4f0bd",
     "_attend_flex": "c0d391d3",

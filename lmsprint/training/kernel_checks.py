@@ -144,7 +144,7 @@ def attention_cases(path: str, config: ModelConfig, like: Tensor) -> Iterator[Ca
     for window in [400, 65] if "L" in config.layer_kinds else [400]:  # 65 shifts flex's queries
         if path == "flash":
             borders = ops.Borders(offsets, length, longest=length - 144)
-            layout = ops.flash_layout(documents[0], borders, window, causal)
+            layout = ops.flash_layout(*documents, borders, window, causal)
         elif path == "flex":
             layout = ops.flex_layout(*documents, window, window, causal, compiler)
         else:

@@ -9,6 +9,7 @@ from helpers import (
     allowed_pairs,
     as_batches,
     dense_attention,
+    kbert_config,
     loss_of,
     random_model,
     random_rows,
@@ -26,7 +27,7 @@ from lmsprint.devices import World
 from lmsprint.training import autotune, edits, warmup
 from lmsprint.training.warmup import describe_path
 from model import StepOptions
-from ops import Backend
+from ops import Backend, make_masks
 from optim import OptimFlags, Optimizer
 
 pytestmark = pytest.mark.skipif(not ops.HAS_TRITON, reason="Triton is not installed")
@@ -163,7 +164,13 @@ def test_flash_attention_3_joins_where_it_is_installed(monkeypatch, tmp_path, lo
 )
 def test_flash_is_told_the_longest_document_and_no_needless_window(window, causal, told):
     (batch,) = as_batches(random_rows([20, 20]), 2)
-    layout = ops.flash_layout(batch.doc_start, batch.borders, window, causal).flash
+    config = kbert_config(global_window=window, causal=causal)
+    flashed, plain = (
+        make_masks(config, batch, backend)["G"].layout
+        for backend in (Backend(attention="flex", flash="G"), Backend())
+    )
+    assert_close(flashed[:2], plain[:2])  # which a user's layer may read
+    layout = flashed.flash
     assert len(layout.longest) == (batch.doc_stop - batch.doc_start).max() < 48
     assert layout.window == told
 
