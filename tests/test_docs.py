@@ -33,6 +33,10 @@ from lmsprint.training import finetune_start
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "records/README.md"]
 
 
+def page_name(page):
+    return str(page.relative_to(ROOT))
+
+
 def commands(page, script):
     text = page.read_text().replace("\\\n", " ")
     found = re.findall(rf"^(?:python|torchrun \S+) {script} (.*)$", text, re.MULTILINE)
@@ -45,14 +49,26 @@ def pretended_config(name):
     return kbert_config(encoder_layers="ul2" in name)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_links_lead_somewhere_and_training_commands_parse(page, monkeypatch):
+def anchors(page):
+    """As GitHub derives them from the headings."""
+    headings = re.findall(r"^#+ (.*)$", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=page_name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=page_name)
+def test_training_commands_parse(page, monkeypatch):
     monkeypatch.setattr(loading, "load_config", pretended_config)
     monkeypatch.setenv("WORLD_SIZE", "8")
     monkeypatch.setattr(finetune_start, "growth", lambda *_: {})
     monkeypatch.setattr(loading, "load_task", lambda name: None)
-    for target in re.findall(r"\]\(([^)#]+)[^)]*\)", page.read_text()):
-        assert (page.parent / target).exists(), target
     for script in (train_mlm, train_ul2, train_mup, finetune):
         for words in commands(page, f"{script.__name__}.py"):
             decoder = script is finetune and finetune.is_for_a_decoder(words)

@@ -233,7 +233,8 @@ def test_megatron_llms_documented_command_runs(tokenizer, tmp_path, capsys, monk
         texts.append(np.concatenate(parts))
         roles.append(np.repeat([role for role, _ in turns], list(map(len, parts))))
     write_indexed(tmp_path / "orca-text", texts), write_indexed(tmp_path / "orca-role", roles)
-    page = (ROOT / "docs/megatron.md").read_text().replace("\\\n", " ")
+    page = (ROOT / "docs/originals.md").read_text().split("\n## Megatron-LLM")[1]
+    page = page.replace("\\\n", " ")
     words = shlex.split(next(line for line in page.splitlines() if line.startswith("torchrun")))[3:]
     small = "--tensor_model_parallel_size 1 --train_iters 4 --lr_warmup_iters 2 --eval_interval 2"
     assert run_main(finetune, *words, *small.split()) == 0

@@ -16,7 +16,7 @@ def test_the_manuals_embedder_and_reranker_learn_and_reload(finished_run, tmp_pa
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     shutil.copytree(finished_run / "model", "runs/mine/model")
     write_records(tmp_path / "pairs.jsonl", [{"query": a, "answer": b} for a, b in reviews(24)])
-    page = (ROOT / "docs/transformers.md").read_text().split("## Embeddings")[1].split("\n## ")[0]
+    page = (ROOT / "docs/runs.md").read_text().split("## Embeddings")[1].split("\n## ")[0]
     made = {}
     exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), made)
 
