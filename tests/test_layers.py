@@ -12,7 +12,7 @@ from lmsprint.tasks.denoisers import Control, with_control_tokens
 from lmsprint.tasks.generation import Sampling, generate
 from lmsprint.tasks.pairs import Pairs, PairShape
 from lmsprint.tasks.router_loss import router_loss
-from lmsprint.training.warmup import check_experts
+from lmsprint.training.kernel_checks import CASES
 from model import Context, Transformer
 from ops import Backend, make_masks
 from train_ul2 import ROT5
@@ -152,7 +152,10 @@ def test_experts_equal_a_plain_loop(topk, mlp):
 
 def test_torchs_grouped_matmul_equals_its_twin():
     config = kbert_config(model_dim=32, num_attention_heads=2, intermediate_dim=48)
-    assert check_experts(config, torch.empty(0, dtype=torch.bfloat16)) < 0.01
+    assert (
+        max(case.error() for case in CASES["experts"](config, torch.empty(0, dtype=torch.bfloat16)))
+        < 0.01
+    )
 
 
 def test_router_losses_equal_a_worked_example():
