@@ -212,8 +212,8 @@ def test_a_compiled_run_has_no_graph_break(modernbert, files, tmp_path, monkeypa
     run_main(
         finetune, *words(modernbert, files, tmp_path, task), "--compile", "--head_dropout", 0.1
     )
-    # RoPE, the embedding, the group of the first three blocks, and the last block.
-    assert counters["stats"]["unique_graphs"] == 4 and not counters["graph_break"]
+    # Two RoPE bases, the embedding, the group of the first three blocks, and the last block.
+    assert counters["stats"]["unique_graphs"] == 5 and not counters["graph_break"]
 
 
 @pytest.mark.parametrize(

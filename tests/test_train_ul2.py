@@ -101,8 +101,8 @@ def test_nothing_compiles_after_warm_up(small, tmp_path, monkeypatch):
         torch, "compile", lambda f, **more: compile_with(f, backend="aot_eager", **more)
     )
     run_main(train_ul2, *small, *EXPERTS, "--num_layers", 1, "--compile", "--output_dir", tmp_path)
-    # In training and in validation, each stack's embedding and block; and training's loss.
-    assert counters["stats"]["unique_graphs"] == 2 * 4 + 1 and not counters["graph_break"]
+    # In training and in validation, each stack's RoPE, embedding and block; and training's loss.
+    assert counters["stats"]["unique_graphs"] == 2 * 6 + 1 and not counters["graph_break"]
 
 
 @pytest.mark.parametrize(("layers", "recompute"), [(3, False), (1, True)])

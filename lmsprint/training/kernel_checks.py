@@ -139,7 +139,9 @@ def attention_cases(path: str, config: ModelConfig, like: Tensor) -> Iterator[Ca
 
     def reference(*qkv: Tensor, allowed: Tensor) -> Tensor:
         q, k, v = (x.transpose(0, 1) for x in qkv)
-        return F.scaled_dot_product_attention(q, k, v, allowed, enable_gqa=True).transpose(0, 1)
+        k, v = (x.repeat_interleave(len(q) // len(k), dim=0) for x in (k, v))
+        scores = (q @ k.mT / config.head_dim**0.5).masked_fill(~allowed, -torch.inf)
+        return (scores.softmax(dim=-1) @ v).transpose(0, 1)
 
     for window in [400, 65] if "L" in config.layer_kinds else [400]:  # 65 shifts flex's queries
         if path == "flash":
