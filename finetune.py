@@ -24,14 +24,13 @@ from lmsprint.flags import Command, build, refuse_together
 from lmsprint.hf import loading
 from lmsprint.old_runs import earlier_settings
 from lmsprint.tasks.base import Task, digest
-from lmsprint.tasks.classify import Classify
+from lmsprint.tasks.classify import Classify, Multilabel, Regress
 from lmsprint.tasks.examples import ExampleReader
 from lmsprint.tasks.heads import task_loss
 from lmsprint.tasks.qa import QuestionAnswering
 from lmsprint.tasks.router_loss import routers_gradient
 from lmsprint.tasks.seq2seq import Seq2Seq
 from lmsprint.tasks.tag import Tag
-from lmsprint.tasks.vectors import Multilabel, Regress
 from lmsprint.text.labelled import TaskFlags
 from lmsprint.tokenizer import Tokenizer, load_tokenizer
 from lmsprint.training.checkpoint import checksum

@@ -19,11 +19,16 @@ from lmsprint.devices import World, start_world
 from lmsprint.errors import InputError, clean_exit, say
 from lmsprint.flags import Command, build, require_positive
 from lmsprint.hf.configs import KBERT, config_from
-from lmsprint.tasks.denoisers import Control, Mixture, parse_denoisers, with_control_tokens
+from lmsprint.tasks.denoisers import (
+    Control,
+    Mixture,
+    Validation,
+    parse_denoisers,
+    with_control_tokens,
+)
 from lmsprint.tasks.flops import flops_per_pair
 from lmsprint.tasks.pairs import Pairs, PairShape
 from lmsprint.tasks.router_loss import routers_gradient
-from lmsprint.tasks.validation_ul2 import Validation
 from lmsprint.text.corpus import Corpus
 from lmsprint.training import rot5_flags as rot5
 from lmsprint.training.going_on import first_row

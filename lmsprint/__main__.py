@@ -14,7 +14,7 @@ PACKAGE = Path(__file__).resolve().parent
 
 
 def scripts_folder() -> Path:
-    """A wheel has them inside the package, so that no `model` or `data` lands in site-packages."""
+    """A wheel puts the scripts in the package, so no `model` or `data` lands in site-packages."""
     return PACKAGE / "scripts" if (PACKAGE / "scripts").is_dir() else PACKAGE.parent
 
 

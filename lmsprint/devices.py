@@ -44,7 +44,7 @@ class World:
     device: torch.device
     rank: int = 0
     size: int = 1
-    # Host-side agreement goes over gloo, with a timeout that outlasts downloads and compilation.
+    # Collectives on the host go over gloo, with a timeout that outlasts downloads and compilation.
     host_group: Any = None
 
     def gather(self, value: Value) -> list[Value]:
@@ -58,8 +58,8 @@ class World:
         return all(self.gather(condition))
 
     def vote(self, *conditions: bool) -> Callable[[], list[bool]]:
-        """Starts asking which of them hold on some rank. The function that it returns waits for
-        the answer, though never for a GPU."""
+        """Starts an asynchronous OR of each condition over the ranks. The returned function waits
+        for the result on the host, so it never synchronises with the GPU."""
         if self.size == 1:
             return lambda: list(conditions)
         votes = torch.tensor(conditions, dtype=torch.int32, device="cpu")
@@ -72,18 +72,19 @@ class World:
         return result
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """In place, and on a GPU without waiting for the result."""
+        """All-reduce in place. On a GPU the host does not wait for the result."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
 
     def reduce_scatter(self, part: Tensor, whole: Tensor) -> Any:
         """Starts summing `whole` over ranks into each rank's `part`. Returns a handle."""
-        start = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor  # 2.11
+        # Here and in `all_gather`, torch 2.11 has only the second name.
+        start = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
         return start(part, whole, async_op=True)
 
     def all_gather(self, whole: Tensor, part: Tensor) -> Any:
-        start = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # 2.11
+        start = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         return start(whole, part, async_op=True)
 
     def reduce(self, tensor: Tensor, owner: int) -> Any:
@@ -94,7 +95,7 @@ class World:
         return dist.broadcast(tensor, owner, async_op=True)
 
     def stack(self, tensor: Tensor) -> Tensor:
-        """Every rank's, along a new first dimension."""
+        """Every rank's tensor, along a new first dimension."""
         if self.size == 1:
             return tensor[None]
         stacked = tensor.new_empty(self.size, *tensor.shape)
@@ -133,18 +134,20 @@ def start_world() -> Iterator[World]:
 @contextmanager
 def _reaching_other_nodes() -> Iterator[None]:
     """gloo listens at the address that the host's name resolves to, which may be a loopback one."""
-    cure = "set GLOO_SOCKET_IFNAME on every node to the interface that joins them, such as eth0"
+    advice = "set GLOO_SOCKET_IFNAME on every node to the interface that joins them, such as eth0"
     several_nodes = os.environ.get("LOCAL_WORLD_SIZE") not in (None, os.environ["WORLD_SIZE"])
     if several_nodes and "GLOO_SOCKET_IFNAME" not in os.environ:
-        with suppress(OSError):  # said first, since a rank that is never reached only waits
+        with suppress(OSError):  # warn beforehand, since an unreachable rank just hangs
             if socket.gethostbyname(socket.gethostname()).startswith("127."):
-                say(f"warning: this host's name is a loopback address; if nothing follows, {cure}")
+                say(
+                    f"warning: this host's name is a loopback address; if nothing follows, {advice}"
+                )
     try:
         yield
     except RuntimeError as error:
         if "gloo" not in str(error).lower():
             raise
-        raise RunError(f"the ranks cannot reach each other ({error}); {cure}") from None
+        raise RunError(f"the ranks cannot reach each other ({error}); {advice}") from None
 
 
 def choose_device() -> torch.device:
@@ -166,7 +169,7 @@ def choose_device() -> torch.device:
 
 
 def nvidia_gpu() -> str | None:
-    """The first GPU's name and driver, asked of the driver and not of torch."""
+    """The first GPU's name and driver, from nvidia-smi and not from torch."""
     if not shutil.which("nvidia-smi"):
         return None
     command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
@@ -185,8 +188,8 @@ def keep_compile_caches_on_node() -> None:
 
 @contextmanager
 def collecting_rarely() -> Iterator[None]:
-    """The compiler makes millions of objects, and Python's collector would take a third as long
-    again to look them over."""
+    """The compiler makes millions of objects, and Python's garbage collector would add a third
+    to its time by scanning them."""
     usual = gc.get_threshold()
     gc.set_threshold(100_000)
     try:
@@ -200,14 +203,14 @@ def tune_cpu() -> None:
     # Else compiled code sums an embedding's gradient in any order, and a resume is not exact.
     torch.use_deterministic_algorithms(True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    if platform.libc_ver()[0] == "glibc":  # else each step's large blocks are faulted in again
+    if platform.libc_ver()[0] == "glibc":  # keep freed memory, or each step page-faults anew
         m_trim_threshold, m_mmap_max = -1, -4
         ctypes.CDLL(None).mallopt(m_mmap_max, 0)
         ctypes.CDLL(None).mallopt(m_trim_threshold, 2**31 - 1)
 
 
 def has_fast_bf16(device: torch.device) -> bool:
-    """By capability: torch's own check also counts emulation, which is slower than fp32."""
+    """By the hardware: torch's own check also counts emulation, which is slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()

@@ -1,4 +1,4 @@
-"""Messages to the user. Bad input ends a script with status 2 and one of them."""
+"""Messages to the user. Bad input ends a script with status 2 and one message."""
 
 import errno
 import os
@@ -12,11 +12,11 @@ from pathlib import Path
 from tqdm import tqdm
 
 FULL_DISK = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
-unlogged: deque[str] = deque(maxlen=1000)  # what `say` said, until a run's log takes it
+unlogged: deque[str] = deque(maxlen=1000)  # messages of `say` that run.log has yet to take
 
 
 class InputError(Exception):
-    """The user's files or flags are at fault. The message names the place and the cure."""
+    """The user's files or flags are at fault. The message says where, and how to fix it."""
 
 
 class RunError(Exception):
@@ -29,7 +29,7 @@ def refuse_newer(path: Path, version: int, known: int) -> None:
 
 
 def without_secrets(text: str) -> str:
-    """A log holds the source and the command, and a library's error may quote a header."""
+    """Redacts tokens and passwords: logs hold the command, and errors may quote an HTTP header."""
     for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "WANDB_API_KEY"):
         if len(secret := os.environ.get(name, "").strip()) >= 8:
             text = text.replace(secret, "[secret]")
@@ -37,14 +37,14 @@ def without_secrets(text: str) -> str:
 
 
 def say(message: str) -> None:
-    """Progress and warnings go to standard error, from the first rank only."""
+    """Progress and warnings go to standard error, from rank 0 only."""
     if os.environ.get("RANK", "0") == "0":
         tqdm.write(message, file=sys.stderr)
     unlogged.append(message)  # on any rank, since any may be the one that fills a cache
 
 
 def _first_rank_to_fail() -> bool:
-    """Ranks usually meet the same fault. A marker in torchrun's own folder lets one report it."""
+    """Ranks usually hit the same error. A marker in torchrun's folder lets only one report it."""
     error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
     if error_file.name != "error.json":
         return True
@@ -63,8 +63,8 @@ def clean_exit() -> Iterator[None]:
     except (InputError, RunError, OSError) as error:
         if _first_rank_to_fail():
             full = isinstance(error, OSError) and error.errno in FULL_DISK
-            cure = "; free some space and run the same command" if full else ""
-            print(without_secrets(f"error: {error}{cure}"), file=sys.stderr, flush=True)
+            advice = "; free some space and run the same command" if full else ""
+            print(without_secrets(f"error: {error}{advice}"), file=sys.stderr, flush=True)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -5,6 +5,7 @@ import os
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -22,9 +23,9 @@ SIGNATURE, RECORD_VERSION = b"lmsp", 1
 # Magic, version and token count; then our record, in what other readers ignore: signature, its
 # version, the tokenizer's fingerprint, the tokens' SHA-256 and the tokenizer's name.
 HEADER = struct.Struct("<iii4si32s32s128s")
-SCANNED_BYTES = 2**28  # of a corpus, before training; the loader checks the rest as it reads
+SCANNED_BYTES = 2**28  # checked before training; the loader checks the rest as it reads
 MAPPED_BYTES = 2**26  # the most that stays mapped, so that memory does not grow with the corpus
-MOVING_IN = ".moving"  # stands in a folder while new shards replace its old ones
+MOVING_IN = ".moving"  # a marker file, present while new shards replace its old ones
 MAX_OPEN_SHARDS = 128
 PAGES_PER_FAULT = 2**16  # bytes that the kernel maps around each touched page
 
@@ -52,9 +53,8 @@ def open_shard(path: Path, headerless_dtype: str | None = None) -> Shard:
             head = file.read(HEADER.size).ljust(HEADER.size, b"\0")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    magic, version, length, signature, record_version, fingerprint, sha256, name = HEADER.unpack(
-        head
-    )
+    magic, version, length, *record = HEADER.unpack(head)
+    signature, record_version, fingerprint, sha256, name = record
     has_header = magic in {known for known, _ in DTYPES}
     if size == 0 or (has_header and length == 0):
         raise InputError(f"{path} holds no tokens; remove it or prepare it again")
@@ -93,10 +93,10 @@ class ShardWriter:
         self.tokens, self.sha256 = 0, hashlib.sha256()  # of all shards together
         self._version, self._count = 1 if tokenizer.size <= 2**16 else 2, 0
         self._file: BinaryIO | None = None
-        self._length, self._sha256 = 0, hashlib.sha256()  # of the open one
+        self._length, self._sha256 = 0, hashlib.sha256()  # of the open shard
 
     def write(self, tokens: np.ndarray) -> None:
-        """Fills each shard to the brim."""
+        """Fills each shard completely before it starts the next."""
         while len(tokens):
             room = self.shard_tokens - self._length % self.shard_tokens
             self.write_whole(tokens[:room])
@@ -133,7 +133,7 @@ class ShardChanged(RunError):
     """What is read from now on would not be the data that the run began with."""
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
+def _size_and_mtime(path: Path) -> tuple[int, int] | None:
     try:
         return (status := path.stat()).st_size, status.st_mtime_ns
     except FileNotFoundError:
@@ -151,16 +151,14 @@ class TokenStream:
         self.start, self.stop = start, int(self.bounds[-1]) if stop is None else stop
         self._maps: dict[int, np.ndarray] = {}
         self._mapped_bytes = 0
-        self._stamps = [_stamp(shard.path) for shard in shards]
+        self._stamps = [_size_and_mtime(shard.path) for shard in shards]
 
     def __len__(self) -> int:
         return self.stop - self.start
 
     def split(self, at: int) -> tuple["TokenStream", "TokenStream"]:
-        shards, vocab, middle = self.shards, self.vocab_size, self.start + at
-        return TokenStream(shards, vocab, self.start, middle), TokenStream(
-            shards, vocab, middle, self.stop
-        )
+        part, middle = partial(TokenStream, self.shards, self.vocab_size), self.start + at
+        return part(self.start, middle), part(middle, self.stop)
 
     def read(self, start: int, count: int) -> np.ndarray:
         """Up to `count` tokens; fewer at the end of the stream."""
@@ -175,7 +173,7 @@ class TokenStream:
         return np.concatenate(parts)
 
     def read_rows(self, starts: np.ndarray, length: int) -> np.ndarray:
-        """(rows, length). A row that passes the end of the stream goes on from its start."""
+        """(rows, length). A row that passes the end of the stream wraps around to its start."""
         rows, at = np.empty((len(starts), length), np.int64), starts + self.start
         shard = np.searchsorted(self.bounds, at, "right") - 1
         whole = at + length <= np.minimum(self.bounds[shard + 1], self.stop)
@@ -191,7 +189,7 @@ class TokenStream:
         return rows
 
     def scan(self) -> str:
-        """Check ids early, and return a digest. Large shards are sampled at even spaces."""
+        """Checks ids before training, and returns a digest. Large shards are sampled evenly."""
         digest = hashlib.sha256(f"{self.start} {self.stop}".encode())
         for index, shard in enumerate(self.shards):
             block = 2**17
@@ -204,7 +202,7 @@ class TokenStream:
         return digest.hexdigest()
 
     def _map(self, index: int, touched_bytes: int) -> np.ndarray:
-        if _stamp(path := self.shards[index].path) != self._stamps[index]:
+        if _size_and_mtime(path := self.shards[index].path) != self._stamps[index]:
             raise ShardChanged(f"{path} was changed or removed while it was being read")
         self._mapped_bytes += touched_bytes
         too_much = self._mapped_bytes > MAPPED_BYTES and 2 * self.bounds[-1] > MAPPED_BYTES
@@ -220,7 +218,7 @@ class TokenStream:
         if (largest := int(tokens.max())) >= self.vocab_size:
             raise InputError(
                 f"{self.shards[index].path} holds the id {largest:,}, beyond the tokenizer's "
-                f"{self.vocab_size:,} entries; give the --tokenizer (and --token_dtype) that made "
-                "it"
+                f"{self.vocab_size:,} entries; give the --tokenizer (and --token_dtype) "
+                "that made it"
             )
         return tokens

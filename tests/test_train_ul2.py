@@ -33,7 +33,7 @@ import train_ul2
 from data import to_device
 from lmsprint.tasks.denoisers import Control, with_control_tokens
 from lmsprint.tasks.generation import as_text
-from lmsprint.tasks.seq2seq import rouge_l
+from lmsprint.tasks.metrics import rouge_l
 from lmsprint.text.corpus import load_corpus
 from lmsprint.text.flags import DataFlags
 from lmsprint.tokenizer import Tokenizer

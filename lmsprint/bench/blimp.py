@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
 from lmsprint.errors import InputError
-from lmsprint.tasks.far_context import Logits
+from lmsprint.tasks.masked_lm import Logits
 from lmsprint.text.paths import find_files
 from lmsprint.text.tables import TABLE_SUFFIXES, TableFlags, open_table
 from lmsprint.tokenizer import Tokenizer

@@ -10,7 +10,7 @@ import train_mup
 import train_ul2
 from data import Rows, to_device
 from lmsprint.devices import World
-from lmsprint.tasks.far_context import padded_logits
+from lmsprint.tasks.masked_lm import padded_logits
 from lmsprint.tasks.pairs import Pairs, PairShape
 from lmsprint.text.corpus import Corpus
 from lmsprint.training.pretraining import new_model

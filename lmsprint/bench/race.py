@@ -36,9 +36,9 @@ from lmsprint.errors import InputError, say
 from lmsprint.files import read_json, write_json
 from lmsprint.flags import require_positive
 from lmsprint.mup.reports import plot
-from lmsprint.tasks.far_context import far_context
+from lmsprint.tasks.denoisers import validation_pairs
+from lmsprint.tasks.masked_lm import far_context
 from lmsprint.tasks.validation import validation_rows
-from lmsprint.tasks.validation_ul2 import validation_pairs
 from lmsprint.text.corpus import Corpus, load_corpus
 from lmsprint.text.flags import DataFlags
 from lmsprint.training.folder import source_files

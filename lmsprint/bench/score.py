@@ -30,7 +30,7 @@ from lmsprint.errors import InputError, say
 from lmsprint.flags import require_positive
 from lmsprint.hf import loading
 from lmsprint.hub import required_file
-from lmsprint.tasks.far_context import PIECE, ROWS_AT_ONCE, Logits, far_context, padded_logits
+from lmsprint.tasks.masked_lm import PIECE, ROWS_AT_ONCE, Logits, far_context, padded_logits
 from lmsprint.tasks.validation import validation_rows
 from lmsprint.text.corpus import Corpus, load_corpus, token_stream
 from lmsprint.text.flags import DataFlags

@@ -7,7 +7,7 @@ import numpy as np
 
 from lmsprint.decoders.base import DecoderDataFlags
 from lmsprint.errors import InputError
-from lmsprint.tasks.cores import on_all_cores
+from lmsprint.tasks.cache import on_all_cores
 from lmsprint.text.chat import CONTEXT, Chat, Message, Note
 from lmsprint.text.conversations import read_conversations
 from lmsprint.text.labelled import count

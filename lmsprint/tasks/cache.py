@@ -1,4 +1,4 @@
-"""Examples that one process tokenizes into the cache, for every rank and every resume to read."""
+"""Tokenizing examples once, on all cores, into a cache that every rank and every resume reads."""
 
 import hashlib
 import itertools
@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 import tokenizers
+import torch
+from torch.utils.data import DataLoader, Dataset
 
 from data import Rows
 from lmsprint.errors import InputError, say
@@ -23,13 +25,17 @@ from lmsprint.text.flags import DataFlags
 from lmsprint.tokenizer import Tokenizer
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 Keep = Callable[[str, Iterable[tuple[Any, ...]]], None]  # writes a set of examples under a name
-AT_ONCE = 256  # examples fetched together
+AT_ONCE = 256  # examples that are read together
+JOB = 256  # items that a worker process takes at a time
+FEW_JOBS = 16  # fewer jobs take less time than starting worker processes does
+MAX_WORKERS = 32  # one process reads and writes for all the workers
 
 
 class Arrays:
-    """End to end in a file. They are read and not mapped, as every page that a rank had touched
-    would count as its memory."""
+    """Ragged arrays, end to end in a file. The file is read and not memory-mapped, as every page
+    that a rank had touched would count as that rank's memory."""
 
     def __init__(self, path: Path, dtype: str, ends: np.ndarray):
         self.dtype, self.ends, self.handle = np.dtype(dtype), ends, os.open(path, os.O_RDONLY)
@@ -47,7 +53,7 @@ class Arrays:
 
 @dataclass(frozen=True, eq=False)
 class Stored(Sequence[Item]):
-    """Stands for a list of examples, of which memory holds only the numbers."""
+    """A list of examples whose arrays stay on disk until they are asked for."""
 
     kind: Callable[..., Item]
     fields: list[Arrays | np.ndarray]
@@ -67,18 +73,19 @@ class Stored(Sequence[Item]):
         return itertools.chain.from_iterable(blocks)
 
     def take(self, chosen: np.ndarray | slice) -> "Stored[Item]":
-        """Some of them, by indices or by a mask, with nothing read."""
+        """A subset, by indices or by a mask. Nothing is read."""
         return Stored(self.kind, self.fields, self.numbers[chosen])
 
     @property
     def lengths(self) -> np.ndarray:
-        """Of each example's first array."""
+        """The length of each example's first array."""
         arrays = [field for field in self.fields if isinstance(field, Arrays)]
         return np.diff(arrays[0].ends)[self.numbers] if arrays else np.zeros(0, np.int64)
 
 
 def _write(stem: Path, examples: Iterable[tuple[Any, ...]]) -> list[str | None]:
-    """Returns the dtype of each field that is an array. Its numbers are where each one ends."""
+    """A .npy file for each field. A field of arrays has their end offsets there, and their content
+    in a .bin file. Returns each field's dtype, or None if it is a scalar."""
     examples = iter(examples)
     if (first := next(examples, None)) is None:
         return []
@@ -101,7 +108,7 @@ def _write(stem: Path, examples: Iterable[tuple[Any, ...]]) -> list[str | None]:
 
 @dataclass(frozen=True)
 class Cached:
-    notes: dict[str, Any]  # what `fill` returned, as JSON gives it back
+    notes: dict[str, Any]  # what `fill` returned, after a round trip through JSON
     sets: dict[str, Stored[Any]]
 
     def examples(self, name: str, kind: Callable[..., Item]) -> Stored[Item]:
@@ -121,8 +128,8 @@ def _key(files: Sequence[Path], tokenizer: Tokenizer, settings: object) -> str:
     inside = [file for path in files for file in (path, *sorted(path.glob("*")))]
     source = [Path(getfile(Rows)), *sorted(Path(__file__).parents[1].rglob("*.py"))]
     code = hashlib.sha256(b"".join(map(Path.read_bytes, source))).hexdigest()
-    spelling = tokenizer.inner.to_str(), tokenizer.special, getattr(tokenizer, "template", None)
-    return repr([inside, versions(inside), settings, code, tokenizers.__version__, spelling])
+    vocabulary = tokenizer.inner.to_str(), tokenizer.special, getattr(tokenizer, "template", None)
+    return repr([inside, versions(inside), settings, code, tokenizers.__version__, vocabulary])
 
 
 def cached(
@@ -133,8 +140,8 @@ def cached(
     fill: Callable[[Keep], dict[str, Any]],
 ) -> Cached:
     """`fill` runs only if these files have not yet been read with this tokenizer, this code and
-    the same repr of `settings`. It keeps sets of examples, which are tuples of flat arrays and of
-    numbers, and returns notes on them."""
+    the same repr of `settings`. It calls `keep` with each set of examples, which are tuples of flat
+    arrays and of numbers, and returns notes to be kept as JSON."""
     filled = False
 
     def write(folder: Path) -> None:
@@ -157,3 +164,43 @@ def cached(
         raise InputError(f"the cache {folder} is damaged ({error}); delete that folder") from None
     say(f"{'tokenized into' if filled else 'already tokenized in'} {folder}")
     return Cached(index["notes"], sets)
+
+
+class _Work(Dataset[Any]):
+    def __init__(self, function: Callable[[Any], Any]):
+        self.function = function
+
+    def __getitem__(self, job: list[Any]) -> list[Any] | InputError:
+        try:
+            return [self.function(item) for item in job]
+        except InputError as error:  # raised, it would gain a traceback
+            return error
+
+
+def on_all_cores(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """A `map` over forked processes, as threads would mostly wait for the GIL. It keeps the order,
+    and few items in memory. Items and results must pickle, and side effects are lost."""
+    items = iter(items)
+    jobs = iter(lambda: list(itertools.islice(items, JOB)), [])
+    first = list(itertools.islice(jobs, FEW_JOBS))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    workers = min(cores or 1, MAX_WORKERS) if len(first) == FEW_JOBS else 1
+    # The first job runs before the fork, so that the workers inherit what a first call sets up.
+    yield from map(function, first[0] if first else [])
+    rest, work = itertools.chain(first[1:], jobs), _Work(function)
+    done: Iterable[Any] = map(work.__getitem__, rest)
+    if workers > 1:
+        done = DataLoader(
+            work,
+            batch_size=None,
+            sampler=rest,
+            num_workers=workers,
+            collate_fn=lambda results: results,
+            worker_init_fn=lambda _: os.environ.update(TOKENIZERS_PARALLELISM="false"),
+            multiprocessing_context="fork",
+            generator=torch.Generator(),  # leaves the run's random numbers alone
+        )
+    for results in done:
+        if isinstance(results, InputError):
+            raise results
+        yield from results

@@ -1,4 +1,5 @@
-"""UL2's objective: each row of text draws a denoiser, which splits it into sources and targets."""
+"""UL2's mixture of denoisers (Tay et al., 2022), and its validation. Each row of text draws a
+denoiser, which splits it into sources and targets."""
 
 import itertools
 import math
@@ -8,12 +9,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from tokenizers import AddedToken
 
-from data import DENOISER, noise
-from lmsprint.errors import InputError
-from lmsprint.tasks.pairs import Pairs
+from data import DENOISER, RowReader, noise, share, to_device
+from lmsprint.devices import World
+from lmsprint.errors import InputError, say
+from lmsprint.tasks.pairs import Pairs, PairShape
+from lmsprint.tasks.validation import SEED, evaluate
+from lmsprint.text.corpus import Corpus
 from lmsprint.tokenizer import Tokenizer
+from model import Batch, Extras, Transformer
 
 MIXTURES = {
     "rot5": ("R:3:0.15@1", "S:0.5@2", "X:32:0.5+64:0.2@1"),
@@ -26,11 +32,12 @@ GOLDEN = (5**0.5 - 1) / 2
 
 @dataclass(frozen=True)
 class Denoiser:
-    """R and X hide the union of some masks of spans. S hides the end, and needs no sentinel."""
+    """R and X are span corruption, with the union of their masks. S is the prefix LM: it hides the
+    end of a text, and needs no sentinel."""
 
     name: str
     kind: str
-    masks: tuple[tuple[float, float], ...]  # the mean span and the rate of each
+    masks: tuple[tuple[float, float], ...]  # each one's mean span length and corruption rate
     weight: float = 1.0
 
 
@@ -92,14 +99,14 @@ def span_mask(lengths: np.ndarray, span: float, rate: float, bits: np.ndarray) -
 
 
 def with_control_tokens(tokenizer: Tokenizer, sentinels: int, prefixes: bool) -> Tokenizer:
-    """As in ROT5, sentinels count down from the start token. One swallows the space before it."""
+    """As in ROT5, sentinels count down from the start token. Each takes the space before it."""
     names = [SENTINEL.format(i) for i in reversed(range(sentinels))]
     tokens = [AddedToken(name, lstrip=True, normalized=False, special=True) for name in names]
     return tokenizer.with_special_tokens([*tokens, START, *(PREFIXES.values() if prefixes else [])])
 
 
 class Control:
-    """The ids that an encoder-decoder's tokenizer has for steering it."""
+    """The ids of an encoder-decoder's control tokens: sentinels, start, end and mode prefixes."""
 
     def __init__(self, tokenizer: Tokenizer):
         added = tokenizer.inner.get_added_tokens_decoder()
@@ -137,10 +144,11 @@ class Mixture:
         )
 
     def corrupt(self, text: np.ndarray, chosen: np.ndarray, seed: int, rows: range) -> Pairs:
-        """An example of each document's part of each row. `text` is (rows, row_length)."""
+        """One example for each document in each row. `text` is (rows, row_length), and `chosen` has
+        each row's denoiser."""
         tokenizer, control = self.control.tokenizer, self.control
         inside = (text != tokenizer.bos_id) & (text != tokenizer.eos_id)
-        opens = (inside & ~np.roll(inside, 1, axis=1))[inside]  # a row starts with a mark
+        opens = (inside & ~np.roll(inside, 1, axis=1))[inside]  # a row starts with BOS
         tokens, example = text[inside], opens.cumsum() - 1
         starts = np.flatnonzero(opens)
         lengths, row = np.diff(starts, append=len(tokens)), inside.nonzero()[0][starts]
@@ -149,34 +157,105 @@ class Mixture:
         most = max(len(denoiser.masks) for denoiser in self.denoisers)
         bits = noise(seed, rows, math.ceil(most / 2) * text.shape[1]).view(np.uint32)
         bits = bits.reshape(*text.shape, 2 * math.ceil(most / 2))[inside]
-        hidden, marked = np.zeros(len(tokens), bool), np.zeros(len(tokens), bool)
+        hidden, starts_span = np.zeros(len(tokens), bool), np.zeros(len(tokens), bool)
         for index, denoiser in enumerate(self.denoisers):
             own = (which == index)[example]
-            marked[own] = denoiser.kind != "S"
+            starts_span[own] = denoiser.kind != "S"
             for i, mask in enumerate(denoiser.masks):
                 hidden[own] |= span_mask(lengths[which == index], *mask, bits[own, i])
 
         # A sentinel stands for each span in the source, and before it in the target.
-        marked &= hidden & (opens | ~np.roll(hidden, 1))
-        number = marked.cumsum()
-        number -= (number - marked)[starts][example]
+        starts_span &= hidden & (opens | ~np.roll(hidden, 1))
+        number = starts_span.cumsum()
+        number -= (number - starts_span)[starts][example]
         sentinel = np.append(0, control.sentinels)[number]
         prefix = np.array([control.prefixes.get(d.kind, 0) for d in self.denoisers])[which][example]
         source = [
             (tokenizer.bos_id, opens),
             (prefix, opens & bool(control.prefixes)),
-            (np.where(hidden, sentinel, tokens), ~hidden | marked),
+            (np.where(hidden, sentinel, tokens), ~hidden | starts_span),
             (tokenizer.eos_id or 0, closes & (tokenizer.eos_id is not None)),
         ]
-        target = [(sentinel, marked), (tokens, hidden), (control.end, closes)]
-        return Pairs(*_woven(source, starts), *_woven(target, starts), row)
+        target = [(sentinel, starts_span), (tokens, hidden), (control.end, closes)]
+        return Pairs(*_interleave(source, starts), *_interleave(target, starts), row)
 
 
-def _woven(
-    strands: Sequence[tuple[np.ndarray | int, np.ndarray]], starts: np.ndarray
+def _interleave(
+    candidates: Sequence[tuple[np.ndarray | int, np.ndarray]], starts: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each place gives in turn the ids that are wanted there. Also the count for each example."""
-    wanted = np.stack([where for _, where in strands], axis=1)
-    ids = np.stack([np.broadcast_to(values, len(wanted)) for values, _ in strands], axis=1)
-    ends = np.append(0, wanted.cumsum()[len(strands) - 1 :: len(strands)])
+    """Each candidate is (ids, where they are wanted). Returns, position by position, the wanted ids
+    in the candidates' order; and the length of each example."""
+    wanted = np.stack([where for _, where in candidates], axis=1)
+    ids = np.stack([np.broadcast_to(values, len(wanted)) for values, _ in candidates], axis=1)
+    ends = np.append(0, wanted.cumsum()[len(candidates) - 1 :: len(candidates)])
     return ids[wanted], np.diff(ends[np.append(starts, len(wanted))])
+
+
+def validation_pairs(
+    corpus: Corpus, mixture: Mixture, row_length: int, most_rows: int
+) -> list[Pairs]:
+    """For each denoiser, the same rows with the same noise in every run."""
+    reader = RowReader(corpus.valid, mixture.control.tokenizer, row_length, SEED)
+    rows = range(min(most_rows, reader.rows_per_epoch))
+    text, kinds = reader.read(rows), range(len(mixture.denoisers))
+    pairs = [mixture.corrupt(text, np.full(len(rows), kind), SEED, rows) for kind in kinds]
+    if not len(pairs[0].rows):
+        raise InputError(
+            f"{corpus.valid.shards[0].path} has no text to validate on; give --valid_data"
+        )
+    return pairs
+
+
+class Validation:
+    def __init__(
+        self,
+        corpus: Corpus,
+        mixture: Mixture,
+        row_length: int,
+        most_rows: int,
+        shape: PairShape,
+        world: World,
+    ):
+        self.names, self.shape, self.world = [d.name for d in mixture.denoisers], shape, world
+        self.pairs = validation_pairs(corpus, mixture, row_length, most_rows)
+        self.weights = mixture.shares * [len(pairs.target) for pairs in self.pairs]
+        self.batches = [self._own_batches(pairs) for pairs in self.pairs]
+
+    def _own_batches(self, pairs: Pairs) -> list[Batch]:
+        own = share(range(pairs.rows[-1] + 1), self.world)
+        return self.shape.batches(pairs.take(own.start, own.stop))
+
+    def warm_up(self, model: Transformer) -> None:
+        evaluate(model, self.shape.examples(), self.world)
+
+    def score(self, model: Transformer, final: bool) -> dict[str, float]:
+        """Cross-entropy alone. `val_loss` weighs the denoisers by their targets in training."""
+        losses = [evaluate(model, batches, self.world) for batches in self.batches]
+        scores = {"val_loss": float(np.average(losses, weights=self.weights))}
+        scores |= {f"val_loss/{name}": loss for name, loss in zip(self.names, losses, strict=True)}
+        if final:  # with mismatched sources, to show what the decoder gains from the encoder
+            swapped = (self._own_batches(pairs.with_next_sources()) for pairs in self.pairs)
+            losses = [evaluate(model, batches, self.world) for batches in swapped]
+            scores["val_loss_swapped"] = float(np.average(losses, weights=self.weights))
+        if model.config.num_experts > 1:
+            load = self.expert_load(model)
+            say(f"experts' shares by layer, the encoder's first: {load.round(2).tolist()}")
+            scores |= {"expert_load_min": float(load.min()), "expert_load_max": float(load.max())}
+        return scores
+
+    @torch.no_grad()
+    def expert_load(self, model: Transformer) -> np.ndarray:
+        """(layers, experts): each expert's share of a layer's tokens, padding aside."""
+        config = model.config
+        visits = np.zeros((config.encoder_layers + config.num_layers, config.num_experts))
+        for batch in (to_device(b, self.world.device) for some in self.batches for b in some):
+            own = batch.encoder_input
+            assert own is not None
+            router_logits: list[torch.Tensor] = []
+            model(batch, extras=Extras(router_logits=router_logits))
+            rows = [own.source_row] * config.encoder_layers + [own.row] * config.num_layers
+            for layer, (logits, row) in enumerate(zip(router_logits, rows, strict=True)):
+                chosen = logits[row < self.shape.rows].topk(config.topk_experts).indices
+                visits[layer] += np.bincount(chosen.flatten().cpu(), minlength=config.num_experts)
+        visits = np.sum(self.world.gather(visits), axis=0)
+        return visits / visits.sum(axis=1, keepdims=True)

@@ -11,15 +11,15 @@ from data import SHUFFLE, BatchShape, Rows, shuffled
 from lmsprint.tasks.cache import Stored
 from lmsprint.tasks.flops import flops_per_token
 from lmsprint.tasks.heads import task_logits
-from model import StepOptions, Transformer, unpadded_batch
+from model import Batch, StepOptions, Transformer, unpadded_batch
 
-OPEN_ROWS = 16  # that an example may still join; more would fill them no better
+OPEN_ROWS = 16  # rows that an example may still join; more would pack no better
 INFERENCE_TOKENS = {"cpu": 2**11, "cuda": 2**15}
 
 
 class Example(NamedTuple):
-    """One framed document and its one target, as `Batch` describes it. An array of values stands
-    for as many targets, from `place` on."""
+    """One document with its special tokens, and its target: the `value` to predict at the token
+    `place`. An array of values stands for as many targets, from `place` on."""
 
     tokens: np.ndarray
     value: Any = 0
@@ -28,7 +28,7 @@ class Example(NamedTuple):
 
 
 def _row_numbers(lengths: Iterable[int], row_length: int) -> Iterator[int]:
-    """An example joins the fullest open row that has room for it."""
+    """Best-fit packing: an example joins the fullest open row that has room for it."""
     room: dict[int, int] = {}
     unused = itertools.count()
     for length in lengths:
@@ -44,7 +44,7 @@ def _row_numbers(lengths: Iterable[int], row_length: int) -> Iterator[int]:
 
 
 def fill_rows(lengths: Sequence[int], row_length: int) -> list[list[int]]:
-    """The indices in each row."""
+    """The indices of the examples in each row."""
     rows: dict[int, list[int]] = {}
     for index, row in enumerate(_row_numbers(lengths, row_length)):
         rows.setdefault(row, []).append(index)
@@ -52,8 +52,8 @@ def fill_rows(lengths: Sequence[int], row_length: int) -> list[list[int]]:
 
 
 class ExampleReader:
-    """Rows are laid out once, so all epochs have equally many. Each epoch shuffles them, and deals
-    the examples anew among the places of their length."""
+    """Rows are packed once, so every epoch has the same number of them. Each epoch shuffles the
+    rows, and shuffles the examples among the slots of their own length."""
 
     def __init__(self, examples: Sequence[Example], row_length: int, seed: int):
         self.examples, self.row_length, self.seed = examples, row_length, seed
@@ -62,15 +62,13 @@ class ExampleReader:
         rows = np.fromiter(_row_numbers(map(int, self.lengths[order]), row_length), np.int64)
         sizes = np.bincount(rows)
         self.rows_per_epoch, self.most_per_row = len(sizes), int(sizes.max(initial=1))
-        self._places, self._starts = (
-            order[rows.argsort(kind="stable")],
-            np.append(0, sizes.cumsum()),
-        )
+        self._places = order[rows.argsort(kind="stable")]  # the slots, row by row
+        self._starts = np.append(0, sizes.cumsum())  # of each row, in `_places`
         self._filled = np.bincount(rows, self.lengths[order]).astype(np.int64)
         self._epoch, self._dealt = -1, order
 
     def _lengths(self) -> np.ndarray:
-        if isinstance(self.examples, Stored):  # which saves reading them
+        if isinstance(self.examples, Stored):  # its lengths need no reading
             return self.examples.lengths
         return np.array([len(example.tokens) for example in self.examples])
 
@@ -78,7 +76,7 @@ class ExampleReader:
         return np.random.PCG64([self.seed, SHUFFLE, epoch + 1, 1]).random_raw(len(self.lengths))
 
     def chosen(self, row: int) -> list[Example]:
-        """The examples of a row, which is numbered through the whole run."""
+        """The examples in a row. Rows are numbered through the whole run, across epochs."""
         epoch, index = divmod(row, self.rows_per_epoch)
         if epoch != self._epoch:
             self._epoch, self._dealt = epoch, np.empty(len(self.lengths), np.int64)
@@ -89,7 +87,7 @@ class ExampleReader:
         return [self.examples[i] for i in self._dealt[places]]
 
     def tokens(self, rows: range) -> int:
-        """Of the examples in these rows, without the rows' unused tails."""
+        """How many tokens these rows hold, without their padding."""
         epochs, places = np.divmod(np.arange(rows.start, rows.stop), self.rows_per_epoch)
         orders = (
             shuffled(places[epochs == epoch], self.rows_per_epoch, self.seed, epoch)
@@ -107,21 +105,26 @@ class ExampleReader:
                 targets = slice(at + place, at + place + np.size(value))
                 made.labels[i, targets], made.weights[i, targets] = value, weight
                 at += len(tokens)
-            made.opens[i, at : at + 1] = True  # the unused tail is a document too
+            made.opens[i, at : at + 1] = True  # the padding is a document too
         return made
 
     def shape(self, rows: int) -> BatchShape:
         by_token = self.examples and isinstance(self.examples[0].value, np.ndarray)
-        return BatchShape(
-            rows, self.row_length, (self.row_length if by_token else self.most_per_row,)
-        )
+        targets = self.row_length if by_token else self.most_per_row
+        return BatchShape(rows, self.row_length, (targets,))
 
     def flops_per_token(self, model: Transformer, options: StepOptions) -> float:
-        length = float(np.average(self.lengths, weights=self.lengths))  # that a token lies in
+        length = float(np.average(self.lengths, weights=self.lengths))  # of a token's document
         return flops_per_token(model, 1.0, length, options)
 
 
-def _runs(documents: Sequence[np.ndarray], tokens: int) -> Iterator[Sequence[np.ndarray]]:
+def packed(documents: Sequence[np.ndarray], device: torch.device) -> Batch:
+    """For inference: the documents end to end, with no padding and no targets."""
+    lengths = torch.tensor([len(ids) for ids in documents], device=device)
+    return unpadded_batch(torch.from_numpy(np.concatenate(documents)).long().to(device), lengths)
+
+
+def _chunks(documents: Sequence[np.ndarray], tokens: int) -> Iterator[Sequence[np.ndarray]]:
     start = size = 0
     for stop, document in enumerate(documents, 1):
         if (size := size + len(document)) >= tokens or stop == len(documents):
@@ -131,16 +134,10 @@ def _runs(documents: Sequence[np.ndarray], tokens: int) -> Iterator[Sequence[np.
 
 @torch.no_grad()
 def infer(model: Transformer, documents: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
-    """For each framed document, its labels' logits; or each token's, if the task is not pooled."""
+    """For each document, its labels' logits; or each token's, if the task is not pooled."""
     device = model.embedding.weight.device
-    for run in _runs(documents, INFERENCE_TOKENS[device.type]):
-        lengths = torch.tensor([len(document) for document in run], device=device)
-        batch = unpadded_batch(torch.from_numpy(np.concatenate(run)).long().to(device), lengths)
-        logits = task_logits(model, batch, lengths.cumsum(0) - lengths).cpu()
-        per_token = model.task is not None and not model.task.pooled
-        yield from (x.numpy() for x in (logits.split(lengths.tolist()) if per_token else logits))
-
-
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    """Along the first axis."""
-    return logits - np.logaddexp.reduce(logits.astype(np.float64), axis=0)
+    for chunk in _chunks(documents, INFERENCE_TOKENS[device.type]):
+        batch = packed(chunk, device)
+        logits = task_logits(model, batch, (batch.positions == 0).nonzero()[:, 0]).cpu()
+        by_document = logits if model.task.pooled else logits.split(list(map(len, chunk)))
+        yield from (own.numpy() for own in by_document)

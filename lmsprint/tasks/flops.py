@@ -1,11 +1,11 @@
-"""The FLOPs of a model's matmuls, forward and backward, for MFU. Masked pairs of tokens and logits
-that a sampled softmax skips do not count."""
+"""The FLOPs of a model's matmuls, forward and backward, for MFU. Attention scores that are masked
+out, and logits that a sampled softmax skips, do not count."""
 
 from model import Linear, StepOptions, Transformer
 
 
 def _in_blocks(stack: Transformer, length: float, windows: dict[str, int] | None = None) -> float:
-    """Multiplications for each token, in documents of this length. Of cross-attention, only its
+    """Multiply-adds for each token, in documents of this length. Of cross-attention, only its
     queries and its output count here."""
     config, count = stack.config, 0.0
     for name, module in stack.blocks.named_modules():
@@ -21,7 +21,7 @@ def _in_blocks(stack: Transformer, length: float, windows: dict[str, int] | None
 
 
 def _in_head(model: Transformer, options: StepOptions) -> int:
-    """Multiplications for each target."""
+    """Multiply-adds for each target."""
     sample, width = options.vocab_sample, model.config.model_dim
     logits = len(sample.ids if sample else (model.head or model.embedding).weight)
     return width * (logits + width * model.config.head_projection)
@@ -30,7 +30,7 @@ def _in_head(model: Transformer, options: StepOptions) -> int:
 def flops_per_token(
     model: Transformer, target_share: float, document_length: float, options: StepOptions
 ) -> float:
-    """Of an encoder or a decoder. Past the last attention, only targets are computed."""
+    """For an encoder or a decoder. After the last attention, only targets are computed."""
     last = model.blocks[-1]
     at_targets = sum(p.numel() for p in (last.attention.output.weight, *last.mlp.parameters()))
     everywhere = _in_blocks(model, document_length, options.windows) - at_targets
@@ -40,7 +40,7 @@ def flops_per_token(
 def flops_per_pair(
     model: Transformer, source_length: float, target_length: float, options: StepOptions
 ) -> float:
-    """Of an encoder-decoder, for one example."""
+    """For one example of an encoder-decoder."""
     assert model.encoder is not None
     config, heads = model.config, model.config.num_attention_heads
     keys = config.model_dim * (config.kv_heads or heads) + heads * target_length

@@ -1,4 +1,4 @@
-"""Writing text, for several prompts or sources at a time, with a key-value cache."""
+"""Generating text, for several prompts or sources at a time, with a KV cache."""
 
 import math
 import re
@@ -14,28 +14,29 @@ from lmsprint.decoder_tokenizer import DecoderTokenizer
 from lmsprint.errors import InputError
 from lmsprint.flags import require_fraction, require_positive
 from lmsprint.tasks.denoisers import Control
+from lmsprint.tasks.examples import packed
 from lmsprint.text.chat import Chat
 from lmsprint.tokenizer import Tokenizer
-from model import Batch, Extras, Transformer, unpadded_batch, with_source
+from model import Batch, Extras, Transformer, with_source
 from ops import upcast
 
-AT_ONCE = 16  # prompts
+AT_ONCE = 16  # prompts in a batch
 
 
 @dataclass(frozen=True)
 class Sampling:
-    max_new_tokens: int | None = None  # by default 64; 256 in a chat; seq2seq's target length
-    temperature: float = 0.0  # 0 always takes the likeliest token
-    top_k: int | None = None  # sample among this many at most; or the candidates shown for a mask
-    top_p: float = 1.0  # and among the fewest that have this probability together
-    seed: int = 0  # of the sampling
+    max_new_tokens: int | None = None  # default: 64; in a chat 256; seq2seq's --max_target_length
+    temperature: float = 0.0  # of sampling; 0 is greedy decoding
+    top_k: int | None = None  # sample among the k likeliest tokens; for a mask, show this many
+    top_p: float = 1.0  # nucleus sampling: among the likeliest tokens that sum to this probability
+    seed: int = 0  # random seed for sampling
 
     def __post_init__(self) -> None:
         require_positive(self, "max_new_tokens", "top_k", "top_p")
         require_fraction(self, "top_p")
 
     def picker(self, model: Transformer, tokenizer: Tokenizer) -> Callable[[Tensor], Tensor]:
-        """It never picks from the padding past the tokenizer's entries."""
+        """A function from logits to tokens. It never picks from the vocabulary's padding."""
         generator = torch.Generator(model.embedding.weight.device).manual_seed(self.seed)
         return lambda logits: self.pick(logits[:, : tokenizer.size], generator)
 
@@ -44,9 +45,9 @@ class Sampling:
         if self.temperature < 1e-6:
             return logits.argmax(dim=1)
         best, ids = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]), dim=1)
-        odds = ((best - best[:, :1]) / self.temperature).softmax(dim=1)
-        odds = odds * (odds.cumsum(dim=1) - odds < self.top_p)
-        return ids.gather(1, odds.multinomial(1, generator=generator))[:, 0]
+        probs = ((best - best[:, :1]) / self.temperature).softmax(dim=1)
+        probs = probs * (probs.cumsum(dim=1) - probs < self.top_p)
+        return ids.gather(1, probs.multinomial(1, generator=generator))[:, 0]
 
 
 @dataclass
@@ -65,27 +66,22 @@ class Cache:
         return keys.index_copy_(0, self.slots, k), values.index_copy_(0, self.slots, v)
 
 
-def _packed(documents: Sequence[np.ndarray], device: torch.device) -> Batch:
-    lengths = torch.tensor([len(ids) for ids in documents], device=device)
-    return unpadded_batch(torch.from_numpy(np.concatenate(documents)).long().to(device), lengths)
-
-
 @torch.no_grad()
 def continue_ids(
     model: Transformer,
     prompts: Sequence[np.ndarray],
-    most: int,
+    max_new: int,
     stops: Sequence[int],
     pick: Callable[[Tensor], Tensor],
     sources: Sequence[np.ndarray] = (),
 ) -> list[np.ndarray]:
-    """What follows each prompt, up to and with a stop token. Each has its own run of slots in the
-    cache. The first pass reads whole prompts, and later ones a token of each that is not done."""
+    """What follows each prompt, up to and including a stop token. Each prompt has its own slots in
+    the cache. The first pass is the prefill; later ones read one token of each unfinished text."""
     device, limit = model.embedding.weight.device, model.config.learned_positions or math.inf
     if (longest := max(map(len, prompts))) > limit:
         raise InputError(f"a prompt has {longest:,} tokens, and the model only {limit:,} positions")
-    batch, room = _packed(prompts, device), longest + most
-    source = _packed(sources, device) if sources else None
+    batch, room = packed(prompts, device), longest + max_new
+    source = packed(sources, device) if sources else None
     owner, none = (batch.positions == 0).cumsum(0) - 1, batch.target_index
     tokens, positions, last = batch.tokens, batch.positions, batch.doc_stop.unique().long() - 1
     cache, written = Cache(len(prompts) * room, none), [list[int]() for _ in prompts]
@@ -96,14 +92,14 @@ def continue_ids(
         batch = batch if source is None else with_source(batch, source, owner)
         hidden = model(batch, keep=last, extras=Extras(cache=cache))
         tokens, owner, positions = pick(model.logits(hidden)), owner[last], positions[last] + 1
-        going = []
+        unfinished = []
         for i, (number, token) in enumerate(zip(owner.tolist(), tokens.tolist(), strict=True)):
             written[number].append(token)
             count = len(written[number])
-            if token not in stops and count < most and len(prompts[number]) + count <= limit:
-                going.append(i)
-        tokens, owner, positions = tokens[going], owner[going], positions[going]
-        last = torch.arange(len(going), device=device)
+            if token not in stops and count < max_new and len(prompts[number]) + count <= limit:
+                unfinished.append(i)
+        tokens, owner, positions = tokens[unfinished], owner[unfinished], positions[unfinished]
+        last = torch.arange(len(unfinished), device=device)
     return [np.array(ids) for ids in written]
 
 
@@ -114,12 +110,12 @@ def _in_groups(items: Sequence[np.ndarray]) -> Iterator[Sequence[np.ndarray]]:
 def generate(
     model: Transformer, control: Control, sources: Sequence[np.ndarray], sampling: Sampling
 ) -> Iterator[np.ndarray]:
-    """For each framed source of an encoder-decoder, the ids written before the end token."""
-    most = sampling.max_new_tokens or (model.task.max_answer_length if model.task else 64)
+    """For each source of an encoder-decoder, the ids generated before EOS."""
+    max_new = sampling.max_new_tokens or (model.task.max_answer_length if model.task else 64)
     pick = sampling.picker(model, control.tokenizer)
     for some in _in_groups(sources):
         starts = [np.array([control.start])] * len(some)
-        for ids in continue_ids(model, starts, most, [control.end], pick, some):
+        for ids in continue_ids(model, starts, max_new, [control.end], pick, some):
             yield ids[ids != control.end]
 
 
@@ -131,17 +127,18 @@ def write(
     chat: Chat | None = None,
 ) -> Iterator[dict[str, Any]]:
     """A decoder's continuation of each prompt, or its reply, and whether it `stopped` itself."""
-    most, pick = sampling.max_new_tokens or (256 if chat else 64), sampling.picker(model, tokenizer)
+    max_new = sampling.max_new_tokens or (256 if chat else 64)
+    pick = sampling.picker(model, tokenizer)
     stops = [*tokenizer.stops, *([chat.stop] if chat else [])]
     for some in _in_groups(prompts):
-        for ids in continue_ids(model, some, most, stops, pick):
-            text = as_text(ids, tokenizer, goes_on=chat is None)
+        for ids in continue_ids(model, some, max_new, stops, pick):
+            text = as_text(ids, tokenizer, continues=chat is None)
             yield {"text": text.strip() if chat else text, "stopped": int(ids[-1]) in stops}
 
 
-def as_text(ids: np.ndarray, tokenizer: Tokenizer, goes_on: bool = False) -> str:
-    """Some tokenizers drop the space that starts a text, so a later part follows a word."""
-    before = tokenizer.encode("a" if goes_on else "")
+def as_text(ids: np.ndarray, tokenizer: Tokenizer, continues: bool = False) -> str:
+    """Some tokenizers drop a text's leading space, so a continuation is decoded after a word."""
+    before = tokenizer.encode("a" if continues else "")
     whole = tokenizer.decode([*before, *ids[tokenizer.is_ordinary[ids]]])
     return whole.removeprefix(tokenizer.decode(before))
 
@@ -162,16 +159,14 @@ def complete(
             count = len(clean) - (clean[-1] == "")
             pieces = [np.append(pieces[i], control.sentinels[i]) for i in range(count)]
         sources.append(control.source(np.concatenate(pieces), "R" if len(clean) > 1 else "S"))
-    for text, clean, ids in zip(
-        texts, parts, generate(model, control, sources, sampling), strict=True
-    ):
+    written = generate(model, control, sources, sampling)
+    for text, clean, ids in zip(texts, parts, written, strict=True):
         if len(clean) == 1:
-            yield {"input": text, "text": as_text(ids, control.tokenizer, goes_on=True)}
+            yield {"input": text, "text": as_text(ids, control.tokenizer, continues=True)}
             continue
         runs = np.split(ids, np.flatnonzero(np.isin(ids, control.sentinels)))[1:]
-        by_sentinel = {
-            run[0]: as_text(run, control.tokenizer, goes_on=True) for run in reversed(runs)
-        }
-        spans = [by_sentinel.get(sentinel, "") for sentinel in control.sentinels[: len(clean) - 1]]
+        by_sentinel = {run[0]: run for run in reversed(runs)}  # its first run, if it recurs
+        wanted = (by_sentinel.get(x, ids[:0]) for x in control.sentinels[: len(clean) - 1])
+        spans = [as_text(run, control.tokenizer, continues=True) for run in wanted]
         filled = "".join(part + span for part, span in zip(clean, [*spans, ""], strict=True))
         yield {"input": text, "text": filled, "spans": spans}

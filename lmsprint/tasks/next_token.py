@@ -13,7 +13,7 @@ from lmsprint.tokenizer import Tokenizer
 
 
 class TextReader(RowReader):
-    """Each row has one token more, which is the next row's first, so all but one are targets."""
+    """Reads `row_length` + 1 tokens a row: the inputs, and the targets shifted by one."""
 
     def __init__(self, stream: TokenStream, tokenizer: Tokenizer, row_length: int, seed: int):
         super().__init__(stream, tokenizer, row_length, seed)
@@ -23,7 +23,7 @@ class TextReader(RowReader):
         return self.stream.read_rows(self.starts(rows), self.row_length + 1)
 
     def document_lengths(self) -> list[int]:
-        """Of the documents that 64 evenly spaced tokens of the first rows lie in."""
+        """64 quantiles of the length of a token's document, in the first rows."""
         opens = self.read(range(max(16, 2**18 // self.row_length)))[:, :-1] == self.tokenizer.bos_id
         opens[:, 0] = True
         lengths = np.diff(np.flatnonzero(opens), append=opens.size)
@@ -36,7 +36,7 @@ class OrderedReader(TextReader):
 
 
 def documents_apart(text: np.ndarray, tokenizer: Tokenizer) -> Rows:
-    """A document starts at its opener, and its last target is the token that ends it."""
+    """A document starts at its BOS, and its last target is its EOS (or else the next BOS)."""
     tokens, labels = text[:, :-1], text[:, 1:]
     weights = (labels != tokenizer.bos_id) | (tokenizer.eos_id is None)
     return Rows(tokens, tokens == tokenizer.bos_id, labels, weights.astype(np.float32))
@@ -44,11 +44,11 @@ def documents_apart(text: np.ndarray, tokenizer: Tokenizer) -> Rows:
 
 @dataclass(frozen=True)
 class BorderFlags:
-    """As in Megatron-LLM, a row is one text unless these say otherwise."""
+    """As in Megatron-LLM, a row counts as one document unless these flags say otherwise."""
 
     reset_attention_mask: bool = False  # gpt: no attention past an end-of-document token
-    reset_position_ids: bool = False  # gpt: positions start again after one
-    eod_mask_loss: bool = False  # gpt: what follows one is not scored
+    reset_position_ids: bool = False  # gpt: positions restart after an end-of-document token
+    eod_mask_loss: bool = False  # gpt: no loss on the token after an end-of-document token
 
     def rows(self, text: np.ndarray, end: int) -> Rows:
         tokens, columns = text[:, :-1], np.arange(text.shape[1] - 1)
@@ -62,7 +62,7 @@ class BorderFlags:
 def first_rows(
     stream: TokenStream, most: int, row_length: int, objective: Callable[[np.ndarray], Rows]
 ) -> Rows:
-    """The start of a stream, in order, for validation. What fills the last row weighs nothing."""
+    """The start of a stream, in order, for validation. The last row's padding has no weight."""
     text = stream.read(0, most + 1)
     count = max(1, -(-(len(text) - 1) // row_length))
     places = row_length * np.arange(count)[:, None] + np.arange(row_length + 1)

@@ -12,13 +12,13 @@ GRAIN = 64  # tokens; a side's capacity is a multiple of this
 
 
 class Pairs(NamedTuple):
-    """Examples end to end. Those of one row of text are never split between micro-batches."""
+    """Examples end to end. The examples of one row are never split between micro-batches."""
 
     source: np.ndarray
     source_lengths: np.ndarray
     target: np.ndarray
     target_lengths: np.ndarray
-    rows: np.ndarray  # of each example, ascending
+    rows: np.ndarray  # each example's row, ascending
 
     def take(self, start: int, stop: int) -> "Pairs":
         """The examples of these rows, which are numbered from 0 again."""
@@ -44,20 +44,14 @@ class Pairs(NamedTuple):
 
 
 def _side(tokens: np.ndarray, lengths: np.ndarray, size: int) -> tuple[Batch, np.ndarray]:
-    """With each token's example. What fills the batch is one more document, with no weight."""
+    """The sources or the targets as a batch of `size` tokens, and the example of each token. The
+    padding is one more document."""
     lengths = np.append(lengths, size - len(tokens))
     example, stops = np.arange(len(lengths)).repeat(lengths), lengths.cumsum().astype(np.int32)
     start, none = (stops - lengths.astype(np.int32))[example], np.zeros(0, np.int64)
-    filled = np.pad(tokens.astype(np.int64), (0, lengths[-1]))
-    arrays = (
-        filled,
-        np.arange(size, dtype=np.int32) - start,
-        start,
-        stops[example],
-        none,
-        none,
-        none,
-    )
+    padded = np.pad(tokens.astype(np.int64), (0, lengths[-1]))
+    positions = np.arange(size, dtype=np.int32) - start
+    arrays = padded, positions, start, stops[example], none, none, none
     return Batch._make([*map(torch.from_numpy, arrays), None, None]), example
 
 
@@ -70,7 +64,7 @@ class PairShape:
 
     @classmethod
     def fitting(cls, sample: Pairs, rows: int, least: int, start: int) -> "PairShape":
-        """For the largest run of `rows` rows in a sample, and 1% more: a rank that overflows into
+        """Sized for the largest `rows` consecutive rows in a sample, plus 1%: a rank that needs
         a second micro-batch keeps all the others waiting. No single row may exceed `least`."""
         totals = sample.totals()
         run = min(rows, totals.shape[1] - 1)
@@ -100,19 +94,13 @@ class PairShape:
     def _batch(self, pairs: Pairs) -> Batch:
         source, source_example = _side(pairs.source, pairs.source_lengths, self.source_size)
         target, example = _side(pairs.target, pairs.target_lengths, self.target_size)
-        # Filling tokens look at the last source token, as every query must see some key.
+        # Padding cross-attends to the last source token, as every query must see some key.
         stops = pairs.source_lengths.cumsum()
-        first = np.append(stops - pairs.source_lengths, stops[-1] - 1)
-        stop = np.append(stops, stops[-1])
+        first = np.append(stops - pairs.source_lengths, stops[-1] - 1).astype(np.int32)
+        stop = np.append(stops, stops[-1]).astype(np.int32)
         rows = np.append(pairs.rows, self.rows)
         weights = np.bincount(pairs.rows, pairs.target_lengths, self.rows + 1).astype(np.float32)
-        arrays = (
-            first[example].astype(np.int32),
-            stop[example].astype(np.int32),
-            rows[example],
-            rows[source_example],
-            weights,
-        )
+        arrays = first[example], stop[example], rows[example], rows[source_example], weights
         return target._replace(
             tokens=target.tokens.roll(1).masked_fill(target.positions == 0, self.start),
             target_index=torch.arange(self.target_size),

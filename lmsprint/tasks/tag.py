@@ -1,23 +1,22 @@
-"""A tag for each word: windows, entities, and their F1 as CoNLL and seqeval count it."""
+"""Token classification: a tag for each word, and entity-level F1 as in CoNLL and seqeval."""
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import regex
 
 from lmsprint.errors import InputError, say
-from lmsprint.tasks.base import Files, Scores, Task, count_leaks, with_validation
-from lmsprint.tasks.cache import Keep
-from lmsprint.tasks.cores import on_all_cores
-from lmsprint.tasks.examples import Example, infer, log_softmax
+from lmsprint.tasks.base import Encoded, Notes, Scores, Task
+from lmsprint.tasks.cache import Keep, on_all_cores
+from lmsprint.tasks.examples import Example, infer
 from lmsprint.tasks.heads import TaskHead
-from lmsprint.tasks.words import WORD
+from lmsprint.tasks.metrics import WORD, log_softmax
 from lmsprint.text.labelled import TaskFlags, count, label_key, tidy_label
 from lmsprint.text.spool import Spool
 from lmsprint.text.tables import CONLL_SUFFIXES, TABLE_SUFFIXES
@@ -52,13 +51,19 @@ def as_iob2(found: Iterable[Entity], length: int) -> list[str]:
 
 class Text(NamedTuple):
     ids: np.ndarray
-    words: np.ndarray  # (words, 2): the characters of each
-    firsts: np.ndarray  # each word's first token, which speaks for it; -1 if it has none
+    words: np.ndarray  # (words, 2): where each starts and ends, in characters
+    firsts: np.ndarray  # each word's first token, whose tag is the word's; -1 if it has none
     owners: np.ndarray  # each token's word
 
 
+class Truth(NamedTuple):
+    tags: np.ndarray  # each word's, as an id
+    firsts: np.ndarray  # as in `Text`
+    num_tokens: int
+
+
 def tokenized(tokenizer: Tokenizer, text: str | Sequence[str]) -> Text:
-    """Given words are joined by spaces, and so get the tokens that they have in running text."""
+    """Listed words are joined by spaces, so that they are tokenized as in running text."""
     if is_raw := isinstance(text, str):
         words = np.array([m.span() for m in regex.finditer(rf"{WORD}|(?!\s)\X", text)], np.int64)
     else:
@@ -71,17 +76,14 @@ def tokenized(tokenizer: Tokenizer, text: str | Sequence[str]) -> Text:
     if is_raw:  # what shares a token, as the two characters of 's may, is one word
         words, firsts = words[has_token], firsts[has_token]
         opens, closes = np.diff(firsts, prepend=-1) > 0, np.diff(firsts, append=len(ids)) > 0
-        words, firsts, has_token = (
-            np.c_[words[opens, 0], words[closes, 1]],
-            firsts[opens],
-            opens[opens],
-        )
+        words = np.c_[words[opens, 0], words[closes, 1]]
+        firsts, has_token = firsts[opens], opens[opens]
     owners = np.searchsorted(words[:, 1], spans[:, 1]).clip(max=len(words) - 1)
     return Text(ids, words, np.where(has_token, firsts, -1), owners)
 
 
-def stretches(length: int, head: TaskHead, tokenizer: Tokenizer) -> list[slice]:
-    """Of a text's tokens, one for each window."""
+def sliding_windows(length: int, head: TaskHead, tokenizer: Tokenizer) -> list[slice]:
+    """The overlapping windows that cover a text of `length` tokens."""
     room, overlap = head.max_length - tokenizer.num_special_tokens(1), head.doc_stride
     if overlap >= room:
         raise InputError(
@@ -91,38 +93,41 @@ def stretches(length: int, head: TaskHead, tokenizer: Tokenizer) -> list[slice]:
     return [slice(start, min(length, start + room)) for start in starts]
 
 
-def word_log_odds(
-    logits: Iterator[np.ndarray], parts: Sequence[slice], firsts: np.ndarray, head: TaskHead
+def word_log_probs(
+    logits: Iterator[np.ndarray], windows: Sequence[slice], firsts: np.ndarray, head: TaskHead
 ) -> np.ndarray:
-    """(words, labels), from the next windows' logits. Two windows share their overlap evenly."""
-    whole = np.zeros((parts[-1].stop + 1, len(head.labels)))
-    for part, own in zip(parts, logits, strict=False):
-        skip = head.doc_stride // 2 if part.start else 0
-        whole[part.start + skip : part.stop] = own[1 + skip : 1 + part.stop - part.start]
+    """(words, labels), for the windows that `logits` yields next. An overlap is split in half."""
+    whole = np.zeros((windows[-1].stop + 1, len(head.labels)))
+    for window, own in zip(windows, logits, strict=False):
+        skip = head.doc_stride // 2 if window.start else 0
+        whole[window.start + skip : window.stop] = own[1 + skip : 1 + window.stop - window.start]
     return log_softmax(whole[firsts].T).T
 
 
-def best_tags(log_odds: np.ndarray, firsts: np.ndarray, labels: Sequence[str]) -> list[str]:
-    both = zip(log_odds.argmax(axis=1).tolist(), firsts.tolist(), strict=True)
+def best_tags(log_probs: np.ndarray, firsts: np.ndarray, labels: Sequence[str]) -> list[str]:
+    both = zip(log_probs.argmax(axis=1).tolist(), firsts.tolist(), strict=True)
     return [labels[best] if first >= 0 else "O" for best, first in both]
 
 
-class Tag(Task):
-    metrics: ClassVar[tuple[str, ...]] = ("f1", "precision", "recall", "accuracy")
+class Tag(Task[Sentence]):
+    kind, metrics = "tag", ("f1", "precision", "recall", "accuracy")
     suffixes = (*CONLL_SUFFIXES, *TABLE_SUFFIXES)
 
     def __init__(self, flags: TaskFlags, tokenizer: Tokenizer, trained: TaskHead | None):
-        self.flags, self.tokenizer, self.counts = flags, tokenizer, {}
         self.head = TaskHead("tag", flags.max_length, fields=("text",), doc_stride=flags.doc_stride)
-        known = trained.labels if trained and trained.kind == "tag" else ()
-        found = self._load(flags, tokenizer, partial(self._fill, known), known)
-        self.head = replace(self.head, labels=tuple(found.notes["labels"]))
-        self.names: list[str] = found.notes["names"]
-        self.truths = {name: found.examples(f"tags {name}", lambda *x: x) for name in self.valid}
+        super().__init__(flags, tokenizer, trained)
+        self.head = replace(self.head, labels=tuple(self.notes["labels"]))
+        self.names: list[str] = self.notes["names"]
+        self.truths = {name: self.cache.examples(f"tags {name}", Truth) for name in self.valid}
 
-    def _read(self, paths: Iterable[Path], types: dict[str, str]) -> Iterator[Sentence]:
-        """In IOB2. `types` keeps the first spelling of each."""
-        names = {str(i): name for i, name in enumerate(self.flags.label_names)}
+    @cached_property
+    def types(self) -> dict[str, str]:
+        """The first spelling of each type of entity, by its key. `read` adds to them."""
+        return {label_key(name): name for name, *_ in entities(self.trained_labels)}
+
+    def read(self, paths: list[Path]) -> Iterator[Sentence]:
+        """With the tags in IOB2."""
+        names, types = {str(i): x for i, x in enumerate(self.flags.label_names)}, self.types
         for path in paths:
             empty, longest, sentences = Spool[str](), 0, 0
             for sentence in sentences_in(path, self.flags, self.flags.label_field):
@@ -145,82 +150,79 @@ class Tag(Task):
                     "`ner_tags`; or in CoNLL, a word a line and a blank line after each sentence"
                 )
             if sentences == 1 and longest > self.flags.max_length:
-                say(f"warning: {path} is one sentence, as no blank line parts it")
+                say(f"warning: {path} is one sentence, as no blank line divides it")
 
-    def _fill(
-        self, trained: Sequence[str], train_files: list[Path], valid_files: Files, keep: Keep
-    ) -> dict[str, Any]:
-        types = {label_key(name): name for name, *_ in entities(trained)}
-        everything = Spool(self._read(train_files, types))
-        sets = {name: Spool(self._read(files, types)) for name, files in valid_files.items()}
-        train, sets = with_validation(everything, sets, lambda row: " ".join(row.words).encode())
-        count_leaks(self.counts, train, sets, lambda row: tuple(row.words))
+    def inputs(self, row: Sentence) -> tuple[str]:
+        return (" ".join(row.words),)
+
+    def prepare(
+        self,
+        everything: Spool[Sentence],
+        train: Spool[Sentence],
+        sets: dict[str, Spool[Sentence]],
+        keep: Keep,
+    ) -> Notes:
         sizes = Counter(name for row in everything for name, *_ in entities(row.tags))
         labels = ["O", *(f"{prefix}-{name}" for name in sorted(sizes) for prefix in "BI")]
-        labels = list(trained) if set(trained) >= set(labels) else labels
+        labels = list(self.trained_labels) if set(self.trained_labels) >= set(labels) else labels
         if len(labels) < 2:
             raise InputError(
                 "the training data has no tag but O; check --train_data and --label_field"
             )
         say(f"entities: {', '.join(f'{name} ({size:,})' for name, size in sizes.most_common(20))}")
 
-        # Types that training never saw are numbered past the head's, and so are always missed.
-        names = list(dict.fromkeys([*labels, *(f"{p}-{x}" for x in types.values() for p in "BI")]))
-        encode = partial(self._encoded, {name: i for i, name in enumerate(names)})
-        keep("train", (each for own, _ in on_all_cores(encode, train) for each in own))
+        # Types that training never saw get ids past the head's, and so are always missed.
+        all_tags = (f"{prefix}-{name}" for name in self.types.values() for prefix in "BI")
+        self.ids = {tag: i for i, tag in enumerate(dict.fromkeys([*labels, *all_tags]))}
         for name, rows in sets.items():
             unseen = [row.where for row in rows if not set(row.tags) <= set(labels)]
-            count(
-                self.counts,
-                "unseen_labels",
-                unseen,
-                f"row(s) of {name} have a tag that training lacks",
-            )
-            encoded = Spool(on_all_cores(encode, rows))
-            keep(f"valid {name}", (each for own, _ in encoded for each in own))
-            keep(f"tags {name}", (truth for _, truth in encoded))
-        return {"counts": self.counts, "labels": labels, "names": names}
+            what = f"row(s) of {name} have a tag that training lacks"
+            count(self.counts, "unseen_labels", unseen, what)
+            keep(f"tags {name}", on_all_cores(self._truth, rows))
+        return {"labels": labels, "names": list(self.ids)}
 
-    def _encoded(self, numbers: Mapping[str, int], row: Sentence) -> tuple[list[Example], Any]:
-        """Its windows, and what scoring needs. A word's later tokens are inside its entity."""
+    def _tag_ids(self, tags: Iterable[str]) -> np.ndarray:
+        return np.array([self.ids[tag] for tag in tags], np.int32)
+
+    def _truth(self, row: Sentence) -> Truth:
         text = tokenized(self.tokenizer, row.words)
-        tags = np.array([numbers[tag] for tag in row.tags], np.int32)
-        inside = np.array([numbers[re.sub("^B-", "I-", tag)] for tag in row.tags], np.int32)
+        return Truth(self._tag_ids(row.tags), text.firsts, len(text.ids))
+
+    def encode(self, row: Sentence, training: bool) -> Encoded:
+        """An example for each window. A word's later tokens are tagged as inside its entity."""
+        text, tags = tokenized(self.tokenizer, row.words), self._tag_ids(row.tags)
+        inside = self._tag_ids(re.sub("^B-", "I-", tag) for tag in row.tags)
         later = np.arange(len(text.ids)) > text.firsts[text.owners]
         values = np.where(later, inside[text.owners], tags[text.owners])
-        windows = [
-            Example(self.tokenizer.frame(text.ids[part]).astype(np.int32), values[part], 1)
-            for part in stretches(len(text.ids), self.head, self.tokenizer)
+        examples = [
+            Example(self.tokenizer.frame(text.ids[window]).astype(np.int32), values[window], 1)
+            for window in sliding_windows(len(text.ids), self.head, self.tokenizer)
         ]
-        return windows, (tags, text.firsts, len(text.ids))
+        return examples, {}
 
-    def score(self, logits: Mapping[str, list[np.ndarray]]) -> dict[str, Scores]:
-        return {name: self._scores(self.truths[name], iter(logits[name])) for name in self.valid}
-
-    def _scores(self, truths: Sequence[Any], logits: Iterator[np.ndarray]) -> Scores:
-        true, said, right = Counter[str](), Counter[str](), Counter[str]()
-        losses, hits = [], []
-        for numbers, firsts, length in truths:
-            parts = stretches(length, self.head, self.tokenizer)
-            log_odds = word_log_odds(logits, parts, firsts, self.head)
-            tags, guessed = (
-                [self.names[i] for i in numbers],
-                best_tags(log_odds, firsts, self.head.labels),
-            )
+    def score_set(self, name: str, outputs: list[np.ndarray], first: Scores) -> Scores:
+        true, predicted, correct = Counter[str](), Counter[str](), Counter[str]()
+        logits, losses, hits = iter(outputs), [], []
+        for ids, firsts, length in self.truths[name]:
+            windows = sliding_windows(length, self.head, self.tokenizer)
+            log_probs = word_log_probs(logits, windows, firsts, self.head)
+            tags = [self.names[i] for i in ids]
+            guessed = best_tags(log_probs, firsts, self.head.labels)
             wanted, found = set(entities(tags)), set(entities(guessed))
-            for counter, own in [(true, wanted), (said, found), (right, wanted & found)]:
-                counter.update(name for name, *_ in own)
-            scored = (numbers < log_odds.shape[1]) & (firsts >= 0)
-            losses += (-log_odds[scored, numbers[scored]]).tolist()
+            for counter, own in [(true, wanted), (predicted, found), (correct, wanted & found)]:
+                counter.update(kind for kind, *_ in own)
+            scored = (ids < log_probs.shape[1]) & (firsts >= 0)
+            losses += (-log_probs[scored, ids[scored]]).tolist()
             hits += [a == b for a, b in zip(tags, guessed, strict=True)]
         return {
             "val_loss": sum(losses) / max(1, len(losses)),
-            "f1": 2 * right.total() / max(1, true.total() + said.total()),
-            "precision": right.total() / max(1, said.total()),
-            "recall": right.total() / max(1, true.total()),
+            "f1": 2 * correct.total() / max(1, true.total() + predicted.total()),
+            "precision": correct.total() / max(1, predicted.total()),
+            "recall": correct.total() / max(1, true.total()),
             "accuracy": sum(hits) / len(hits),
-            "f1_by_type": {x: 2 * right[x] / (true[x] + said[x]) for x in sorted(true | said)},
-            "examples": len(truths),
+            "f1_by_type": {
+                x: 2 * correct[x] / (true[x] + predicted[x]) for x in sorted(true | predicted)
+            },
         }
 
     def describe(self, scores: Scores) -> str:
@@ -232,16 +234,15 @@ def find_entities(
 ) -> Iterator[dict[str, Any]]:
     """For each text, or list of words, its entities. Offsets count the characters of `input`."""
     head = model.task
-    assert head is not None
     texts = [tokenized(tokenizer, given) for given in inputs]
-    cuts = [stretches(len(text.ids), head, tokenizer) for text in texts]
-    both = zip(texts, cuts, strict=True)
-    logits = infer(model, [tokenizer.frame(text.ids[at]) for text, parts in both for at in parts])
-    for given, text, parts in zip(inputs, texts, cuts, strict=True):
+    windows_of = [sliding_windows(len(text.ids), head, tokenizer) for text in texts]
+    pieces = (text.ids[at] for text, own in zip(texts, windows_of, strict=True) for at in own)
+    logits = infer(model, list(map(tokenizer.frame, pieces)))
+    for given, text, windows in zip(inputs, texts, windows_of, strict=True):
         whole, found = given if isinstance(given, str) else " ".join(given), []
-        log_odds = word_log_odds(logits, parts, text.firsts, head)
-        for name, first, stop in entities(best_tags(log_odds, text.firsts, head.labels)):
+        log_probs = word_log_probs(logits, windows, text.firsts, head)
+        for name, first, stop in entities(best_tags(log_probs, text.firsts, head.labels)):
             start, end = int(text.words[first, 0]), int(text.words[stop - 1, 1])
-            score = float(np.exp(log_odds[first:stop].max(axis=1)).mean())
+            score = float(np.exp(log_probs[first:stop].max(axis=1)).mean())
             found.append(dict(label=name, text=whole[start:end], start=start, end=end, score=score))
         yield {"input": whole, "entities": found}

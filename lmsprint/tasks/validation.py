@@ -1,4 +1,4 @@
-"""The masked-LM tracks' validation. A recipe may change anything but this file."""
+"""The validation loss that speedruns are scored by. A recipe may change anything but this file."""
 
 import itertools
 import math
@@ -21,12 +21,12 @@ SEED = 1234
 
 
 def validation_pieces(corpus: Corpus, max_tokens: int, room: int) -> list[np.ndarray]:
-    """Runs of at most `room` tokens, each from one document."""
+    """Pieces of at most `room` tokens, each from one document, without BOS and EOS."""
     tokenizer, stream = corpus.tokenizer, corpus.valid.read(0, max_tokens)
-    marks = np.flatnonzero((stream == tokenizer.bos_id) | (stream == tokenizer.eos_id)).tolist()
+    special = np.flatnonzero((stream == tokenizer.bos_id) | (stream == tokenizer.eos_id)).tolist()
     return [
         stream[start : min(start + room, stop)]
-        for before, stop in itertools.pairwise([-1, *marks, len(stream)])
+        for before, stop in itertools.pairwise([-1, *special, len(stream)])
         for start in range(before + 1, stop, room)
     ]
 
@@ -42,14 +42,13 @@ def pack(lengths: Sequence[int], row_length: int) -> tuple[np.ndarray, np.ndarra
         at += length
     opens = np.zeros(at + -at % row_length + 1, bool)
     opens[starts] = opens[np.add(starts, lengths)] = True
-    places = np.arange(sum(lengths)) + np.repeat(
-        np.add(starts, lengths) - np.cumsum(lengths), lengths
-    )
+    shifts = np.add(starts, lengths) - np.cumsum(lengths)  # the padding before each example
+    places = np.arange(sum(lengths)) + np.repeat(shifts, lengths)
     return places, opens[:-1].reshape(-1, row_length)
 
 
 def validation_rows(corpus: Corpus, max_tokens: int, length: int, keep_tails: bool) -> Rows:
-    """Framed pieces of at most `length` tokens, masked by a fixed seed."""
+    """Pieces of at most `length` tokens with their BOS and EOS, masked by a fixed seed."""
     tokenizer = corpus.tokenizer
     room = length - tokenizer.num_special_tokens(1)
     pieces = validation_pieces(corpus, max_tokens, room)
@@ -80,18 +79,17 @@ def validation_batches(rows: Rows, tokens_per_batch: int, world: World) -> list[
     rows, length = rows.take(own.start, own.stop), rows.tokens.shape[1]
     shape = BatchShape(max(1, min(len(own), tokens_per_batch // length)), length, ())
     counts = [rows.weights[i : i + shape.rows].sum() for i in range(0, len(own), shape.rows)]
-    return replace(shape, targets_per_row=(math.ceil(max([1, *counts]) / shape.rows),)).batches(
-        rows
-    )
+    targets_per_row = math.ceil(max([1, *counts]) / shape.rows)
+    return replace(shape, targets_per_row=(targets_per_row,)).batches(rows)
 
 
 @torch.no_grad()
 def evaluate(model: Transformer, batches: list[Batch], world: World) -> float:
-    """Mean cross-entropy at the targets, with the final windows. It is taken from the logits, so
-    nothing that a recipe adds to its loss counts. Ranks may have unequal shares."""
+    """Mean cross-entropy at the targets, at full attention windows. It is taken from the logits,
+    so nothing that a recipe adds to its loss counts. Ranks may have unequal shares."""
     sums = torch.zeros(2, dtype=torch.float64, device=world.device)
     for batch in (to_device(batch, world.device) for batch in batches):
-        keep = None if batch.encoder_input else batch.target_index  # there all tokens are targets
+        keep = None if batch.encoder_input else batch.target_index  # seq2seq: all are targets
         hidden = model(batch, StepOptions(), keep)
         for rows in logit_chunks(hidden, model.embedding.weight):
             labels, weights = batch.target_value[rows], batch.target_weight[rows]

@@ -21,8 +21,8 @@ from lmsprint.bench.ours import Ours, OursGpt, OursUl2
 from lmsprint.bench.peers import Peer, peer_of_same_shape
 from lmsprint.bench.race import Ul2Scorer, score
 from lmsprint.hf import exports
+from lmsprint.tasks.denoisers import Validation
 from lmsprint.tasks.validation import evaluate, validation_batches, validation_rows
-from lmsprint.tasks.validation_ul2 import Validation
 from lmsprint.text.corpus import load_corpus
 from lmsprint.text.flags import DataFlags
 from lmsprint.training import run, warmup

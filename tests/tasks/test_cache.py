@@ -1,5 +1,3 @@
-"""This covers cores.py too."""
-
 import os
 from pathlib import Path
 
@@ -7,9 +5,8 @@ import numpy as np
 import pytest
 
 from lmsprint.errors import InputError, say
-from lmsprint.tasks import cores
-from lmsprint.tasks.cache import cached
-from lmsprint.tasks.cores import on_all_cores
+from lmsprint.tasks import cache
+from lmsprint.tasks.cache import cached, on_all_cores
 
 EXAMPLES = [
     (np.arange(i % 7, dtype=np.int32), np.arange(i % 7) % 2 == 0, i, i / 3) for i in range(600)
@@ -75,7 +72,7 @@ def test_a_damaged_cache_names_the_folder_to_delete(load, tmp_path):
 
 def test_all_cores_keep_the_order_and_a_refusals_words(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
-    monkeypatch.setattr(cores, "JOB", 3)
+    monkeypatch.setattr(cache, "JOB", 3)
 
     def square(number):
         if number == 100:

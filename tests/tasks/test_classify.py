@@ -8,9 +8,10 @@ import tokenizers
 from helpers import reviews, write_tsv
 
 from lmsprint.errors import InputError
-from lmsprint.tasks import base, cores
+from lmsprint.tasks import base, cache
 from lmsprint.tasks.cache import Stored
-from lmsprint.tasks.classify import Classify, _metrics, class_weights, framed
+from lmsprint.tasks.classify import Classify, class_weights, framed
+from lmsprint.tasks.metrics import class_metrics
 from lmsprint.text import spool
 from lmsprint.text.labelled import TaskFlags
 
@@ -33,10 +34,10 @@ def test_metrics_equal_their_definitions():
     ]
     correlation = (x * y).sum() / np.sqrt((x * x).sum() * (y * y).sum())
     counts = np.array([confusion.sum(axis=1), confusion.sum(axis=0), confusion.diagonal()])
-    assert _metrics(counts) == pytest.approx(
+    assert class_metrics(counts) == pytest.approx(
         {"accuracy": np.mean(truth == said), "f1": np.mean(f1), "matthews": correlation}
     )
-    assert _metrics(np.array([[3, 1], [4, 0], [3, 0]]))["matthews"] == 0
+    assert class_metrics(np.array([[3, 1], [4, 0], [3, 0]]))["matthews"] == 0
 
 
 def test_pairs_are_cut_as_tokenizers_cuts_them(tokenizer):
@@ -113,7 +114,7 @@ def test_labels_that_make_no_sense_are_refused(tmp_path, tokenizer, labels, flag
 def test_a_large_set_on_disk_and_on_all_cores_equals_a_small_one(tmp_path, tokenizer, monkeypatch):
     flags = {"max_length": 12, "class_weights": ("balanced",)}
     small = task(tmp_path, tokenizer, reviews(300), **flags)
-    for module, name in [(base, "MAX_LISTED"), (cores, "JOB"), (spool, "BLOCK")]:
+    for module, name in [(base, "MAX_LISTED"), (cache, "JOB"), (spool, "BLOCK")]:
         monkeypatch.setattr(module, name, 7)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
     large = task(tmp_path, tokenizer, reviews(300), **flags)
@@ -142,8 +143,8 @@ def test_the_report_on_thousands_of_classes_is_small(tmp_path, tokenizer):
     made = task(tmp_path, tokenizer, rows, rows[:4] + rows[3:4])
     scores = made.score({"dev": list(np.eye(1500)[[0, 1, 0, 9, 9]])})["dev"]
     assert scores["mistakes"] == [
-        {"true": "c0003", "said": "c0009", "count": 2},
-        {"true": "c0002", "said": "c0000", "count": 1},
+        {"true": "c0003", "predicted": "c0009", "count": 2},
+        {"true": "c0002", "predicted": "c0000", "count": 1},
     ]
     assert (scores["accuracy"], scores["f1"]) == pytest.approx((2 / 5, (2 / 3 + 1) / 5))
     assert len(json.dumps(scores)) < 500 and "mistakes" in made.describe(scores)

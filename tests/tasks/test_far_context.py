@@ -7,7 +7,7 @@ import torch
 from helpers import CPU, random_model
 
 from lmsprint.bench.gpu import synthetic_corpus
-from lmsprint.tasks.far_context import far_context, probes
+from lmsprint.tasks.masked_lm import far_context, probes
 
 TOKENS = 40_000
 

@@ -10,7 +10,8 @@ from helpers import SHARED, needs_shared, write_records, write_squad, write_tsv
 
 from lmsprint.errors import InputError
 from lmsprint.tasks.heads import TaskHead
-from lmsprint.tasks.qa import Cutter, QuestionAnswering, best_answer, labelled, squad_scores
+from lmsprint.tasks.metrics import squad_scores
+from lmsprint.tasks.qa import Cutter, QuestionAnswering, best_answer, labelled
 from lmsprint.text.labelled import TaskFlags
 from lmsprint.text.questions import Question, locate, questions_in
 from lmsprint.text.tables import TableFlags

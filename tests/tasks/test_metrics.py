@@ -4,9 +4,7 @@ import string
 
 import pytest
 
-from lmsprint.tasks.qa import squad_scores
-from lmsprint.tasks.seq2seq import rouge_l
-from lmsprint.tasks.words import answer_words, rouge_words
+from lmsprint.tasks.metrics import answer_words, rouge_l, rouge_words, squad_scores
 
 
 @pytest.mark.parametrize(
