@@ -1,7 +1,7 @@
 """Measure, race and compare. Each command prints tables, and with --json FILE the same figures.
 
     python bench.py speed       throughput and memory beside transformers
-    python bench.py race        time to as good an encoder, against tuned rivals
+    python bench.py race        time to as good a model as tuned baselines reach
     python bench.py score       is this encoder any good?
     python bench.py compare     is a change a real gain?
     python bench.py gpu         check and time the GPU code
@@ -58,9 +58,7 @@ def print_table(rows: list[dict[str, Any]]) -> None:
     lines = [columns, *([cell(row.get(name)) for name in columns] for row in rows)]
     widths = [max(len(line[i]) for line in lines) for i in range(len(columns))]
     for line in lines:
-        print(
-            "  ".join(text.ljust(width) for text, width in zip(line, widths, strict=True)).rstrip()
-        )
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
     print(flush=True)
 
 

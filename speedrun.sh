@@ -2,7 +2,7 @@
 # Installs what is missing, then runs train_mlm.py on every GPU, or on the CPU. Flags pass through.
 set -euo pipefail
 home=$(dirname "$0")
-"$home/install.sh"
+"$home/install.sh" bench # with all that the README's other commands need
 python="$home/.venv/bin/python"
 gpus=0
 if command -v nvidia-smi >/dev/null; then

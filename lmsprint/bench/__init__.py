@@ -1,1 +1,1 @@
-"""What bench.py measures, and the peers that it measures against."""
+"""What bench.py measures, and the baselines that it measures against."""

@@ -5,7 +5,7 @@
     python bench.py compare runs/before runs/after --figure blimp --blimp blimp/data
 
 The verdict is on validation loss, or on any --figure of result.json or of `bench.py score`, by
-Welch's t-test at p < 0.01. Time stands beside it.
+Welch's t-test at p < 0.01. The ratio of the training times is reported too.
 """
 
 import glob
@@ -19,23 +19,23 @@ import shutil
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lmsprint.bench.glue import task_folders
-from lmsprint.bench.measure import finished_run
-from lmsprint.bench.score import MEAN_OF_TASKS, Score, figures, score
+from lmsprint.bench.score import MEAN_OF_TASKS, Score, figures, score, task_folders
 from lmsprint.devices import World, start_world
 from lmsprint.errors import InputError, say
 from lmsprint.files import read_json
 from lmsprint.flags import require_positive
-from lmsprint.mup.reports import plot
-from lmsprint.t_distribution import t_quantile, t_tail
+from lmsprint.mup.reports import plot, require_installed
+from lmsprint.training.launcher import Job, launch
 
-ALPHA = 0.01
-POWER = 0.8
+ALPHA = 0.01  # the test's significance level
+POWER = 0.8  # the chance of detecting a real gain, for which seeds are counted
 MUST_MATCH = [
     "the training data",
     "the validation data",
@@ -49,14 +49,14 @@ MUST_MATCH = [
 
 @dataclass(frozen=True)
 class Compare:
-    sides: tuple[str, ...] = ()  # A and B
+    sides: tuple[str, ...] = ()  # A and B, which may also stand first without this flag
     seeds: int = 3  # runs of each command
-    smallest_gain: float = 0.02  # the least difference in the figure that is worth more seeds
-    output_dir: str | None = None  # for the picture and the runs; name it again to add seeds
-    figure: str = "val_loss"  # that is judged, such as far_context, blimp or a task's name
-    blimp: str | None = None  # BLiMP's files, for a figure of `bench.py score`
-    blimp_pairs: int = Score.blimp_pairs  # of each paradigm
-    tasks: tuple[str, ...] = ()  # folders to fine-tune on, where the figure is a task's score
+    smallest_gain: float = 0.02  # the smallest difference in --figure that is worth more seeds
+    output_dir: str | None = None  # for the runs and the plot; name the same folder to add seeds
+    figure: str = "val_loss"  # the metric to judge by, such as far_context, blimp or a task's name
+    blimp: str | None = None  # BLiMP's files, for --figure blimp
+    blimp_pairs: int = Score.blimp_pairs  # sentence pairs to score from each BLiMP paradigm
+    tasks: tuple[str, ...] = ()  # folders to fine-tune on, if --figure names a task
 
     def __post_init__(self) -> None:
         require_positive(self, "smallest_gain")
@@ -78,24 +78,32 @@ class Compare:
 
 def welch(a: Sequence[float], b: Sequence[float]) -> tuple[float, float, float]:
     """B's mean minus A's, the half-width of its 99% interval, and the p-value."""
+    from scipy import stats
+
     difference = statistics.fmean(b) - statistics.fmean(a)
-    parts = [statistics.variance(side) / len(side) for side in (a, b)]
-    if sum(parts) == 0:
+    if len(set(a)) == len(set(b)) == 1:  # no variance, for which scipy gives NaN
         return difference, 0.0, float(difference == 0)
-    freedom = sum(parts) ** 2 / (parts[0] ** 2 / (len(a) - 1) + parts[1] ** 2 / (len(b) - 1))
-    error = math.sqrt(sum(parts))
-    return difference, error * t_quantile(ALPHA, freedom), t_tail(difference / error, freedom)
+    with warnings.catch_warnings(action="ignore"):  # scipy warns if one side has no variance
+        test = stats.ttest_ind(b, a, equal_var=False)
+    return (
+        difference,
+        float(test.confidence_interval(1 - ALPHA).high) - difference,
+        float(test.pvalue),
+    )
 
 
 def seeds_needed(a: Sequence[float], b: Sequence[float], difference: float) -> int:
-    """On each side, to detect that difference four times in five, at the spread seen so far."""
+    """Seeds on each side to detect `difference` four times in five, at the variance seen so far."""
+    from scipy import stats
+
     variance = statistics.variance(a) + statistics.variance(b)
-    seeds = max(2, math.floor(variance * (3.4 / difference) ** 2))  # the normal limit, from below
-    while True:
-        reach = t_quantile(ALPHA, 2 * seeds - 2) + t_quantile(2 * (1 - POWER), 2 * seeds - 2)
-        if reach * math.sqrt(variance / seeds) <= difference:
-            return seeds
+    seeds = max(2, math.floor(variance * (3.4 / difference) ** 2))  # a lower bound, from a z-test
+    while (
+        stats.t.ppf([1 - ALPHA / 2, POWER], 2 * seeds - 2).sum() ** 2 * variance
+        > seeds * difference**2
+    ):
         seeds = max(seeds + 1, math.floor(1.01 * seeds))
+    return seeds
 
 
 def finished_runs(side: str) -> list[Path]:
@@ -125,16 +133,18 @@ def as_command(side: str) -> list[str]:
 
 
 def collect(flags: Compare) -> list[list[Path]]:
-    """Each side's run folders. Commands take turns, so that both meet the same machine."""
+    """Each side's run folders. Commands take turns, so that both meet the machine's slow spells.
+    Each run has the whole machine, since its time counts and its command may use torchrun."""
     folders = [finished_runs(side) for side in flags.sides]
     commands = {i: as_command(side) for i, side in enumerate(flags.sides) if not folders[i]}
-    home = flags.home
+    jobs = []
     for seed in range(flags.seeds):
         for i, words in commands.items():
-            folder = home / "AB"[i] / f"seed_{seed}"
-            say(f"running {'AB'[i]} with seed {seed} into {folder}")
-            finished_run(words, seed, folder)
-            folders[i].append(folder)
+            folders[i].append(flags.home / "AB"[i] / f"seed_{seed}")
+            jobs.append(Job([*words, "--seed", str(seed)], folders[i][-1]))
+    with closing(launch(jobs, [dict(os.environ)])) as ended:
+        for job in ended:
+            job.result()  # raises if the run failed
     return folders
 
 
@@ -149,7 +159,7 @@ def read_run(folder: Path) -> dict[str, Any]:
             run["the training data"] = run["the published corpus"]
         return run | {name: float(run[name]) for name in ("val_loss", "train_seconds")}
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{folder} is not a whole run ({error!r})") from None
+        raise InputError(f"{folder} is not a finished run ({error!r})") from None
 
 
 def figure_of(folder: Path, flags: Compare, world: World) -> float:
@@ -164,7 +174,7 @@ def figure_of(folder: Path, flags: Compare, world: World) -> float:
 
 
 def draw_curves(sides: list[list[Path]], path: Path) -> None:
-    """Each run's training and validation loss against its clock."""
+    """Each run's training and validation loss against its training time."""
     if importlib.util.find_spec("matplotlib") is None:
         return say("to have the loss curves drawn, run `pip install matplotlib`")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -183,6 +193,7 @@ def draw_curves(sides: list[list[Path]], path: Path) -> None:
 
 
 def compare(flags: Compare) -> Iterator[dict[str, Any]]:
+    require_installed("scipy")
     flags = replace(flags, output_dir=str(flags.home))
     folders = collect(flags)
     sides = [[read_run(folder) for folder in side] for side in folders]
@@ -215,7 +226,9 @@ def compare(flags: Compare) -> Iterator[dict[str, Any]]:
     verdict, more = f"{'B' if (difference < 0) == lower_is_better else 'A'} is better", 0
     if p >= ALPHA:
         needed = seeds_needed(a, b, max(abs(difference), flags.smallest_gain))
-        fewest = int(abs(difference) > flags.smallest_gain)  # what was seen is worth another
+        fewest = int(
+            abs(difference) > flags.smallest_gain
+        )  # a large difference deserves one more seed
         verdict, more = "equal within noise", max(fewest, needed - min(len(a), len(b)))
     if differing := [
         name

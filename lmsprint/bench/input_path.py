@@ -1,4 +1,4 @@
-"""The parts of `bench.py speed` that measure the way from files to batches."""
+"""The parts of `bench.py speed` that measure data preparation and loading."""
 
 import csv
 import itertools
@@ -7,7 +7,7 @@ import random
 import resource
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any
 
 import train_mlm
 from data import RowReader
-from lmsprint.bench.measure import interleaved, median_and_range, ratios, seconds
+from lmsprint.bench.measure import Results, Skipped, interleaved, median_and_range, ratios, seconds
 from lmsprint.devices import World, tune_cpu
 from lmsprint.errors import InputError
 from lmsprint.shards import SHARD_PATTERN, TokenStream, open_shard
@@ -29,20 +29,23 @@ from lmsprint.text.paths import find_files, suffix
 from lmsprint.text.raw_text import write_shards
 from lmsprint.tokenizer import load_tokenizer
 
-PREPARE_BYTES = 2**25  # of input files, as they lie on disk
+PREPARE_BYTES = 2**25  # the most input to read, by the files' sizes on disk
 LABELLED_ROWS = 100_000, 1_000_000
 
 
 def raw_files(flags: DataFlags) -> list[Path]:
-    files = [path for path in find_files(flags.train_data) if suffix(path) != ".bin"]
+    try:
+        files = [path for path in find_files(flags.train_data) if suffix(path) != ".bin"]
+    except InputError as error:
+        raise Skipped(error) from None
     sizes = itertools.accumulate(path.stat().st_size for path in files)
     files = [path for path, size in zip(files, sizes, strict=True) if size <= PREPARE_BYTES]
     if not files:
-        raise InputError("it needs raw files of at most 32 MiB as --train_data")
+        raise Skipped("it needs raw files of at most 32 MiB as --train_data")
     return files
 
 
-def loader(flags: DataFlags, corpus: Corpus, world: World, rounds: int) -> Iterator[dict[str, Any]]:
+def loader(flags: Any, corpus: Corpus, world: World) -> Results:
     """Shuffling, reading, masking and packing the gpu preset's steps, in one thread."""
     preset, config = train_mlm.configure(["--preset", "gpu"])
     objective = train_mlm.Objective(preset, config, corpus)
@@ -51,19 +54,16 @@ def loader(flags: DataFlags, corpus: Corpus, world: World, rounds: int) -> Itera
     def one_step() -> None:
         shape.batches(objective.rows(next(plan), 0.0))
 
-    speeds = [preset.batch_size / seconds(one_step, world, 10) for _ in range(rounds)]
+    speeds = [preset.batch_size / seconds(one_step, world, 10) for _ in range(flags.rounds)]
     yield {"part": "loader", "tokens/s": median_and_range(speeds)}
 
 
-def prepare(
-    flags: DataFlags, corpus: Corpus, world: World, rounds: int
-) -> Iterator[dict[str, Any]]:
+def prepare(flags: Any, corpus: Corpus, world: World) -> Results:
     """Ours goes from files to shards on disk. `tokenizers` only encodes text that is in memory."""
     try:
         files, gpt2 = raw_files(flags), load_tokenizer("gpt2")
     except InputError as error:
-        yield {"part": "prepare.py", "skipped": str(error)}
-        return
+        raise Skipped(error) from None
     texts = ["".join(document) for path in files for document in read_documents(path, flags)]
     counts: dict[str, Any] = {}
 
@@ -76,7 +76,7 @@ def prepare(
             for encoding in gpt2.inner.encode_batch_fast(texts[start : start + 256]):
                 len(encoding.ids)
 
-    our_times, their_times = interleaved({0: ours, 1: batched}, world, rounds).values()
+    our_times, their_times = interleaved({0: ours, 1: batched}, world, flags.rounds).values()
     yield {
         "part": "prepare.py",
         "tokens/s": median_and_range([counts["tokens"] / t for t in our_times]),
@@ -113,12 +113,8 @@ def _cost_alone(action: Callable[[], None], setup: Any = None) -> tuple[float, f
         return process.submit(_cost, action).result()
 
 
-def tenfold_corpus(flags: DataFlags, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
-    try:
-        files = raw_files(flags)
-    except InputError as error:
-        yield {"part": "corpus", "skipped": str(error)}
-        return
+def tenfold_corpus(flags: DataFlags, corpus: Corpus, world: World) -> Results:
+    files = raw_files(flags)
     with tempfile.TemporaryDirectory() as name:
         corpus.tokenizer.save(folder := Path(name))
         stages = {
@@ -144,7 +140,7 @@ def _start_classifying(folder: Path, table: Path) -> None:
     task.reader(512, seed=0).read(range(256))
 
 
-def labelled_rows(flags: DataFlags, corpus: Corpus, world: World) -> Iterator[dict[str, Any]]:
+def labelled_rows(flags: DataFlags, corpus: Corpus, world: World) -> Results:
     """A rank's start-up on a CSV file of 30 tokens a row from the corpus: when it fills the cache,
     and when it finds it filled, as other ranks and a resume do."""
     tokenizer, rng = corpus.tokenizer, random.Random(0)

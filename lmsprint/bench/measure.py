@@ -1,39 +1,38 @@
-"""How bench.py takes a contestant's time and memory, or a command's result."""
+"""Time and memory of training steps, and tables that set ours beside a baseline's."""
 
 import itertools
-import shlex
-import statistics
-import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 
 from lmsprint.devices import World
-from lmsprint.errors import InputError, RunError
-from lmsprint.files import read_json
-from lmsprint.training.folder import SOURCE_CHANGED
 
 Name = TypeVar("Name")
-REPEATS = {"cpu": 1, "cuda": 10}  # steps in a turn
+Results = Iterator[dict[str, Any]]  # the rows of a table
+SIDES = ["lmsprint", "transformers"]
+REPEATS = {"cpu": 1, "cuda": 10}  # steps that are timed together, as one turn
+
+
+class Skipped(Exception):
+    """A part of a benchmark lacks its input. The message says which."""
 
 
 class Contestant(Protocol):
-    num_steps: int
-    path: str
+    path: str  # how it runs: precision, compilation, attention
 
     def step(self) -> int:
-        """Load data, and take the next optimizer step. Returns its tokens on all ranks."""
+        """Loads data and takes an optimizer step. Returns the step's tokens, or its examples."""
 
     def held_bytes(self) -> int:
-        """What stays allocated between steps."""
+        """The memory that stays allocated between steps."""
 
 
 def seconds(action: Callable[[], object], world: World, repeats: int = 1) -> float:
-    """For one call."""
+    """The mean time of one call."""
     world.synchronize()
     start = time.perf_counter()
     for _ in range(repeats):
@@ -45,7 +44,7 @@ def seconds(action: Callable[[], object], world: World, repeats: int = 1) -> flo
 def interleaved(
     actions: Mapping[Name, Callable[[], object]], world: World, rounds: int, repeats: int = 1
 ) -> dict[Name, list[float]]:
-    """Seconds a call. Taking turns spreads a machine's slow spells over all the actions."""
+    """Seconds a call, in each round. Taking turns spreads a machine's slow spells evenly."""
     times: dict[Name, list[float]] = {name: [] for name in actions}
     for _ in range(rounds):
         for name, action in actions.items():
@@ -53,7 +52,7 @@ def interleaved(
     return times
 
 
-def peak_bytes(contestant: Any, world: World) -> int:
+def peak_bytes(contestant: Contestant, world: World) -> int:
     """The most tensor memory that a step holds at once, weights and optimizer state included."""
     if world.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
@@ -71,24 +70,34 @@ def peak_bytes(contestant: Any, world: World) -> int:
     return contestant.held_bytes() + max(itertools.accumulate(size for _, size in changes))
 
 
-def finished_run(
-    words: Sequence[str], seed: int, folder: Path, environment: Mapping[str, str] | None = None
-) -> dict[str, Any]:
-    """Runs or resumes a recipe's command, and returns its result.json."""
-    command = [*words, "--seed", str(seed), "--output_dir", str(folder)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False, env=environment)
-    if done.returncode or not (folder / "result.json").exists():
-        failure = InputError if done.returncode == 2 else RunError
-        raise failure(f"{shlex.join(command)} did not finish:\n{done.stderr[-2000:].strip()}")
-    if SOURCE_CHANGED in done.stderr:
-        raise InputError(f"{folder} was run with other code; choose another --output_dir")
-    return read_json(folder / "result.json")
+def take_turns(
+    sides: Sequence[Any], world: World, rounds: int, repeats: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean size of a step, and its seconds. Both are (sides, rounds)."""
+    sizes: list[list[int]] = [[] for _ in sides]
+
+    def step(i: int) -> None:
+        sizes[i].append(sides[i].step())
+
+    times = interleaved({i: partial(step, i) for i in range(len(sides))}, world, rounds, repeats)
+    return np.reshape(sizes, (len(sides), rounds, repeats)).mean(axis=2), np.array(
+        [*times.values()]
+    )
 
 
-def median_and_range(values: Sequence[float]) -> dict[str, float]:
-    return {"median": statistics.median(values), "min": min(values), "max": max(values)}
+def two_rows(columns: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
+    """Our row and the baseline's. A column with only one value is ours alone."""
+    return [{name: own[i] for name, own in columns.items() if i < len(own)} for i in range(2)]
+
+
+def median_and_range(values: Any) -> dict[str, float]:
+    return {
+        "median": float(np.median(values)),
+        "min": float(min(values)),
+        "max": float(max(values)),
+    }
 
 
 def ratios(above: Any, below: Any) -> dict[str, float]:
-    """Turn by turn."""
-    return median_and_range(np.divide(above, below).tolist())
+    """The median and range of the ratios within each round."""
+    return median_and_range(np.divide(above, below))

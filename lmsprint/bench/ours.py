@@ -58,7 +58,7 @@ class Recipe:
         return sum(storage.nbytes() for storage in storages)
 
     def flops_per_token(self) -> float:
-        """In the steps so far."""
+        """The mean over the steps taken so far."""
         return self.objective.flops_per_token(self.model, range(max(1, self.steps_taken)))
 
 
@@ -75,7 +75,7 @@ class Ours(Recipe):
 class OursUl2(Recipe):
     script = train_ul2
 
-    def target_logits(self, pairs: Pairs) -> Tensor:
+    def logits(self, pairs: Pairs) -> Tensor:
         sizes = int(pairs.rows[-1]) + 1, len(pairs.source), len(pairs.target)
         (batch,) = PairShape(*sizes, self.objective.control.start).batches(pairs)
         model, batch = self.model, to_device(batch, self.world.device)
@@ -85,7 +85,7 @@ class OursUl2(Recipe):
 class OursGpt(Recipe):
     script = train_mup
 
-    def next_logits(self, rows: Rows) -> Tensor:
+    def logits(self, rows: Rows) -> Tensor:
         (batch,) = self.objective.shape(len(rows.tokens)).batches(rows)
         model, batch = self.model, to_device(batch, self.world.device)
         return model.logits(model(batch))

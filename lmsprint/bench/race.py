@@ -1,41 +1,41 @@
-"""Time to as good an encoder: our recipe, KBERT's, and transformers' ModernBERT with AdamW and
-with Muon. The finishing line is both a rival's loss and its far-context gain. With --recipe ul2,
-the one rival is transformers' T5, and with gpt its GPT-2. There the line is the loss alone.
+"""Time to as good a model as a baseline's.
 
-Each rival tunes itself in trials of equal time, then trains for --peer_tokens, both as tuned and
-with settings that are known to do well. Ours trains for shorter and shorter budgets until it misses
-each line. The smaller of our two leads counts. Every schedule ends at its budget.
+--recipe mlm races KBERT's recipe, and transformers' ModernBERT with AdamW and with Muon, to both
+their validation loss and their far-context gain. --recipe ul2 races transformers' T5, and gpt its
+GPT-2, to the loss alone.
+
+Each baseline is tuned in short trials of equal time. It then trains for --peer_tokens twice: as
+tuned, and with settings that are known to do well. We search for our shortest run that is as good
+as each, and the smaller of the two leads counts. Every run's schedule ends at its last step.
 """
 
-import importlib.util
 import json
 import math
 import statistics
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from importlib.metadata import version
-from itertools import product
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
+import train_mup
 import train_ul2
-from data import Rows
-from lmsprint.bench.gpt_race import SMALL_SPEEDRUN, Gpt2Peer, Gpt2Settings, GptScorer
-from lmsprint.bench.measure import Contestant, interleaved, seconds
+from lmsprint.bench import peers
+from lmsprint.bench.measure import Results, interleaved, seconds
 from lmsprint.bench.ours import Ours, OursGpt, OursUl2
-from lmsprint.bench.peers import T5, Peer, PeerSettings, T5Settings, fastest_of, fastest_peer
 from lmsprint.bench.score import masked_loss
+from lmsprint.decoder_tokenizer import DecoderTokenizer
 from lmsprint.devices import World, device_name, has_fast_bf16
-from lmsprint.errors import InputError, say
+from lmsprint.errors import say
 from lmsprint.files import read_json, write_json
 from lmsprint.flags import require_positive
-from lmsprint.mup.reports import plot
+from lmsprint.mup.reports import plot, require_installed
+from lmsprint.tasks import next_token
 from lmsprint.tasks.far_context import far_context
 from lmsprint.tasks.validation import validation_rows
 from lmsprint.tasks.validation_ul2 import validation_pairs
@@ -44,43 +44,47 @@ from lmsprint.text.flags import DataFlags
 from lmsprint.training.folder import source_files
 
 Settings = dict[str, Any]
-PEER, KBERT, OURS = "transformers ModernBERT", "KBERT's recipe", "lmsprint"
-MUON_PEER, T5_PEER = "transformers ModernBERT with Muon", "transformers T5"
-GPT2_PEER = "transformers GPT-2"
-RIVALS = {"mlm": (PEER, MUON_PEER, KBERT), "ul2": (T5_PEER,), "gpt": (GPT2_PEER,)}
-SIDES: dict[str, Any] = {"mlm": (Ours, Peer), "ul2": (OursUl2, T5), "gpt": (OursGpt, Gpt2Peer)}
-# KBERT's recipe at the peer's scale. Its layers come in fours, and all share one window.
-KBERT_START: Settings = {
-    "preset": "base",
-    "num_layers": 4,
-    "model_dim": 128,
-    "num_attention_heads": 4,
-    "intermediate_dim": 336,
-    "global_window": 5,
-    "window_start": None,
-    "ramp_fraction": 1.0,
-    "row_length": 128,
-    "batch_size": 2048,
-    "lr_hidden": 0.009,
-    "lr_embed": 0.006,
-    "mask_prob": 0.2,
-    "mask_prob_end": 0.12,
-    "muon_momentum_warmup_steps": 300,
+Scorer = Callable[[Any], float]  # validation loss from a contestant's logits, alike for both sides
+
+
+class Entry(NamedTuple):
+    """A baseline's settings. Short trials favour narrow windows, few layers and small batches."""
+
+    start: Settings  # of its first trial
+    known_good: Settings | None = None  # the best in long runs on the cpu track
+    tuned: Settings | None = None  # what eight trials found on that track, if not `start`
+
+
+OURS = "lmsprint"
+ROW_LENGTH = 128
+ADAMW = vars(peers.PeerSettings())
+MUON = vars(peers.PeerSettings(learning_rate=4e-3, lr_hidden=0.01))
+GPT2 = vars(peers.Gpt2Settings())
+# fmt: off
+KBERT: Settings = dict(  # at the other baselines' scale. Its layers come in fours, with one window
+    preset="base", num_layers=4, model_dim=128, num_attention_heads=4, intermediate_dim=336,
+    global_window=5, window_start=None, ramp_fraction=1.0, row_length=ROW_LENGTH, batch_size=2048,
+    lr_hidden=0.009, lr_embed=0.006, muon_momentum_warmup_steps=300,
+    mask_prob=0.2, mask_prob_end=0.12,
+)
+# fmt: on
+BEST_KBERT = KBERT | dict(lr_hidden=0.0135, lr_embed=0.009, mask_prob=0.3, mask_prob_end=0.18)
+BASELINES = {
+    "mlm": {
+        "transformers ModernBERT": Entry(ADAMW, ADAMW, ADAMW | dict(num_layers=2)),
+        "transformers ModernBERT with Muon": Entry(
+            MUON, MUON, MUON | dict(num_layers=2, local_window=3)
+        ),
+        "KBERT's recipe": Entry(KBERT, BEST_KBERT, BEST_KBERT),
+    },
+    "ul2": {"transformers T5": Entry(vars(peers.T5Settings()))},
+    "gpt": {"transformers GPT-2": Entry(GPT2, GPT2)},
 }
-# Short trials favour narrow windows, few layers and small batches. These did best at 8M tokens of
-# the cpu track, and GPT-2's at 3M.
-KNOWN_GOOD: dict[str, Settings] = {
-    PEER: vars(PeerSettings()),
-    MUON_PEER: vars(PeerSettings(learning_rate=4e-3, lr_hidden=0.01)),
-    KBERT: KBERT_START | dict(lr_hidden=0.0135, lr_embed=0.009, mask_prob=0.3, mask_prob_end=0.18),
-    GPT2_PEER: vars(Gpt2Settings()),
-}
-TUNED: dict[str, Settings] = {  # what eight trials found on that track
-    PEER: KNOWN_GOOD[PEER] | dict(num_layers=2),
-    MUON_PEER: KNOWN_GOOD[MUON_PEER] | dict(num_layers=2, local_window=3),
-    KBERT: KNOWN_GOOD[KBERT],
-}
-# A knob scales those of these settings that a rival has: by its factor, or by the inverse.
+# Our GPT is the speedrun's, at the size of the `cpu` preset, which is also GPT-2's size here.
+SIZES = "num_layers", "model_dim", "size_per_head", "row_length", "batch_size", "sampled_logits"
+SMALL_SPEEDRUN: Settings = {"preset": "speedrun"}
+SMALL_SPEEDRUN |= {name: train_mup.PRESETS["cpu"][name] for name in SIZES}
+# A trial multiplies a knob's settings, where the baseline has them, by its factor or the inverse.
 KNOBS = {
     "mask rate": (["mask_prob", "mask_prob_end"], 1.5),
     "depth": (["num_layers"], 1 / 1.5),
@@ -90,24 +94,24 @@ KNOBS = {
     "batch": (["batch_size"], 2.0),
 }
 MIN_GAIN = 0.02  # about the noise between seeds; a short trial's smaller gain means nothing
-BUDGET_STEP = 1.1
+BUDGET_STEP = 1.1  # our shortest run is searched for to within this factor
 MAX_ATTEMPTS = 5
-SHORT_RUN = 2500  # steps. In less, a smaller model learns sooner, as the rivals find too
+SHORT_RUN = 2500  # in fewer steps a smaller model learns sooner, as the baselines' trials find too
 SHORT_RUN_SIZE: Settings = {"num_layers": 2, "intermediate_dim": 128}
 CURVE_POINTS = 6
 FAR_PER_LOSS = 4  # early in a run, far context rises about this much faster than the loss falls
-SCORED_ROWS = 16
+SCORED_ROWS = 16  # in one forward pass of validation
 
 
 @dataclass(frozen=True)
 class Race(DataFlags):
-    recipe: Literal["mlm", "ul2", "gpt"] = "mlm"  # which of ours runs
-    peer_tokens: int = 8_000_000  # the length of each rival's final run
-    trial_tokens: int = 1_000_000  # of its first trial; later trials get as much time
-    trials: int = 8  # for each rival; with 0, it takes settings found on the cpu track
-    compile: bool = True  # in final runs; trials are never compiled
-    output_dir: str | None = None  # of the picture and finished runs; by default runs/race_RECIPE
-    seed: int = 0  # of the final runs; races with other seeds in one folder share their trials
+    recipe: Literal["mlm", "ul2", "gpt"] = "mlm"  # race train_mlm.py, train_ul2.py or train_mup.py
+    peer_tokens: int = 8_000_000  # tokens in each baseline's final run
+    trial_tokens: int = 1_000_000  # tokens in a baseline's first trial; the others get as much time
+    trials: int = 8  # tuning trials for each baseline; 0 takes settings found on the cpu track
+    compile: bool = True  # let final runs use torch.compile; trials never do
+    output_dir: str | None = None  # for the plot and the results; by default runs/race_RECIPE
+    seed: int = 0  # seed of the final runs; races with other seeds in one folder share their trials
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -126,7 +130,7 @@ def scaled(settings: Settings, knob: str, factor: float) -> Settings:
 
 
 def tune(start: Settings, trial: Callable[[Settings], float], trials: int) -> Settings:
-    """Turn each knob once; then go on with those that gained, then turn the others back."""
+    """Coordinate search: try each knob once, repeat those that gained, then reverse the others."""
     if trials == 0:
         return start
     best, best_loss = start, trial(start)
@@ -150,7 +154,7 @@ def tune(start: Settings, trial: Callable[[Settings], float], trials: int) -> Se
 def budgets(first: int, reached: Callable[[int], float]) -> Iterator[int]:
     """Steps to try, until the shortest success lies within 10% of a failure.
 
-    `reached` gives a budget's loss above the target. Loss falls by about 0.7 for each factor e.
+    `reached` gives a run's loss above the target. e times the steps lower the loss by about 0.7.
     """
     low, high, steps = 0, math.inf, first
     for attempt in range(1, 2 * MAX_ATTEMPTS + 1):
@@ -168,63 +172,74 @@ def budgets(first: int, reached: Callable[[int], float]) -> Iterator[int]:
             steps = max(steps, round(BUDGET_STEP * low))  # loss falls more slowly than guessed
 
 
-def score(contestant: Any, valid: Rows, world: World) -> float:
-    return masked_loss(contestant.logits, valid, world)
+def mlm_scorer(corpus: Corpus, max_tokens: int, world: World) -> Scorer:
+    valid = validation_rows(corpus, max_tokens, ROW_LENGTH, keep_tails=False)
+    return lambda contestant: masked_loss(contestant.logits, valid, world)
 
 
-class Ul2Scorer:
-    """The one scorer of both sides, on the `cpu` preset's validation. It takes the loss itself."""
+@torch.no_grad()
+def token_losses(contestant: Any, inputs: Any, labels: np.ndarray) -> np.ndarray:
+    logits = contestant.logits(inputs).float().cpu()
+    return F.cross_entropy(logits, torch.from_numpy(labels).flatten(), reduction="none").numpy()
 
-    def __init__(self, corpus: Corpus, max_tokens: int):
-        flags, _ = train_ul2.configure(["--preset", "cpu"])
-        self.mixture = train_ul2.Objective(flags, corpus).mixture
-        rows = min(flags.eval_sample, -(-max_tokens // flags.row_length))
-        self.pairs = validation_pairs(corpus, self.mixture, flags.row_length, rows)
 
-    @torch.no_grad()
-    def __call__(self, contestant: Any) -> float:
-        sums = np.zeros(len(self.pairs))
-        for i, pairs in enumerate(self.pairs):
+def ul2_scorer(corpus: Corpus, max_tokens: int, world: World) -> Scorer:
+    flags, _ = train_ul2.configure(["--preset", "cpu"])
+    mixture = train_ul2.Objective(flags, corpus).mixture
+    rows = min(flags.eval_sample, -(-max_tokens // flags.row_length))
+    by_denoiser = validation_pairs(corpus, mixture, flags.row_length, rows)
+
+    def score(contestant: Any) -> float:
+        sums = np.zeros(len(by_denoiser))
+        for i, pairs in enumerate(by_denoiser):
             for first in np.unique(pairs.rows // SCORED_ROWS) * SCORED_ROWS:
                 part = pairs.take(first, first + SCORED_ROWS)
-                logits = contestant.target_logits(part).float().cpu()
-                labels = torch.from_numpy(part.target)
-                sums[i] += F.cross_entropy(logits, labels, reduction="sum").item()
-        shares = self.mixture.shares
-        return float(shares @ sums / (shares @ [len(pairs.target) for pairs in self.pairs]))
+                sums[i] += token_losses(contestant, part, part.target).sum()
+        counts = [len(pairs.target) for pairs in by_denoiser]
+        return float(mixture.shares @ sums / (mixture.shares @ counts))
+
+    return score
+
+
+def gpt_scorer(corpus: Corpus, max_tokens: int, world: World) -> Scorer:
+    tokenizer = DecoderTokenizer.for_new_model(corpus.tokenizer)
+    rows = next_token.validation_rows(
+        corpus.valid, tokenizer, max_tokens, SMALL_SPEEDRUN["row_length"]
+    )
+    parts = [rows.take(i, i + SCORED_ROWS) for i in range(0, len(rows.tokens), SCORED_ROWS)]
+
+    def score(contestant: Any) -> float:
+        losses = [token_losses(contestant, part, part.labels) for part in parts]
+        return float(np.average(np.concatenate(losses), weights=rows.weights.ravel()))
+
+    return score
+
+
+RECIPES: dict[str, Any] = {  # our contestant and its settings, transformers' model, and the scorer
+    "mlm": (Ours, {"preset": "cpu"}, peers.Peer, mlm_scorer),
+    "ul2": (OursUl2, {"preset": "cpu"}, peers.T5, ul2_scorer),
+    "gpt": (OursGpt, SMALL_SPEEDRUN, peers.Gpt2, gpt_scorer),
+}
 
 
 class Racetrack:
     def __init__(self, flags: Race, world: World):
         self.flags, self.world = flags, world
         self.corpus = load_corpus(flags, flags.peer_tokens)
-        self.ours, self.peer = SIDES[flags.recipe]
+        self.ours, self.our_settings, self.baseline, scorer = RECIPES[flags.recipe]
+        self.score = scorer(self.corpus, flags.valid_tokens, world)
         self.precisions = ["fp32", "bf16"] if has_fast_bf16(world.device) else ["fp32"]
-        self.repeats = min(10, flags.peer_tokens // 10**5 + 1)  # steps that a path is timed by
-        self.score: Callable[[Contestant], float]
-        if flags.recipe == "ul2":
-            self.score = Ul2Scorer(self.corpus, flags.valid_tokens)
-        elif flags.recipe == "gpt":
-            self.score = GptScorer(self.corpus, flags.valid_tokens)
-        else:
-            valid = validation_rows(self.corpus, flags.valid_tokens, 128, keep_tails=False)
-            self.score = partial(score, valid=valid, world=world)
         self.folder = Path(flags.output_dir or f"runs/race_{flags.recipe}").expanduser()
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.code = [
-            zlib.crc32(str(source_files()).encode()),
-            version("torch"),
-            version("transformers"),
-            torch.get_num_threads(),
-            flags.recipe,
-        ]
+        source, libraries = str(source_files()).encode(), map(version, ["torch", "transformers"])
+        self.code = [zlib.crc32(source), *libraries, torch.get_num_threads(), flags.recipe]
         self.made: set[str] = set()
         self.trials: list[Settings] = []
         self.our_runs: dict[int, Settings] = {}  # by their steps
         say(self.corpus.description)
 
     def remembered(self, what: list[Any], make: Callable[[], Any]) -> Any:
-        """An interrupted race goes on where it was. Other data or hardware start afresh."""
+        """Caches `make()` on disk, so that a race resumes. Other data or hardware start afresh."""
         path, chip = self.folder / "runs.json", device_name(self.world.device).partition(",")[0]
         key = json.dumps([what, self.corpus.digests, self.flags.valid_tokens, chip], sort_keys=True)
 
@@ -236,21 +251,22 @@ class Racetrack:
             write_json(path, known() | made)
             self.made.add(key)
         elif key not in self.made and self.code in what:
-            say(f"warning: a time comes from an earlier race; delete {path} to take all in one go")
+            say(f"warning: a time comes from an earlier race; delete {path} to time every run anew")
         return known()[key]
 
-    def enter(self, settings: Settings) -> Contestant:
-        return (self.ours if "preset" in settings else self.peer)(settings, self.corpus, self.world)
+    def enter(self, settings: Settings) -> Any:
+        """Settings with a preset are for our own code, which also runs KBERT's recipe."""
+        kind = self.ours if "preset" in settings else self.baseline
+        return kind(settings, self.corpus, self.world)
 
     def train(self, settings: Settings, points: int) -> Settings:
-        """The clock leaves out warm-up and scoring."""
+        """A run that is scored `points` times. The clock leaves out warm-up and scoring."""
         settings = settings | ({"seed": self.flags.seed} if points > 1 else {})
 
         def run() -> Settings:
             contestant, curve, clock, done = self.enter(settings), [], 0.0, 0
-            for stop in sorted(
-                {math.ceil(contestant.num_steps * (i + 1) / points) for i in range(points)}
-            ):
+            stops = {math.ceil(contestant.num_steps * (i + 1) / points) for i in range(points)}
+            for stop in sorted(stops):
                 clock += (stop - done) * seconds(contestant.step, self.world, stop - done)
                 curve.append((clock, self.score(contestant)))
                 done = stop
@@ -268,7 +284,7 @@ class Racetrack:
         return result
 
     def description(self, contestant: Any) -> Settings:
-        """Of a trained contestant: its size and, of an encoder, how far it reads."""
+        """A trained contestant's size and, for an encoder, its use of distant text."""
         found: Settings = {"parameters": sum(p.numel() for p in contestant.model.parameters())}
         if self.flags.recipe == "mlm":
             logits, most = contestant.logits, self.flags.valid_tokens
@@ -280,31 +296,23 @@ class Racetrack:
             found["reach"] = min(reach, contestant.flags.row_length - 1)
         return found
 
-    def tuned(self, name: str) -> Settings:
-        """The settings that won a rival's trials."""
-        if not self.flags.trials and name in TUNED:
-            return TUNED[name]
-        starts = {T5_PEER: vars(T5Settings()), KBERT: KBERT_START}
-        start = self.fastest(name, (KNOWN_GOOD | starts)[name], False)
-        start = start | {
-            "compile": False,
-            "num_steps": math.ceil(self.flags.trial_tokens / start["batch_size"]),
-        }
+    def tuned(self, name: str, entry: Entry) -> Settings:
+        """The settings that won a baseline's trials."""
+        if not self.flags.trials and entry.tuned:
+            return entry.tuned
+        start = self.fastest(entry.start, may_compile=False)
+        start = start | {"num_steps": math.ceil(self.flags.trial_tokens / start["batch_size"])}
 
         def steps_in_equal_time(settings: Settings) -> int:
-            pair = {
-                i: self.enter(s | {"num_steps": 100}).step for i, s in enumerate([start, settings])
-            }
-            times = interleaved(pair, self.world, rounds=min(15, start["num_steps"]))
-            return math.ceil(
-                start["num_steps"] * statistics.median(times[0]) / statistics.median(times[1])
-            )
+            steps = [self.enter(each | {"num_steps": 100}).step for each in (start, settings)]
+            times = interleaved(dict(enumerate(steps)), self.world, min(15, start["num_steps"]))
+            usual, own = map(statistics.median, times.values())
+            return math.ceil(start["num_steps"] * usual / own)
 
         def trial(settings: Settings) -> float:
             if settings != start:
-                steps = self.remembered(
-                    ["steps", start, settings], lambda: steps_in_equal_time(settings)
-                )
+                key = ["steps", start, settings]
+                steps = self.remembered(key, lambda: steps_in_equal_time(settings))
                 settings = settings | {"num_steps": steps}
             result = self.train(settings, points=1)
             self.trials.append({"rival": name, "settings": settings, "loss": result["loss"]})
@@ -312,53 +320,32 @@ class Racetrack:
 
         return tune(start, trial, self.flags.trials)
 
-    def finals(self, name: str) -> dict[str, Settings]:
-        entries = {"tuned": self.tuned(name)}
-        entries |= {"known good": KNOWN_GOOD[name]} if name in KNOWN_GOOD else {}
-        return {kind: self.final(name, settings) for kind, settings in entries.items()}
+    def finals(self, name: str, entry: Entry) -> dict[str, Settings]:
+        """A baseline's full-length runs, each on its fastest path."""
+        runs = {}
+        for kind, best in {
+            "tuned": self.tuned(name, entry),
+            "known good": entry.known_good,
+        }.items():
+            if best is not None:
+                best = best | {"num_steps": math.ceil(self.flags.peer_tokens / best["batch_size"])}
+                runs[kind] = self.train(self.fastest(best, self.flags.compile), CURVE_POINTS)
+        return runs
 
-    def final(self, name: str, best: Settings) -> Settings:
-        """A rival's whole run, on its fastest path."""
-        best = best | {"num_steps": math.ceil(self.flags.peer_tokens / best["batch_size"])}
-        return self.train(self.fastest(name, best, self.flags.compile), CURVE_POINTS)
-
-    def fastest(self, name: str, settings: Settings, may_compile: bool) -> Settings:
-        if name == KBERT:
+    def fastest(self, settings: Settings, may_compile: bool) -> Settings:
+        if "preset" in settings:  # our warm-up chooses a path itself
             return settings | {"compile": may_compile}
-        own = {T5_PEER: self.fastest_t5, GPT2_PEER: self.fastest_gpt2}
-        return own.get(name, self.fastest_peer)(settings, may_compile)
 
-    def fastest_peer(self, settings: Settings, may_compile: bool) -> Settings:
         def choose() -> Settings:
-            ways = settings | {"num_steps": 1000}, self.precisions, may_compile
-            peer = fastest_peer(*ways, self.corpus, self.world, self.repeats)
-            return vars(replace(peer.settings, num_steps=settings["num_steps"]))
+            paths = peers.paths(settings, self.precisions, may_compile, ROW_LENGTH, self.world)
+            entered = [self.enter(path | {"num_steps": 1000}) for path in paths]
+            repeats = min(10, self.flags.peer_tokens // 10**5 + 1)
+            return paths[entered.index(peers.fastest_of(entered, self.world, repeats))]
 
         return self.remembered(["fastest", settings, may_compile], choose)
 
-    def fastest_t5(self, settings: Settings, may_compile: bool) -> Settings:
-        return self.fastest_way("fastest T5", settings, may_compile, [{}])
-
-    def fastest_gpt2(self, settings: Settings, may_compile: bool) -> Settings:
-        kinds = [{"attention": "sdpa"}, {"attention": "eager"}]
-        return self.fastest_way("fastest GPT-2", settings, may_compile, kinds)
-
-    def fastest_way(
-        self, key: str, settings: Settings, may_compile: bool, kinds: list[Settings]
-    ) -> Settings:
-        def choose() -> Settings:
-            ways = product(self.precisions, {False, may_compile}, kinds)
-            peers = [
-                self.enter(settings | kind | dict(precision=p, compile=c, num_steps=1000))
-                for p, c, kind in ways
-            ]
-            best: Any = fastest_of(peers, self.world, self.repeats)
-            return vars(replace(best.settings, num_steps=settings["num_steps"]))
-
-        return self.remembered([key, settings, may_compile], choose)
-
     def chase(self, target: float, first_tokens: int, far: float | None = None) -> Settings | None:
-        """Our shortest run that ends at or under the target, with at least the gain `far`."""
+        """Our shortest run with a loss of at most `target`, and a far-context gain of `far`."""
 
         def excess(steps: int) -> float:
             run = self.our_runs[steps]
@@ -368,8 +355,7 @@ class Racetrack:
         first = math.ceil(first_tokens / self.ours.script.PRESETS["cpu"]["batch_size"])
         first = min(self.our_runs, key=lambda steps: abs(excess(steps)), default=first)
         for steps in budgets(first, excess):
-            settings = SMALL_SPEEDRUN if self.flags.recipe == "gpt" else {"preset": "cpu"}
-            settings = settings | {"compile": self.flags.compile, "num_steps": steps}
+            settings = self.our_settings | {"compile": self.flags.compile, "num_steps": steps}
             if self.flags.recipe == "mlm" and steps < SHORT_RUN:
                 settings |= SHORT_RUN_SIZE
             self.our_runs[steps] = self.train(settings, CURVE_POINTS)
@@ -392,29 +378,28 @@ def draw(runs: dict[str, Settings], path: Path, title: str) -> None:
         axes.figure.legend(loc="outside lower left", frameon=False, fontsize="small")
 
 
-def against(track: Racetrack, name: str, kind: str, rival: Settings) -> dict[str, Any]:
-    far = rival.get("far_context")
-    ours = track.chase(rival["loss"], track.flags.peer_tokens // 6, far)
-    row = {"rival": name, "settings": kind, "loss": rival["loss"]}
-    row |= ({} if far is None else {"far context": far}) | {"its seconds": rival["seconds"]}
+def against(track: Racetrack, name: str, kind: str, baseline: Settings) -> dict[str, Any]:
+    far = baseline.get("far_context")
+    ours = track.chase(baseline["loss"], track.flags.peer_tokens // 6, far)
+    row = {"rival": name, "settings": kind, "loss": baseline["loss"]}
+    row |= ({} if far is None else {"far context": far}) | {"its seconds": baseline["seconds"]}
     if ours:
         shown = "loss", "far_context", "seconds", "model", "parameters", "reach"
         row |= {f"our {name}".replace("_", " "): ours[name] for name in shown if name in ours}
-        row["times sooner"] = rival["seconds"] / ours["seconds"]
+        row["times sooner"] = baseline["seconds"] / ours["seconds"]
     else:
-        row["note"] = "we did not reach its line"
+        row["note"] = "no run of ours was as good"
     trials = [trial for trial in track.trials if trial["rival"] == name and kind == "tuned"]
-    return row | {"details": {"its run": rival, "its trials": trials, "our run": ours}}
+    return row | {"details": {"its run": baseline, "its trials": trials, "our run": ours}}
 
 
-def race(flags: Race, world: World) -> Iterator[dict[str, Any]]:
-    if not all(map(importlib.util.find_spec, ["matplotlib", "transformers"])):
-        raise InputError("the race needs matplotlib and transformers; run `pip install '.[bench]'`")
+def race(flags: Race, world: World) -> Results:
+    require_installed("matplotlib", "transformers")
     track = Racetrack(flags, world)
-    finals = {name: track.finals(name) for name in RIVALS[flags.recipe]}
+    finals = {name: track.finals(name, entry) for name, entry in BASELINES[flags.recipe].items()}
     runs: dict[str, Settings] = {}
     for name, entries in finals.items():
-        rows = [against(track, name, kind, rival) for kind, rival in entries.items()]
+        rows = [against(track, name, kind, run) for kind, run in entries.items()]
         closest = min(rows, key=lambda row: row.get("times sooner", 0))
         yield from (row | {"counts": row is closest} for row in rows)
         runs[name] = closest["details"]["its run"]

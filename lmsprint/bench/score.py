@@ -9,8 +9,14 @@ A run is scored on the text that it validated on, unless --valid_data names anot
 """
 
 import dataclasses
+import itertools
 import re
+import shutil
+import statistics
+import sys
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -20,10 +26,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from tqdm import tqdm
 
+import finetune
 from data import Rows
-from lmsprint.bench.blimp import blimp, read_paradigms
-from lmsprint.bench.glue import task_folders, task_scores
 from lmsprint.bench.peers import require_transformers
 from lmsprint.devices import World
 from lmsprint.errors import InputError, say
@@ -34,23 +41,26 @@ from lmsprint.tasks.far_context import PIECE, ROWS_AT_ONCE, Logits, far_context,
 from lmsprint.tasks.validation import validation_rows
 from lmsprint.text.corpus import Corpus, load_corpus, token_stream
 from lmsprint.text.flags import DataFlags
+from lmsprint.text.paths import find_files
 from lmsprint.text.sources import find_corpus_files
+from lmsprint.text.tables import TABLE_SUFFIXES, TableFlags, find_tables, open_table, plain_name
 from lmsprint.tokenizer import Tokenizer
 from lmsprint.training.folder import logged_settings
+from lmsprint.training.launcher import Job, each_gpu, launch
 
 MEAN_OF_TASKS = "mean_of_tasks"
 
 
 @dataclass(frozen=True)
 class Score(DataFlags):
-    model: tuple[str, ...] = ()  # MODEL, as a flag
+    model: tuple[str, ...] = ()  # MODEL, which may also stand first without this flag
     blimp: str | None = None  # BLiMP's folder of .jsonl files, or one table of them all
-    blimp_pairs: int = 40  # of each paradigm, which has 1,000
+    blimp_pairs: int = 40  # sentence pairs to score, of the 1,000 in each BLiMP paradigm
     tasks: tuple[str, ...] = ()  # folders of labelled files to fine-tune on, or a GLUE folder
     valid_length: int | None = None  # tokens in a piece of text; by default the run's, or 128
     valid_tails: bool | None = None  # also score a document's last, shorter piece
-    seeds: int = 3  # runs of each task
-    output_dir: str | None = None  # of those runs; by default in the run's folder, or under runs/
+    seeds: int = 3  # fine-tuning runs of each task
+    output_dir: str | None = None  # for fine-tuning runs; by default in MODEL's run, or in runs/
 
     def __post_init__(self) -> None:
         DataFlags.__post_init__(self)
@@ -65,7 +75,7 @@ class Score(DataFlags):
 
 @torch.no_grad()
 def masked_loss(logits: Logits, valid: Rows, world: World) -> float:
-    """The one scorer: it shows each validation piece as a padded row, and takes the loss itself."""
+    """Validation loss from any model's logits. Each piece of text is a padded row of its own."""
     starts = np.flatnonzero(valid.opens)
     lengths = np.diff(starts, append=valid.opens.size)
     columns, total = np.arange(valid.tokens.shape[1]), 0.0
@@ -107,7 +117,7 @@ def load_masked_lm(name: str, device: torch.device) -> tuple[Logits, Tokenizer]:
 
 
 def their_logits(model: Any, ids: Tensor, real: Tensor, wanted: Tensor) -> Tensor:
-    """The head is shown only the places that are wanted, if the model calls it as a module."""
+    """A transformers model's logits. The hook spares its head the positions that are not wanted."""
     head = model.get_output_embeddings() or torch.nn.Identity()
     with head.register_forward_pre_hook(lambda _, inputs: inputs[0][wanted]):
         logits = model(input_ids=ids, attention_mask=real.long()).logits
@@ -115,16 +125,147 @@ def their_logits(model: Any, ids: Tensor, real: Tensor, wanted: Tensor) -> Tenso
 
 
 def with_text(flags: Score, run: Path) -> Score:
-    """The flags, completed by the run's own, or else by the cpu track's."""
+    """Fills in the flags about validation text from the run's settings, or else from defaults."""
     own, usual = logged_settings(run), DataFlags()
     names = ["valid_length", "valid_tails"]
     if own and not (flags.train_data or flags.valid_data):
         say(f"scoring on the validation text of {run}; --valid_data names another")
         names += [field.name for field in dataclasses.fields(usual)]
-        own |= {"tokenizer": None, "train_bpe": None}  # the model brings it
+        own |= {"tokenizer": None, "train_bpe": None}  # the model has its tokenizer
     known: dict[str, Any] = {"valid_length": PIECE, "valid_tails": False} | own
     unset = [n for n in names if n in known and getattr(flags, n) == getattr(usual, n, None)]
     return replace(flags, **{name: known[name] for name in unset})
+
+
+# ------------------------------ BLiMP: is the grammatical sentence of a pair the likelier?
+
+BLIMP_FIELDS = "UID", "sentence_good", "sentence_bad"
+DISTRACTORS = "distractor_agreement"  # the paradigms whose names start so are also reported apart
+BLIMP_ROWS = 256  # masked sentences in one forward pass
+
+Paradigms = dict[str, list[tuple[str, str]]]
+
+
+def read_paradigms(pattern: str, pairs: int) -> Paradigms:
+    """The first (grammatical, ungrammatical) pairs of each paradigm."""
+    paradigms: Paradigms = defaultdict(list)
+    for path in find_files([pattern], TABLE_SUFFIXES):
+        table = open_table(path, TableFlags(), BLIMP_FIELDS)
+        if None in (columns := [table.find(name) for name in BLIMP_FIELDS]):
+            raise InputError(
+                f"{path} is not BLiMP's: it needs the fields {', '.join(BLIMP_FIELDS)}"
+            )
+        for record in table.records(columns):
+            name, good, bad = (record.text(column).strip() for column in columns)
+            if not (name and good and bad):
+                raise InputError(f"{record.where} has an empty field; fill or delete the row")
+            paradigms[name].append((good, bad))
+    return {name: found[:pairs] for name, found in paradigms.items()}
+
+
+@torch.no_grad()
+def pseudo_log_likelihoods(
+    logits: Logits, tokenizer: Tokenizer, texts: list[str], device: torch.device
+) -> np.ndarray:
+    """For each text, the sum of its tokens' log-probabilities, each masked alone in its turn."""
+    framed = [torch.from_numpy(tokenizer.frame(tokenizer.encode(text))) for text in texts]
+    by_length = sorted(range(len(texts)), key=lambda i: len(framed[i]))  # for little padding
+    trailing = tokenizer.num_special_tokens(1) - 1  # special tokens after the text
+    turns = [(i, place) for i in by_length for place in range(1, len(framed[i]) - trailing)]
+    sums = np.zeros(len(texts))
+    for first in tqdm(range(0, len(turns), BLIMP_ROWS), "BLiMP", disable=None):
+        owners, places = zip(*turns[first : first + BLIMP_ROWS], strict=True)
+        ids = pad_sequence([framed[i] for i in owners], True, -1).to(device)
+        wanted = F.one_hot(torch.tensor(places, device=device), ids.shape[1]).bool()
+        scores = logits(ids.clamp(min=0).masked_fill(wanted, tokenizer.mask), ids >= 0, wanted)
+        losses = F.cross_entropy(scores.float(), ids[wanted], reduction="none")
+        np.subtract.at(sums, list(owners), losses.cpu().numpy())
+    return sums
+
+
+def blimp(
+    logits: Logits, tokenizer: Tokenizer, paradigms: Paradigms, device: torch.device
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Returns the mean accuracies, and each paradigm's accuracy. A tie counts as half right."""
+    texts = [text for pairs in paradigms.values() for pair in pairs for text in pair]
+    good, bad = pseudo_log_likelihoods(logits, tokenizer, texts, device).reshape(-1, 2).T
+    ends = np.cumsum([len(pairs) for pairs in paradigms.values()])
+    wins = np.split((np.sign(good - bad) + 1) / 2, ends[:-1])
+    each = {name: float(own.mean()) for name, own in zip(paradigms, wins, strict=True)}
+    means = {"blimp": statistics.fmean(each.values())}
+    if distractors := [each[name] for name in each if name.startswith(DISTRACTORS)]:
+        means["blimp_distractors"] = statistics.fmean(distractors)
+    return means, each
+
+
+# ------------------------------ Fine-tuning: finetune.py on each task, with each seed
+
+GLUE = {  # a task's score is the mean of these metrics in its result.json
+    "cola": ("matthews",),
+    "stsb": ("pearson", "spearman"),
+    **dict.fromkeys(["mrpc", "qqp"], ("accuracy", "binary_f1")),
+    **dict.fromkeys(["sst2", "mnli", "qnli", "rte", "wnli"], ("accuracy",)),
+}
+
+
+def task_folders(paths: Sequence[str]) -> dict[str, Path]:
+    """Each task's folder by name. A folder that holds GLUE's tasks stands for all of them."""
+    tasks: dict[str, Path] = {}
+    for path in (Path(path).expanduser().resolve() for path in paths):
+        if not path.is_dir():
+            raise InputError(f"--tasks takes folders of labelled files, and {path} is none")
+        inner = [x for x in sorted(path.iterdir()) if x.is_dir() and plain_name(x.name) in GLUE]
+        for folder in inner or [path]:
+            if tasks.setdefault(folder.name, folder) != folder:
+                raise InputError(f"{folder} and {tasks[folder.name]} share a name; rename one")
+    return tasks
+
+
+def task_flags(folder: Path) -> list[str]:
+    words, name = ["--train_data", str(folder)], plain_name(folder.name)
+    if name == "stsb":
+        words += ["--task", "regress"]
+    if name == "cola" and find_tables(str(folder))[0].suffix == ".tsv":  # GLUE's has no header
+        words += ["--text_field", "4", "--label_field", "2"]
+    return words
+
+
+def task_scores(
+    model: str, tasks: dict[str, Path], seeds: int, home: Path, words: Sequence[str]
+) -> Iterator[dict[str, Any]]:
+    """A row for each task. `words` are more flags for finetune.py. Finished runs are reused."""
+    script = sys.executable, finetune.__file__, "--base_model", model
+    # With only a final validation, no checkpoint is chosen on the set that is scored.
+    shared = "--valid_loss_every", "0", "--export", "false", *words
+    jobs = {
+        name: [
+            Job([*script, *task_flags(data), *shared, "--seed", str(i)], home / name / f"seed_{i}")
+            for i in range(seeds)
+        ]
+        for name, data in tasks.items()
+    }
+    with closing(launch(itertools.chain(*jobs.values()), each_gpu())) as ended:
+        for name, own in jobs.items():
+            while any(job.status is None for job in own):
+                (job := next(ended)).require_finished()
+                shutil.rmtree(job.folder / "checkpoints", ignore_errors=True)
+            yield task_row(name, [job.result() for job in own])
+
+
+def task_row(name: str, results: list[dict[str, Any]]) -> dict[str, Any]:
+    own = next(metric for metric in ("accuracy", "spearman", "f1") if metric in results[0])
+    metrics = [m for m in GLUE.get(plain_name(name), ()) if m in results[0]] or [own]
+    scores = [statistics.fmean(result[metric] for metric in metrics) for result in results]
+    return {
+        "task": name,
+        "metric": " and ".join(metrics),
+        "score": statistics.fmean(scores),
+        "its deviation": statistics.stdev(scores) if scores[1:] else None,
+        "details": {"scores": scores, "results": results},
+    }
+
+
+# ------------------------------ The command
 
 
 def score(flags: Score, world: World, words: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
@@ -164,7 +305,7 @@ def score(flags: Score, world: World, words: Sequence[str] = ()) -> Iterator[dic
 
 
 def figures(rows: Sequence[dict[str, Any]]) -> dict[str, float]:
-    """Of `score`'s rows, by their own names or their tasks'."""
+    """The rows of `score` as one dictionary: the model's metrics, and each task's score."""
     found = {name: x for row in rows[:1] for name, x in row.items() if isinstance(x, float)}
     tasks = {row["task"]: row["score"] for row in rows if "task" in row}
     return found | tasks | ({MEAN_OF_TASKS: sum(tasks.values()) / len(tasks)} if tasks else {})

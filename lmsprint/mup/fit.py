@@ -17,29 +17,28 @@ import numpy as np
 
 from lmsprint.errors import InputError, say
 from lmsprint.flags import Command, build, require_positive
-from lmsprint.mup.reports import plot, read_report, report_folder, write_report
+from lmsprint.mup.reports import plot, read_report, report_folder, require_installed, write_report
 from lmsprint.mup.sweep import RATE_FLAGS, REPORT
-from lmsprint.t_distribution import t_quantile
 from lmsprint.text.tables import TableFlags, read_table
 
 MIN_SIZES = 4  # three constants, and one point more to say how well they fit
 EXPONENTS = 0.005, 3.0  # the range of -b
-MAX_UNEXPLAINED = 0.1  # share of the losses' variance
-LEVEL = 0.95
+MAX_UNEXPLAINED = 0.1  # share of the losses' variance that a fit may leave unexplained
+LEVEL = 0.95  # of the prediction interval
 
 
 @dataclass(frozen=True)
 class Fit:
     input: tuple[str, ...] = ()  # a sweep's folder, or a table
     at: float | None = None  # the number of parameters to predict for
-    output_dir: str | None = None  # of fit.json and fit.png; by default a fresh folder under runs/
+    output_dir: str | None = None  # for fit.json and fit.png; by default a new folder in runs/
 
     def __post_init__(self) -> None:
         require_positive(self, "at")
 
 
 def _from_sweep(path: Path) -> list[tuple[float, float]]:
-    """muP's promise is one setting for all widths: the best of those that most widths finished."""
+    """muP uses one setting at all widths: of those that most widths finished, take the best."""
     settings: dict[str, list[tuple[float, float]]] = {}
     try:
         for run in read_report(path)["runs"]:
@@ -50,7 +49,7 @@ def _from_sweep(path: Path) -> list[tuple[float, float]]:
     except (OSError, ValueError, KeyError, TypeError):
         raise InputError(f"{path} is missing or damaged; give a sweep's folder, or a CSV") from None
     if not settings:
-        raise InputError(f"{path} has no run that ended well under muP, whose losses are fitted")
+        raise InputError(f"{path} has no run to fit: each diverged, or ran without muP")
     best = min(settings, key=lambda s: (-len(settings[s]), sum(y for _, y in settings[s])))
     if best:
         say(f"fitting the runs with {best}")
@@ -95,7 +94,9 @@ def read_points(path: Path) -> list[tuple[float, float]]:
 
 def fit(sizes: np.ndarray, losses: np.ndarray, at: float) -> dict[str, Any]:
     """Least squares. For a given b the rest is linear, so a search over b alone finds the best.
-    The interval is that of a new run's loss, to first order, if the law holds that far."""
+    The prediction interval is by the delta method, and assumes that the law holds at `at`."""
+    from scipy import optimize, stats
+
     if (count := len(set(sizes.tolist()))) < MIN_SIZES:
         raise InputError(f"a fit needs models of at least {MIN_SIZES} sizes, not {count}")
     unit = float(np.exp(np.log(sizes).mean()))  # keeps the powers near 1
@@ -105,20 +106,16 @@ def fit(sizes: np.ndarray, losses: np.ndarray, at: float) -> dict[str, Any]:
         a, c = np.polyfit(x**b, losses, 1)
         return float(np.square(a * x**b + c - losses).sum()), float(a), float(c)
 
-    low, high = least, most = EXPONENTS
-    for _ in range(8):
-        grid = np.geomspace(low, high, 41)
-        best = int(np.argmin([solve(-exponent)[0] for exponent in grid]))
-        low, high = grid[max(0, best - 1)], grid[min(40, best + 1)]
-    b = -float(grid[best])
+    least, most = EXPONENTS
+    b = float(optimize.fminbound(lambda b: solve(b)[0], -most, -least, xtol=1e-10))
     squares, a, c = solve(b)
     loss, variance = a * (at / unit) ** b + c, squares / (len(x) - 3)
 
-    def slopes(n: np.ndarray) -> np.ndarray:  # by a, b and c
+    def jacobian(n: np.ndarray) -> np.ndarray:  # of the loss, with respect to a, b and c
         return np.stack([n**b, a * n**b * np.log(n), np.ones_like(n)], axis=1)
 
-    spread = np.linalg.norm(slopes(np.array([at / unit])) @ np.linalg.pinv(slopes(x)))
-    half = t_quantile(1 - LEVEL, len(x) - 3) * math.sqrt(variance * (1 + spread**2))
+    spread = np.linalg.norm(jacobian(np.array([at / unit])) @ np.linalg.pinv(jacobian(x)))
+    half = float(stats.t.ppf((1 + LEVEL) / 2, len(x) - 3)) * math.sqrt(variance * (1 + spread**2))
     faults = {
         "the loss does not fall with size": a <= 0 or np.ptp(losses) == 0,
         "the points scatter too widely": squares > MAX_UNEXPLAINED * losses.var() * len(x),
@@ -138,6 +135,7 @@ def main(words: Sequence[str]) -> int:
     flags = build(Fit, command.parse(words))
     if len(flags.input) != 1 or flags.at is None:
         raise InputError("usage: python train_mup.py fit INPUT --at N; see --help")
+    require_installed("scipy", "matplotlib")
     points = sorted(read_points(Path(flags.input[0]).expanduser()))
     sizes, losses = np.array(points, float).reshape(-1, 2).T
     law = fit(sizes, losses, flags.at)

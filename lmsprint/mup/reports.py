@@ -1,4 +1,4 @@
-"""What muP's three commands leave behind: a JSON file, and a plot beside it."""
+"""The JSON files and plots that muP's commands and the benchmarks write."""
 
 import importlib.util
 from collections.abc import Iterator, Mapping
@@ -13,10 +13,15 @@ from lmsprint.training.folder import fresh_folder
 FORMAT_VERSION = 1
 
 
+def require_installed(*packages: str) -> None:
+    """For optional dependencies, which are imported only where they are used."""
+    if missing := " ".join(name for name in packages if importlib.util.find_spec(name) is None):
+        raise InputError(f"this command needs more packages; run `pip install {missing}`")
+
+
 def report_folder(path: Path | None) -> Path:
-    """Called before the work, so that none of it is lost."""
-    if importlib.util.find_spec("matplotlib") is None:
-        raise InputError("this command draws a plot; run `pip install matplotlib`")
+    """Call this before the work, so that a failure to write its report loses none of it."""
+    require_installed("matplotlib")
     if path and path.exists() and not path.is_dir():
         raise InputError(f"--output_dir {path} is a file; name a folder")
     folder = path or fresh_folder()

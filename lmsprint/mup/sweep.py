@@ -1,34 +1,27 @@
 """Train every width at every learning rate, one run on each GPU at a time, and find the best.
 
-It takes the flags of training too. The same command resumes it, and a larger grid extends it.
+The flags of training apply too. The same command resumes a sweep, and a larger grid extends it.
 """
 
 import itertools
 import json
 import math
-import os
-import queue
-import signal
-import subprocess
 import sys
-import threading
 from collections.abc import Generator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from lmsprint.errors import InputError, RunError, say
+from lmsprint.errors import InputError, say
 from lmsprint.files import locked, read_json, write_json
 from lmsprint.mup.reports import plot, read_report, report_folder, write_report
+from lmsprint.training.launcher import Job, each_gpu, launch
 from lmsprint.training.run import run_identity
 from model import ModelConfig
 
 REPORT = "sweep.json"
-DEFAULT_WIDTHS = 4  # from the base width up, each twice the last; a fit needs as many
+DEFAULT_WIDTHS = 4  # from the base width up, each twice the last; `fit` needs four
 REFUSED = {
     **dict.fromkeys(
         ["base_model", "final_output_dir", "hf_model_name"], "it trains many new models"
@@ -42,16 +35,16 @@ REFUSED = {
 ADAMW_RATES = tuple(1e-3 * 2.0**k for k in range(-1, 5))
 MUON_RATES = tuple(0.0025 * 2.0**k for k in range(6))
 RATE_FLAGS = "learning_rate", "lr_hidden"
-Point = dict[str, Any]  # the flags of one run that the grid sets
+Point = dict[str, Any]  # one point of the grid: the flags that it sets
 
 
 @dataclass(frozen=True)
 class Sweep:
-    widths: tuple[int, ...] = ()  # by default the base width, doubled three times
-    learning_rates: tuple[float, ...] = ()  # AdamW's, or with --optimizer muon, Muon's
-    initializer_ranges: tuple[float, ...] = ()  # a further axis of the grid
-    output_mults: tuple[float, ...] = ()  # and another
-    baseline: bool = False  # run the grid without muP too
+    widths: tuple[int, ...] = ()  # model widths; by default 1, 2, 4 and 8 times muP's base width
+    learning_rates: tuple[float, ...] = ()  # to try: AdamW's, or Muon's with --optimizer muon
+    initializer_ranges: tuple[float, ...] = ()  # values of --initializer_range to try
+    output_mults: tuple[float, ...] = ()  # values of --output_mult to try
+    baseline: bool = False  # also run the whole grid without muP
 
     def __post_init__(self) -> None:
         for name, values in vars(self).items():
@@ -59,7 +52,7 @@ class Sweep:
                 raise InputError(f"--{name} must all be greater than 0")
 
     def axes(self, given: Mapping[str, Any], uses_muon: bool) -> dict[str, Sequence[float]]:
-        """By the flag that each sets. A rate that is given leaves no axis of rates."""
+        """The values to try, by flag. A learning rate among the training flags is not swept."""
         by_role = given.keys() & {"optimizer", "lr_embed", "lr_head", "lr_scalar"}
         muon = uses_muon and (by_role or not self.learning_rates)
         fixed = any(map(given.get, RATE_FLAGS))
@@ -78,56 +71,25 @@ def run_name(point: Point) -> str:
     return "-".join(f"{flag}_{value}".lower() for flag, value in point.items())
 
 
-class Launcher:
-    """Each run is the training script in a process of its own, which sees one GPU."""
-
-    def __init__(self, script: Path, given: Mapping[str, Any], folder: Path):
-        self.script, self.given, self.folder = script, given, folder
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        count = torch.cuda.device_count()
-        gpus = (visible.split(",") if visible else [str(i) for i in range(count)])[:count]
-        self.free = queue.SimpleQueue[str]()
-        for gpu in gpus or [""]:
-            self.free.put(gpu)
-        self.slots = self.free.qsize()
-        self.running: set[subprocess.Popen[bytes]] = set()
-        self.stopped = threading.Event()
-
-    def run(self, point: Point) -> dict[str, Any]:
-        if ((folder := self.folder / run_name(point)) / "result.json").exists():
-            return point | outcome(folder)  # it ended just before the sweep was stopped
-        gpu = self.free.get()
-        flags, log = (folder.with_name(f"{folder.name}.{kind}") for kind in ("json", "log"))
-        place = {"output_dir": str(folder), "overwrite_output_dir": True}
-        write_json(flags, {"export": False, **self.given, **point, **place})
-        try:
-            with log.open("wb") as output:
-                process = subprocess.Popen(
-                    [sys.executable, str(self.script), str(flags)],
-                    stdout=output,
-                    stderr=output,
-                    env=os.environ | {"CUDA_VISIBLE_DEVICES": gpu},
-                )
-            self.running.add(process)
-            if self.stopped.is_set():
-                process.terminate()
-            status = process.wait()
-            self.running.discard(process)
-        finally:
-            self.free.put(gpu)
-        last = log.read_text(errors="replace").strip().rpartition("\n")[2]
-        if status == 1 and last.startswith("error: non-finite"):
-            return point | {"diverged": True, "val_loss": None}
-        if status:
-            failure = InputError if status == 2 else RunError
-            raise failure(f"a run failed ({last.removeprefix('error: ')}); see {log}")
-        return point | outcome(folder)
-
-    def stop(self) -> None:
-        """The runs save, and the same command resumes them."""
-        self.stopped.set()
-        for process in list(self.running):
-            process.terminate()
+def run_points(
+    points: Sequence[Point], script: Path, given: Mapping[str, Any], home: Path
+) -> Generator[Point, None, None]:
+    """Yields each point with its outcome, as its run ends."""
+    jobs, by_folder = [], {home / run_name(point): point for point in points}
+    for folder, point in by_folder.items():
+        if (folder / "result.json").exists():  # it ended just before the sweep was stopped
+            yield point | outcome(folder)
+            continue
+        config = folder.with_name(f"{folder.name}.json")
+        write_json(config, {"export": False, **given, **point, "overwrite_output_dir": True})
+        jobs.append(Job([sys.executable, str(script), str(config)], folder))
+    with closing(launch(jobs, each_gpu())) as ended:
+        for job in ended:
+            if job.diverged:
+                yield by_folder[job.folder] | {"diverged": True, "val_loss": None}
+            else:
+                job.require_finished()
+                yield by_folder[job.folder] | outcome(job.folder)
 
 
 def outcome(folder: Path) -> dict[str, Any]:
@@ -140,21 +102,21 @@ def outcome(folder: Path) -> dict[str, Any]:
 
 
 def best_runs(runs: Sequence[Point], axes: Sequence[str]) -> list[Point]:
-    """For each width, with and without muP. `edges` names the flags whose best may lie beyond."""
+    """For each width, with and without muP. `edges` names the flags that are at the grid's end."""
     best = []
     for use_mup, width in sorted({(run["use_mup"], run["model_dim"]) for run in runs}):
         tried = [r for r in runs if (r["use_mup"], r["model_dim"]) == (use_mup, width)]
         own = [run for run in tried if not run["diverged"]]
         what = f"width {width}{'' if use_mup else ' without muP'}"
         if not own:
-            say(f"warning: every run of {what} diverged; try lower rates")
+            say(f"warning: every run of {what} diverged; try lower learning rates")
             continue
         run = min(own, key=lambda run: run["val_loss"])
         grids = {flag: sorted({run[flag] for run in tried}) for flag in axes}
         edges = [f for f, grid in grids.items() if grid[1:] and run[f] in (grid[0], grid[-1])]
         say(f"{what}: loss {run['val_loss']:.4f}" + "".join(f", --{f} {run[f]:g}" for f in axes))
         for flag in edges:
-            say(f"warning: that --{flag} lies at the edge of the grid; extend it")
+            say(f"warning: the best --{flag} lies at the edge of the grid; extend the grid")
         best.append(run | {"edges": edges})
     return best
 
@@ -191,26 +153,13 @@ def earlier_runs(path: Path, identity: Mapping[str, Any], overwrite: bool) -> li
         if not differ and not (overwrite and "best" in old):
             return list(old["runs"])
     except (ValueError, KeyError, TypeError):
-        differ = ["its form"]
+        differ = ["its file format"]
     if overwrite:
         return None
     raise InputError(
         f"{path} is of another sweep, which differs in {', '.join(differ)}. Choose another "
         "--output_dir, or add --overwrite_output_dir"
     )
-
-
-def run_all(launcher: Launcher, points: Sequence[Point]) -> Generator[Point, None, None]:
-    """As they end. Ctrl-C and SIGTERM stop the runs, which save."""
-    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    with ThreadPoolExecutor(launcher.slots) as pool:
-        try:
-            for done in as_completed([pool.submit(launcher.run, point) for point in points]):
-                yield done.result()
-        finally:
-            launcher.stop()
-            pool.shutdown(cancel_futures=True)
-            signal.signal(signal.SIGTERM, earlier)
 
 
 def sweep(
@@ -242,12 +191,8 @@ def sweep(
         runs = runs or []
         write_report(folder / REPORT, {"identity": identity, "runs": runs})
         waiting = [p for p in points if not any(p.items() <= run.items() for run in runs)]
-        launcher = Launcher(script, given, folder)
-        say(
-            f"{len(waiting)} of {len(points)} runs are to do, {launcher.slots} at a time, in "
-            f"{folder}"
-        )
-        with closing(run_all(launcher, waiting)) as ended:
+        say(f"{len(waiting)} of {len(points)} runs are to do, {len(each_gpu())} at a time")
+        with closing(run_points(waiting, script, given, folder)) as ended:
             for run in ended:
                 runs.append(run)
                 write_report(folder / REPORT, {"identity": identity, "runs": runs})
@@ -256,5 +201,6 @@ def sweep(
     best = best_runs(runs, list(axes))
     write_report(folder / REPORT, {"identity": identity, "runs": runs, "best": best})
     draw(runs, next(iter(axes), "model_dim"), folder / "sweep.png")
+    say(f"wrote {REPORT} and sweep.png in {folder}")
     print(json.dumps({"best": best}))
     return 0 if best else 1

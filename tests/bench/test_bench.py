@@ -2,6 +2,7 @@ import json
 import math
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from helpers import CPU, ROOT, launch, refusal, reviews, run_main, write_tsv
@@ -12,15 +13,25 @@ import train_mlm
 import train_mup
 import train_ul2
 from lmsprint.bench import gpu as bench_gpu
+from lmsprint.bench import peers
 from lmsprint.bench import race as bench_race
 from lmsprint.bench import speed as bench_speed
-from lmsprint.bench.compare import seeds_needed, t_quantile, t_tail, welch
-from lmsprint.bench.gpt_race import SMALL_SPEEDRUN, Gpt2Peer, Gpt2Settings, GptScorer
+from lmsprint.bench.compare import seeds_needed, welch
 from lmsprint.bench.measure import peak_bytes
 from lmsprint.bench.ours import Ours, OursGpt, OursUl2
-from lmsprint.bench.peers import Peer, peer_of_same_shape
-from lmsprint.bench.race import Ul2Scorer, score
+from lmsprint.bench.peers import (
+    Gpt2,
+    Gpt2Settings,
+    Peer,
+    PeerSettings,
+    T5Settings,
+    peer_of_same_shape,
+)
+from lmsprint.bench.race import SMALL_SPEEDRUN, gpt_scorer, ul2_scorer
+from lmsprint.bench.score import masked_loss
+from lmsprint.decoder_tokenizer import DecoderTokenizer
 from lmsprint.hf import exports
+from lmsprint.tasks import next_token
 from lmsprint.tasks.validation import evaluate, validation_batches, validation_rows
 from lmsprint.tasks.validation_ul2 import Validation
 from lmsprint.text.corpus import load_corpus
@@ -41,15 +52,21 @@ def rows_of(tmp_path, *words, status=0):
     return json.loads((tmp_path / "out.json").read_text())["rows"]
 
 
-def test_students_t_equals_the_printed_tables():
-    for freedom, tail, t in [
-        (1, 0.01, 63.657),
-        (4, 0.01, 4.604),
-        (10, 0.05, 2.228),
-        (120, 0.01, 2.617),
-    ]:
-        assert t_quantile(tail, freedom) == pytest.approx(t, rel=3e-4)
-        assert t_tail(-t, freedom) == pytest.approx(tail, rel=2e-3)
+@pytest.mark.parametrize(("freedom", "t"), [(1, 63.657), (4, 4.604), (120, 2.617)])
+def test_the_interval_and_p_follow_the_printed_tables_of_students_t(freedom, t):
+    spread = np.linspace(-1, 1, freedom + 1)
+    spread *= math.sqrt(freedom + 1) / spread.std(ddof=1)  # a standard error of 1
+    _, margin, p = welch([0.0, 0.0], list(spread - t))
+    assert margin == pytest.approx(t, rel=3e-4) and p == pytest.approx(0.01, rel=2e-3)
+
+
+def test_sides_with_no_variance_are_equal_or_differ_for_certain():
+    assert welch([1, 1], [1, 1]) == (0, 0, 1) and welch([1, 1], [2, 2]) == (1, 0, 0)
+
+
+def test_compare_asks_for_scipy_before_it_runs_anything(monkeypatch, capsys):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    assert "pip install scipy" in refusal(capsys, bench, "compare", "absent", "absent")
 
 
 def test_welchs_test_equals_scipys():
@@ -127,7 +144,7 @@ def test_the_one_scorer_agrees_with_each_sides_own_loss(corpus):
     ours = Ours({"preset": "smoke"}, corpus, CPU)
     for _ in range(5):
         ours.step()
-    assert score(ours, valid, CPU) == pytest.approx(
+    assert masked_loss(ours.logits, valid, CPU) == pytest.approx(
         evaluate(ours.model, validation_batches(valid, 999, CPU), CPU), rel=1e-5
     )
     peer = Peer(peer_of_same_shape(ours), corpus, CPU)
@@ -140,7 +157,7 @@ def test_the_one_scorer_agrees_with_each_sides_own_loss(corpus):
     expected = peer.model(
         input_ids=torch.from_numpy(whole.tokens).long(), labels=labels
     ).loss.item()
-    assert score(peer, whole, CPU) == pytest.approx(expected, rel=1e-5)
+    assert masked_loss(peer.logits, whole, CPU) == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -239,7 +256,7 @@ def test_tuning_keeps_gains_and_turns_back_from_losses():
             settings["mask_prob"] - 0.45
         )
 
-    tried, start = [], vars(bench_race.PeerSettings())
+    tried, start = [], vars(PeerSettings())
     best = bench_race.tune(start, trial, 10)
     assert best == start | {"learning_rate": 2.25e-3, "mask_prob": 0.45} and len(tried) == 10
     for knob in ("num_layers", "model_dim", "batch_size", "local_window"):
@@ -258,7 +275,7 @@ def test_a_race_reports_each_rival_draws_and_resumes(tmp_path, shard_folder, mon
     words = "race", "--train_data", shard_folder, "--output_dir", tmp_path, "--compile", "false"
     words += "--peer_tokens", 10_000, "--trial_tokens", 2000, "--trials", 2, "--valid_tokens", 2000
     rows = rows_of(tmp_path, *words)
-    rivals = bench_race.PEER, bench_race.MUON_PEER, bench_race.KBERT
+    rivals = "transformers ModernBERT", "transformers ModernBERT with Muon", "KBERT's recipe"
     assert [row["rival"] for row in rows] == [name for name in rivals for _ in range(2)]
     assert [len(row["details"]["its trials"]) for row in rows] == 3 * [2, 0]
     for pair in (rows[:2], rows[2:4], rows[4:]):
@@ -268,7 +285,7 @@ def test_a_race_reports_each_rival_draws_and_resumes(tmp_path, shard_folder, mon
         assert row["our loss"] <= row["loss"]
         assert row["times sooner"] == row["its seconds"] / row["our seconds"]
     assert (tmp_path / "race.png").read_bytes().startswith(b"\x89PNG")
-    monkeypatch.setattr(bench_race, "score", lambda *_, **__: pytest.fail("it trained again"))
+    monkeypatch.setattr(bench_race, "masked_loss", lambda *_, **__: pytest.fail("it trained again"))
     assert rows_of(tmp_path, *words) == rows
 
 
@@ -293,7 +310,7 @@ def test_the_muon_rival_takes_torchs_own_step_without_its_rounding(corpus):
     gradient = torch.randn_like(start)
     for peer in (exact, rounded):
         peer.model.model.layers[0].mlp.Wo.weight.grad = gradient.clone()
-    rounded.precision = "bf16"
+    rounded.needs_fp32_muon = False
     changes = []
     for peer in (exact, rounded):
         peer.update()
@@ -317,22 +334,24 @@ def test_ul2_races_t5_under_one_scorer(tmp_path, corpus, shard_folder):
     own = Validation(corpus, ours.objective.mixture, 128, 4, ours.shape, CPU).score(
         ours.model, False
     )
-    assert Ul2Scorer(corpus, 512)(ours) == pytest.approx(own["val_loss"], rel=1e-5)
+    assert ul2_scorer(corpus, 512, CPU)(ours) == pytest.approx(own["val_loss"], rel=1e-5)
     words = "race --recipe ul2 --compile false --peer_tokens 12000 --trial_tokens 2000 --trials 2"
     (row,) = rows_of(
         tmp_path, *words.split(), "--train_data", shard_folder, "--output_dir", tmp_path
     )
-    assert row["rival"] == bench_race.T5_PEER and row["our loss"] <= row["loss"]
+    assert row["rival"] == "transformers T5" and row["our loss"] <= row["loss"]
 
 
 def test_the_speedruns_gpt_races_gpt2_of_its_size_under_one_scorer(tmp_path, corpus, shard_folder):
     ours = OursGpt(SMALL_SPEEDRUN | {"compile": False, "precision": "fp32"}, corpus, CPU)
     for _ in range(3):
         ours.step()
-    scorer, peer = GptScorer(corpus, 512), Gpt2Peer(vars(Gpt2Settings(num_steps=2)), corpus, CPU)
-    own = evaluate(ours.model, validation_batches(scorer.rows, 512, CPU), CPU)
+    scorer, peer = gpt_scorer(corpus, 512, CPU), Gpt2({"num_steps": 2}, corpus, CPU)
+    tokenizer = DecoderTokenizer.for_new_model(corpus.tokenizer)
+    valid = next_token.validation_rows(corpus.valid, tokenizer, 512, ours.flags.row_length)
+    own = evaluate(ours.model, validation_batches(valid, 512, CPU), CPU)
     assert scorer(ours) == pytest.approx(own, rel=1e-5)
-    ids = torch.from_numpy(scorer.rows.tokens)
+    ids = torch.from_numpy(valid.tokens)
     assert scorer(peer) == pytest.approx(peer.model(ids, labels=ids).loss.item(), rel=3e-3)
     theirs, config = peer.model.config, ours.model.config
     assert (theirs.n_layer, theirs.n_embd) == (config.num_layers, config.model_dim)
@@ -341,24 +360,23 @@ def test_the_speedruns_gpt_races_gpt2_of_its_size_under_one_scorer(tmp_path, cor
     rows = rows_of(tmp_path, *words.split(), *more)
     assert [row["settings"] for row in rows] == ["tuned", "known good"]
     for row in rows:
-        assert row["rival"] == bench_race.GPT2_PEER and row["our loss"] <= row["loss"]
+        assert row["rival"] == "transformers GPT-2" and row["our loss"] <= row["loss"]
         assert {row["details"][side]["settings"]["seed"] for side in ("its run", "our run")} == {3}
 
 
-@pytest.mark.parametrize("name", [bench_race.GPT2_PEER, bench_race.T5_PEER])
+@pytest.mark.parametrize("kind", [Gpt2Settings, T5Settings, PeerSettings])
 def test_a_rival_that_had_no_trials_still_gets_its_fastest_path(
-    name, tmp_path, shard_folder, monkeypatch
+    kind, tmp_path, shard_folder, monkeypatch
 ):
-    def quickest(peers, *_):
-        return max(peers, key=lambda x: (x.settings.precision == "bf16", x.settings.compile))
+    def quickest(entered, *_):
+        return max(entered, key=lambda x: (x.settings.precision == "bf16", x.settings.compile))
 
-    kind = Gpt2Settings if name == bench_race.GPT2_PEER else bench_race.T5Settings
     flags = bench_race.Race(train_data=[str(shard_folder)], output_dir=str(tmp_path))
     track = bench_race.Racetrack(flags, CPU)
     track.precisions = ["fp32", "bf16"]
     monkeypatch.setattr(track, "enter", lambda settings: SimpleNamespace(settings=kind(**settings)))
-    monkeypatch.setattr(bench_race, "fastest_of", quickest)
-    assert track.fastest(name, vars(kind()), True) == vars(kind(precision="bf16", compile=True))
+    monkeypatch.setattr(peers, "fastest_of", quickest)
+    assert track.fastest(vars(kind()), True) == vars(kind(precision="bf16", compile=True))
 
 
 def test_speed_measures_every_part(tmp_path, shard_folder, chat_file, capsys, monkeypatch):
@@ -395,6 +413,13 @@ def test_speed_measures_every_part(tmp_path, shard_folder, chat_file, capsys, mo
         "loader",
         "prepare.py",
     ) and "times the peer" in capsys.readouterr().out
+
+
+def test_a_part_without_its_input_is_skipped(tmp_path, shard_folder):
+    parts = ["prepare", "corpus", "classify", "instruction"]
+    rows = rows_of(tmp_path, "speed", "--train_data", shard_folder, "--parts", *parts)
+    assert [row["part"] for row in rows] == ["prepare.py", *parts[1:]]
+    assert all(row["skipped"].startswith("it needs") for row in rows)
 
 
 @needs_triton

@@ -18,10 +18,8 @@ from helpers import (
 import bench
 import finetune
 import train_mlm
-from lmsprint.bench import glue
-from lmsprint.bench.blimp import pseudo_log_likelihoods
 from lmsprint.bench.gpu import synthetic_corpus
-from lmsprint.bench.score import load_masked_lm
+from lmsprint.bench.score import load_masked_lm, pseudo_log_likelihoods
 
 FIELDS = "UID", "sentence_good", "sentence_bad"
 
@@ -83,12 +81,13 @@ def test_blimp_is_a_plain_loop_of_masks_from_a_folder_or_a_table(
 
 
 def test_a_glue_folder_gets_each_tasks_own_metric(tmp_path, finished_run, monkeypatch):
-    def in_this_process(words, seed, folder, environment):
-        run_main(finetune, *words[2:], "--seed", seed, "--output_dir", folder)
-        return result_of(folder)
+    def in_this_process(jobs, environments):
+        for job in jobs:
+            job.status = run_main(finetune, *job.command[2:], "--output_dir", job.folder)
+            job.log.touch()
+            yield job
 
-    monkeypatch.setattr(glue, "finished_run", in_this_process)
-    monkeypatch.setattr("signal.signal", lambda *_: None)  # which only the main thread may call
+    monkeypatch.setattr("lmsprint.bench.score.launch", in_this_process)
     for seed, split in enumerate(["train", "dev"]):
         rows = [(text, int(label == "wet")) for text, label in reviews(40, seed)]
         for name in ("CoLA", "MRPC", "STS-B"):
@@ -117,13 +116,6 @@ def test_a_glue_folder_gets_each_tasks_own_metric(tmp_path, finished_run, monkey
         assert figures[name] == pytest.approx(statistics.fmean(scores))
         assert row["its deviation"] == pytest.approx(statistics.stdev(scores))
     assert figures["mean_of_tasks"] == pytest.approx(statistics.fmean(map(figures.get, expected)))
-
-
-@pytest.mark.parametrize(("visible", "expected"), [(None, ["0", "1"]), ("5,3", ["5", "3"])])
-def test_each_gpu_takes_one_run_at_a_time(monkeypatch, visible, expected):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
-    assert [each["CUDA_VISIBLE_DEVICES"] for each in glue.free_devices().queue] == expected
 
 
 def test_bad_input_is_refused_before_any_scoring(tmp_path, finished_run, llama, capsys):
