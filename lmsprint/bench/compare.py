@@ -85,11 +85,8 @@ def welch(a: Sequence[float], b: Sequence[float]) -> tuple[float, float, float]:
         return difference, 0.0, float(difference == 0)
     with warnings.catch_warnings(action="ignore"):  # scipy warns if one side has no variance
         test = stats.ttest_ind(b, a, equal_var=False)
-    return (
-        difference,
-        float(test.confidence_interval(1 - ALPHA).high) - difference,
-        float(test.pvalue),
-    )
+    margin = test.confidence_interval(1 - ALPHA).high - difference
+    return difference, float(margin), float(test.pvalue)
 
 
 def seeds_needed(a: Sequence[float], b: Sequence[float], difference: float) -> int:
@@ -98,23 +95,18 @@ def seeds_needed(a: Sequence[float], b: Sequence[float], difference: float) -> i
 
     variance = statistics.variance(a) + statistics.variance(b)
     seeds = max(2, math.floor(variance * (3.4 / difference) ** 2))  # a lower bound, from a z-test
-    while (
-        stats.t.ppf([1 - ALPHA / 2, POWER], 2 * seeds - 2).sum() ** 2 * variance
-        > seeds * difference**2
-    ):
+    while True:
+        standard_errors = stats.t.ppf([1 - ALPHA / 2, POWER], df=2 * seeds - 2).sum()
+        if standard_errors * math.sqrt(variance / seeds) <= difference:
+            return seeds
         seeds = max(seeds + 1, math.floor(1.01 * seeds))
-    return seeds
 
 
 def finished_runs(side: str) -> list[Path]:
     places = [side] if os.path.exists(side) else sorted(glob.glob(side))
     patterns = "result.json", "*/result.json"
-    return [
-        result.parent
-        for place in places
-        for p in patterns
-        for result in sorted(Path(place).glob(p))
-    ]
+    results = (sorted(Path(place).glob(pattern)) for place in places for pattern in patterns)
+    return [result.parent for found in results for result in found]
 
 
 def as_command(side: str) -> list[str]:
@@ -226,23 +218,17 @@ def compare(flags: Compare) -> Iterator[dict[str, Any]]:
     verdict, more = f"{'B' if (difference < 0) == lower_is_better else 'A'} is better", 0
     if p >= ALPHA:
         needed = seeds_needed(a, b, max(abs(difference), flags.smallest_gain))
-        fewest = int(
-            abs(difference) > flags.smallest_gain
-        )  # a large difference deserves one more seed
+        fewest = int(abs(difference) > flags.smallest_gain)  # a large gap is worth one more seed
         verdict, more = "equal within noise", max(fewest, needed - min(len(a), len(b)))
-    if differing := [
-        name
-        for name in MUST_MATCH
-        if len({str(run.get(name)) for runs in sides for run in runs}) > 1
-    ]:
+    every = [run for runs in sides for run in runs]
+    if differing := [name for name in MUST_MATCH if len({str(run.get(name)) for run in every}) > 1]:
         verdict = f"void: the runs differ in {', '.join(differing)}"
+    time_a, time_b = map(statistics.fmean, times)
     yield {
         "verdict": verdict,
         f"{figure}, B - A": difference,
         "99% interval": [difference - margin, difference + margin],
         "p": p,
         "more seeds needed": more,
-        "time, B / A": statistics.fmean(times[1]) / statistics.fmean(times[0])
-        if all(times[0])
-        else None,
+        "time, B / A": time_b / time_a if all(times[0]) else None,
     }

@@ -2,7 +2,7 @@
 
 import itertools
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -39,25 +39,19 @@ LEARNING_RATE = 1e-5
 UNTRAINED = {"parameters": 0, "tokens": 0}
 
 
-class Padded(peers.Baseline):
-    """Our weights in transformers, on shuffled batches of `size`, at a constant learning rate."""
+def shuffled_batches(items: Sequence[Any], size: int) -> Iterator[list[Any]]:
+    order = itertools.cycle(np.random.default_rng(0).permutation(len(items)))
+    while True:
+        yield [items[i] for i in itertools.islice(order, size)]
 
-    def __init__(
-        self,
-        model: Any,
-        dtype: torch.dtype,
-        items: Sequence[Any],
-        size: int,
-        world: World,
-        **adamw: Any,
-    ):
+
+class Padded(peers.Baseline):
+    """Our weights in transformers, at a constant learning rate."""
+
+    def __init__(self, model: Any, dtype: torch.dtype, batches: Any, world: World, **adamw: Any):
         settings = peers.Settings(LEARNING_RATE, num_steps=1, precision=peers.PRECISIONS[dtype])
         super().__init__(model, settings, world, **adamw)
-        self.path += ", dynamic padding"
-        order = itertools.cycle(np.random.default_rng(0).permutation(len(items)))
-        self.batches = (
-            [items[i] for i in itertools.islice(order, size)] for _ in itertools.count()
-        )
+        self.batches, self.path = batches, f"{self.path}, dynamic padding"
 
 
 # ------------------------------ Classification
@@ -127,10 +121,9 @@ def classify_speed(
         exports.write(Path(folder), model, tokenizer, UNTRAINED, {})
         theirs = auto.from_pretrained(folder)
     ours = OurClassifier(model.to(world.device), examples, precision, world)
-    data = examples, EXAMPLES[world.device.type]
-    peer = PaddedClassifier(
-        theirs, model.backend.dtype, *data, world, betas=peers.BETAS, weight_decay=0
-    )
+    batches = shuffled_batches(examples, EXAMPLES[world.device.type])
+    adamw = {"betas": peers.BETAS, "weight_decay": 0}
+    peer = PaddedClassifier(theirs, model.backend.dtype, batches, world, **adamw)
     theirs.eval()  # which only turns BERT's dropout off, as we apply none
     take_turns([ours, peer], world, 1, 1)  # warm-up
     sizes, times = take_turns([ours, peer], world, rounds, repeats)
@@ -194,8 +187,8 @@ class OurDecoder:
             model = auto.from_pretrained(folder, dtype=torch.float32)
         assert isinstance(tuner.task, Instruction)
         conversations = [c for _, part in tuner.task.sets["train"] for c in part]
-        dtype, size = tuner.engine.stage.backend.dtype, CONVERSATIONS[tuner.world.device.type]
-        return PaddedDecoder(model, dtype, conversations, size, tuner.world)
+        batches = shuffled_batches(conversations, CONVERSATIONS[tuner.world.device.type])
+        return PaddedDecoder(model, tuner.engine.stage.backend.dtype, batches, tuner.world)
 
 
 class PaddedDecoder(Padded):

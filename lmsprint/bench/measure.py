@@ -17,10 +17,6 @@ SIDES = ["lmsprint", "transformers"]
 REPEATS = {"cpu": 1, "cuda": 10}  # steps that are timed together, as one turn
 
 
-class Skipped(Exception):
-    """A part of a benchmark lacks its input. The message says which."""
-
-
 class Contestant(Protocol):
     path: str  # how it runs: precision, compilation, attention
 
@@ -80,9 +76,8 @@ def take_turns(
         sizes[i].append(sides[i].step())
 
     times = interleaved({i: partial(step, i) for i in range(len(sides))}, world, rounds, repeats)
-    return np.reshape(sizes, (len(sides), rounds, repeats)).mean(axis=2), np.array(
-        [*times.values()]
-    )
+    mean_sizes = np.reshape(sizes, (len(sides), rounds, repeats)).mean(axis=2)
+    return mean_sizes, np.array([*times.values()])
 
 
 def two_rows(columns: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
@@ -91,11 +86,8 @@ def two_rows(columns: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
 
 
 def median_and_range(values: Any) -> dict[str, float]:
-    return {
-        "median": float(np.median(values)),
-        "min": float(min(values)),
-        "max": float(max(values)),
-    }
+    least, median, most = np.quantile(values, [0, 0.5, 1]).tolist()
+    return {"median": median, "min": least, "max": most}
 
 
 def ratios(above: Any, below: Any) -> dict[str, float]:

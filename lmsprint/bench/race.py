@@ -50,9 +50,9 @@ Scorer = Callable[[Any], float]  # validation loss from a contestant's logits, a
 class Entry(NamedTuple):
     """A baseline's settings. Short trials favour narrow windows, few layers and small batches."""
 
-    start: Settings  # of its first trial
+    start: Settings  # the settings of its first trial
     known_good: Settings | None = None  # the best in long runs on the cpu track
-    tuned: Settings | None = None  # what eight trials found on that track, if not `start`
+    tuned: Settings | None = None  # what eight trials found on the cpu track, for --trials 0
 
 
 OURS = "lmsprint"
@@ -203,9 +203,8 @@ def ul2_scorer(corpus: Corpus, max_tokens: int, world: World) -> Scorer:
 
 def gpt_scorer(corpus: Corpus, max_tokens: int, world: World) -> Scorer:
     tokenizer = DecoderTokenizer.for_new_model(corpus.tokenizer)
-    rows = next_token.validation_rows(
-        corpus.valid, tokenizer, max_tokens, SMALL_SPEEDRUN["row_length"]
-    )
+    length = SMALL_SPEEDRUN["row_length"]
+    rows = next_token.validation_rows(corpus.valid, tokenizer, max_tokens, length)
     parts = [rows.take(i, i + SCORED_ROWS) for i in range(0, len(rows.tokens), SCORED_ROWS)]
 
     def score(contestant: Any) -> float:
@@ -322,11 +321,8 @@ class Racetrack:
 
     def finals(self, name: str, entry: Entry) -> dict[str, Settings]:
         """A baseline's full-length runs, each on its fastest path."""
-        runs = {}
-        for kind, best in {
-            "tuned": self.tuned(name, entry),
-            "known good": entry.known_good,
-        }.items():
+        runs, choices = {}, {"tuned": self.tuned(name, entry), "known good": entry.known_good}
+        for kind, best in choices.items():
             if best is not None:
                 best = best | {"num_steps": math.ceil(self.flags.peer_tokens / best["batch_size"])}
                 runs[kind] = self.train(self.fastest(best, self.flags.compile), CURVE_POINTS)

@@ -380,7 +380,7 @@ def test_a_rival_that_had_no_trials_still_gets_its_fastest_path(
 
 
 def test_speed_measures_every_part(tmp_path, shard_folder, chat_file, capsys, monkeypatch):
-    monkeypatch.setattr("lmsprint.bench.input_path.LABELLED_ROWS", [50])
+    monkeypatch.setattr("lmsprint.bench.speed.LABELLED_ROWS", [50])
     words = "--train_data", shard_folder.parent / "text.jsonl", "--tokenizer", shard_folder
     words += "--labelled_data", write_tsv(tmp_path / "t.tsv", reviews(99)), "--rounds", 1
     sizes = "--lengths 32 256 --model_dim 64 --batch_sizes 256 256 --compile false"
