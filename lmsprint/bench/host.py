@@ -48,7 +48,7 @@ class LoneWorld(World):
 def stand_in_for_flex(q: Tensor, k: Tensor, v: Tensor, layout: Any) -> Tensor:
     """It reads all of the block mask, as flex attention does, so the same guards run."""
     mask = layout.block_mask
-    lists = [x for x in vars(mask).values() if isinstance(x, Tensor)]
+    lists = mask.as_tuple()[2:10]
     index = torch.arange(len(k))
     seen = mask.mask_mod(0, 0, index, index)[:, None, None] + sum(x[0, 0, 0].max() for x in lists)
     return (q.narrow(0, (len(q) - len(k)) // 2, len(k)) * k * v * seen).to(q.dtype)
