@@ -166,8 +166,8 @@ def make_masks(
     for kind in sorted(set(config.layer_kinds)):
         window, widest = config.window(kind, windows), config.window(kind)
         if kind in backend.flash and borders:
-            bounds = compile(_visible_keys)(*documents, window, causal)
-            layout = flash_layout(*bounds, borders, window, causal)
+            first, stop = compile(_visible_keys)(*documents, window, causal)
+            layout = flash_layout(first, stop, borders, window, causal)
         elif flex:
             layout = flex_layout(*documents, window, widest, causal, compile)
         elif backend.attention == "rows" and borders and borders.row_length <= SHORT_ROW:
