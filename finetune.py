@@ -34,7 +34,7 @@ from lmsprint.tasks.tag import Tag
 from lmsprint.tasks.vectors import Multilabel, Regress
 from lmsprint.text.labelled import TaskFlags
 from lmsprint.tokenizer import Tokenizer, load_tokenizer
-from lmsprint.training.checkpoint import checksum
+from lmsprint.training.checkpoint import SingleFileStore, checksum
 from lmsprint.training.finetune_start import (
     ALIASES,
     REFUSED,
@@ -237,19 +237,15 @@ def train(
 ) -> None:
     optimizer, world = run.optimizer, run.world
     metric = flags.metric or task.metrics[0]
-    if run.num_steps == 0:
+    if run.only_evaluates:
         validate(run, task, metric)
-    with run.training():
-        for step, batches in training_steps(reader, plan, run.progress.step, shape, world):
+    with run.training(training_steps(reader, plan, run.progress.step, shape, world)) as steps:
+        for step, batches in steps:
             sums = train_step(flags, optimizer, step, batches)
             run.count_step(sums, tokens=reader.tokens(plan[step]))
-            run.agree_on_stopping()
             if run.validation_due:
                 with run.paused():
                     validate(run, task, metric)
-            run.save_if_due()
-            if run.stopping:
-                break
 
 
 def load_start(flags: Finetune) -> tuple[Transformer, Tokenizer, Task, dict[str, str]]:
@@ -287,7 +283,7 @@ def finetune(flags: Finetune, world: World) -> int:
         )
     optimizer = Optimizer(model.to(world.device), flags, len(plan), world)
 
-    with Run(flags, digests, model, optimizer, world) as run:
+    with Run(flags, digests, SingleFileStore(optimizer)) as run:
         if run.finished:
             return run.report_finished()
         epochs = epochs_of(plan, reader.rows_per_epoch)
@@ -308,7 +304,6 @@ def finetune(flags: Finetune, world: World) -> int:
             training_loss,
             compile_part,
         )
-        run.rehearse_saving()
         run.start_or_resume()
         train(run, flags, task, reader, plan, shape)
         if run.stopping:

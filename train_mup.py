@@ -41,6 +41,7 @@ from lmsprint.tasks.next_token import (
 from lmsprint.tasks.validation import evaluate, validation_batches
 from lmsprint.text.corpus import Corpus, load_corpus
 from lmsprint.training import mu_scaling_flags as mu_scaling
+from lmsprint.training.checkpoint import SingleFileStore
 from lmsprint.training.going_on import first_row
 from lmsprint.training.pretraining import (
     PretrainFlags,
@@ -251,20 +252,15 @@ def train(run: Run, objective: Objective, shape: BatchShape, valid: list[Batch])
         known = objective.published.get(run.progress.step)
         run.log_validation(evaluate(model, valid, world), **({"published": known} if known else {}))
 
-    if run.progress.step == 0 and run.validation_due:
+    if run.validates_first:
         validate()
-    with run.training():
-        steps = objective.steps(run.progress.step, shape, world)
-        for step, batches in run.unless_data_changes(steps):
+    with run.training(objective.steps(run.progress.step, shape, world)) as steps:
+        for step, batches in steps:
             sums = train_step(objective, optimizer, step, batches)
             run.count_step(sums, tokens=len(objective.plan[step]) * flags.row_length)
-            run.agree_on_stopping()
             if run.validation_due or step + 1 == flags.exit_steps:
                 with run.paused():
                     validate()
-            run.save_if_due()
-            if run.stopping:
-                break
 
 
 def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
@@ -277,7 +273,7 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
     optimizer = Optimizer(model.to(world.device), flags, len(plan), world)
     digests = corpus.digests | {"first row": str(objective.first_row)}
 
-    with Run(flags, digests, model, optimizer, world) as run:
+    with Run(flags, digests, SingleFileStore(optimizer)) as run:
         if run.finished:
             return run.report_finished()
         say(corpus.description)
@@ -291,12 +287,11 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
         shape = setup(objective, optimizer)
         valid = validation_batches(valid_rows, shape.rows * shape.row_length, world)
         evaluate(model, valid[:1], world)  # compiles it
-        run.rehearse_saving()
         run.start_or_resume()
         train(run, objective, shape, valid)
         if not run.interrupted:
             epochs = epochs_of(plan[: run.progress.step], epoch)
-            flops = objective.flops_per_token(model, range(run.progress.step))
+            flops = objective.flops_per_token(model, range(min(run.progress.step, len(plan))))
             loss = run.progress.val_loss or 0.0
             run.conclude(tokenizer, flops, epochs=epochs, perplexity=perplexity(loss))
         return run.report_stop() if run.stopping else 0

@@ -26,6 +26,7 @@ from lmsprint.tasks.router_loss import routers_gradient
 from lmsprint.tasks.validation_ul2 import Validation
 from lmsprint.text.corpus import Corpus
 from lmsprint.training import rot5_flags as rot5
+from lmsprint.training.checkpoint import SingleFileStore
 from lmsprint.training.going_on import first_row
 from lmsprint.training.pretraining import (
     PretrainFlags,
@@ -234,20 +235,15 @@ def train_step(
 
 def train(run: Run, objective: Objective, shape: PairShape, validation: Validation) -> None:
     flags, optimizer, world = objective.flags, run.optimizer, run.world
-    if run.progress.step == 0 and run.validation_due:
+    if run.validates_first:
         validate(run, flags, validation)
-    with run.training():
-        steps = objective.steps(run.progress.step, shape, world)
-        for step, batches in run.unless_data_changes(steps):
+    with run.training(objective.steps(run.progress.step, shape, world)) as steps:
+        for step, batches in steps:
             sums = train_step(objective, optimizer, step, batches)
             run.count_step(sums, tokens=len(objective.plan[step]) * flags.row_length)
-            run.agree_on_stopping()
             if run.validation_due:
                 with run.paused():
                     validate(run, flags, validation)
-            run.save_if_due()
-            if run.stopping:
-                break
 
 
 def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
@@ -259,7 +255,7 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
     optimizer = Optimizer(model.to(world.device), flags, len(objective.plan), world)
     digests = corpus.digests | {"first row": str(objective.first_row)}
 
-    with Run(flags, digests, model, optimizer, world) as run:
+    with Run(flags, digests, SingleFileStore(optimizer)) as run:
         if run.finished:
             return run.report_finished()
         epochs = epochs_of(objective.plan, objective.reader.rows_per_epoch)
@@ -270,7 +266,6 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
         validation = Validation(corpus, objective.mixture, flags.row_length, rows, shape, world)
         say(f"validation scores {validation.pairs[0].rows[-1] + 1:,} rows, drawn from all its text")
         validation.warm_up(model)
-        run.rehearse_saving()
         run.start_or_resume()
         train(run, objective, shape, validation)
         if run.stopping:

@@ -9,9 +9,11 @@ from lmsprint.errors import InputError
 from lmsprint.files import read_json
 
 RELEASE = "0.3"  # run.json records it; releases 0.1 and 0.2 recorded none
+HOW_TO_EXPORT = "To export its newest checkpoint without training, add --export_checkpoint"
 MISREAD_BY_0_1 = (
     "Release 0.1 began this run. If the data is as it was, that release misread it (see "
-    "CHANGELOG.md): finish the run with 0.1, or start again in another --output_dir"
+    f"CHANGELOG.md): finish the run with 0.1, or start again elsewhere. {HOW_TO_EXPORT}, "
+    "with data that this release accepts"
 )
 
 # A run.json that lacks one of these flags is older than the flag, and its run had this value.

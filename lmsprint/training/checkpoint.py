@@ -14,6 +14,8 @@ from torch import Tensor
 from lmsprint.devices import World
 from lmsprint.errors import InputError, refuse_newer, say
 from lmsprint.files import save_tensors
+from lmsprint.hf import exports
+from lmsprint.tokenizer import Tokenizer
 from optim import Bucket, Optimizer
 
 FORMAT_VERSION = 2
@@ -21,7 +23,55 @@ PATTERN = "step_*.safetensors"
 SHARDED_PATTERN = "step_*.sharded"  # folders
 # A safetensors header holds 100 MB at most, so version 2 keeps a long progress as a tensor.
 PROGRESS, MAX_IN_HEADER = "/progress", 2**20
+BEST = "best/"  # the prefix under which a checkpoint holds the best weights so far
 Found = TypeVar("Found")
+
+
+class SingleFileStore:
+    """The `run.Store` of every recipe that trains with `optim.Optimizer`. Rank 0 writes."""
+
+    def __init__(self, optimizer: Optimizer):
+        self.optimizer, self.model, self.world = optimizer, optimizer.model, optimizer.world
+        self._best: dict[str, Tensor] = {}
+
+    def weights_are_finite(self) -> bool:
+        return all(bool(bucket.weights.isfinite().all()) for bucket in self.optimizer.buckets)
+
+    def save(self, folder: Path, progress: dict[str, Any], keep: int) -> None:
+        tensors = optimizer_state(self.optimizer) | master_weights(self.optimizer) | self._best
+        if self.world.rank == 0:
+            save(folder, tensors, progress, keep)
+
+    def load(self, folder: Path) -> dict[str, Any] | None:
+        if (found := load_newest(folder)) is None:
+            return None
+        tensors, progress = found
+        self.model.load_state_dict({name: tensors[name] for name in self.model.state_dict()})
+        try:
+            load_optimizer_state(self.optimizer, tensors)
+        except KeyError as error:
+            raise InputError(
+                f"the checkpoint in {folder.parent} lacks the optimizer's state {error}; resume "
+                "with the optim.py that began the run, or choose another --output_dir"
+            ) from None
+        self._best = {name: value for name, value in tensors.items() if name.startswith(BEST)}
+        return progress
+
+    def keep_as_best(self) -> None:
+        self._best = {BEST + name: value for name, value in master_weights(self.optimizer).items()}
+
+    def restore_best(self) -> None:
+        self.optimizer.hold_matrices_as(None)
+        if self.world.rank == 0:
+            self.model.load_state_dict({k.removeprefix(BEST): v for k, v in self._best.items()})
+
+    def export(
+        self, folder: Path, tokenizer: Tokenizer, result: Any, source: Any, kept: Any
+    ) -> None:
+        self.optimizer.hold_matrices_as(None)  # the fp32 master weights, and not their bf16 copies
+        if self.world.rank == 0:
+            exports.write(folder, self.model, tokenizer, result, source, kept=kept)
+            exports.check(folder, self.model, tokenizer)
 
 
 def checksum(tensors: Mapping[str, Tensor], progress: str = "") -> str:
@@ -41,7 +91,7 @@ def outdated(saved: list[Path], newest: Path, keep: int) -> list[Path]:
     return saved[: saved.index(newest) + 1][:-keep]  # a damaged later one must not count as kept
 
 
-def newest_whole(saved: list[Path], read: Callable[[Path], Found | None]) -> Found | None:
+def newest_undamaged(saved: list[Path], read: Callable[[Path], Found | None]) -> Found | None:
     """`read` gives None, or fails, for a checkpoint that is damaged."""
     for path in reversed(saved):
         with suppress(SafetensorError, KeyError, ValueError, TypeError):
@@ -81,12 +131,12 @@ def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
 
 
 def load_newest(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
-    """The tensors and progress of the newest checkpoint that is whole."""
-    return newest_whole(checkpoints(folder), _read)
+    """The tensors and progress of the newest undamaged checkpoint."""
+    return newest_undamaged(checkpoints(folder), _read)
 
 
 def master_weights(optimizer: Optimizer) -> dict[str, Tensor]:
-    """The model's state in fp32, on the CPU. All ranks call this, and the first gets the result."""
+    """The model's state in fp32, on the CPU. All ranks call this, and rank 0 gets the result."""
     weights = optimizer.model.state_dict()
     for bucket in (bucket for bucket in optimizer.buckets if bucket.has_bf16_copy):
         weights |= bucket.by_name(bucket.whole(bucket.own_weights))
@@ -94,7 +144,7 @@ def master_weights(optimizer: Optimizer) -> dict[str, Tensor]:
 
 
 def optimizer_state(optimizer: Optimizer) -> dict[str, Tensor]:
-    """All ranks' state as `parameter/slot`, on the CPU. All call this, and the first gets it."""
+    """All ranks' state as `parameter/slot`, on the CPU. All call this, and rank 0 gets it."""
     state: dict[str, Tensor] = {}
     for bucket, world in ((bucket, optimizer.world) for bucket in optimizer.buckets):
         for slot, shard in bucket.state.items():

@@ -25,7 +25,7 @@ from lmsprint.tasks.validation import evaluate, validation_batches, validation_r
 from lmsprint.tasks.validation_ul2 import Validation
 from lmsprint.text.corpus import load_corpus
 from lmsprint.text.flags import DataFlags
-from lmsprint.training import run, warmup
+from lmsprint.training import checkpoint, warmup
 from lmsprint.training.trials import Race
 
 needs_triton = pytest.mark.skipif(not ops.HAS_TRITON, reason="Triton is not installed")
@@ -472,7 +472,7 @@ def test_the_gpu_command_fails_on_a_fault_that_warm_up_would_step_around(tmp_pat
 
 
 def test_the_gpu_command_fails_on_a_resume_that_loses_the_weights(tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "load_optimizer_state", lambda *_: None)
+    monkeypatch.setattr(checkpoint, "load_optimizer_state", lambda *_: None)
     monkeypatch.setattr(train_mlm.Transformer, "load_state_dict", lambda *_, **__: None)
     monkeypatch.setattr(exports, "check", lambda *_: None)
     failed = failed_checks(tmp_path, monkeypatch, "real_run")

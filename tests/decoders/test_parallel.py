@@ -185,7 +185,7 @@ def test_a_save_that_cannot_work_fails_before_training(recipes, tmp_path, monkey
     monkeypatch.setattr(ShardedAdamW, "state", lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         run_main(finetune, *recipes[0]["new"], "--output_dir", tmp_path)
-    assert not (tmp_path / "metrics.jsonl").read_text()
+    assert {path.name for path in tmp_path.iterdir()} == {".lock", "run.json", "run.log"}
 
 
 def test_layouts_that_do_not_divide_are_refused():

@@ -88,7 +88,7 @@ def test_more_steps_are_refused_with_advice_that_works(finished_run, smoke, tmp_
 
 def test_data_that_release_0_1_read_otherwise_is_explained(tmp_path):
     claim(tmp_path, {"the training data": "a"})
-    with pytest.raises(InputError, match=r"--overwrite_output_dir$"):
+    with pytest.raises(InputError, match=r"--overwrite_output_dir\. To export [^.]*$"):
         claim(tmp_path, {"the training data": "b"})
     run = json.loads((tmp_path / "run.json").read_text())
     (tmp_path / "run.json").write_text(json.dumps(run | {"source": {"corpus.py": ""}}))

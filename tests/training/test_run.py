@@ -8,17 +8,31 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import command, exported_weights, losses, refusal, result_of, run_main
+from helpers import (
+    chats,
+    command,
+    exported_weights,
+    losses,
+    refusal,
+    result_of,
+    reviews,
+    run_main,
+    write_records,
+    write_tsv,
+)
+from safetensors.torch import load
 from torch.testing import assert_close
 
+import finetune
 import optim
 import predict
 import train_mlm
 import train_mup
+import train_ul2
 from lmsprint.devices import World
 from lmsprint.errors import RunError
-from lmsprint.hf import exports
-from lmsprint.training import pretraining, run
+from lmsprint.hf import exports, loading
+from lmsprint.training import checkpoint, pretraining, run
 
 
 def assert_same_run(folder, other):
@@ -92,7 +106,7 @@ def test_a_time_limit_saves_and_ends_with_status_0(tmp_path, smoke, finished_run
 
 
 def test_a_save_that_cannot_work_fails_before_training(tmp_path, smoke, monkeypatch):
-    monkeypatch.setattr(run, "optimizer_state", lambda _: {"odd": torch.eye(2).to_sparse()})
+    monkeypatch.setattr(checkpoint, "optimizer_state", lambda _: {"odd": torch.eye(2).to_sparse()})
     with pytest.raises((RuntimeError, ValueError), match=r"(?i)sparse|contiguous"):
         run_main(train_mlm, *smoke, "--output_dir", tmp_path)
     assert {path.name for path in tmp_path.iterdir()} == {".lock", "run.json", "run.log"}
@@ -184,6 +198,41 @@ def test_a_run_without_an_export_makes_one_when_asked_later(tmp_path, smoke, fin
     assert "holds no export" in said and len(losses(tmp_path / "run")) == 10
 
 
+@pytest.mark.parametrize("recipe", ["mlm", "ul2", "mup", "classify", "instruction"])
+def test_a_run_whose_data_reads_differently_is_refused_and_still_exports(
+    recipe, tmp_path, shard_folder, finished_run, llama, capsys
+):
+    script = {"mlm": train_mlm, "ul2": train_ul2, "mup": train_mup}.get(recipe, finetune)
+    old, new, more = shard_folder, shard_folder / "shard_000000.bin", []
+    if recipe == "classify":
+        old, new = (write_tsv(tmp_path / f"{n}.tsv", reviews(n)) for n in (60, 50))
+        more = ["--base_model", finished_run]
+    if recipe == "instruction":  # whose batch size follows from the data
+        old, new = (write_records(tmp_path / f"{n}.jsonl", chats(n)) for n in (60, 50))
+        more = ["--task", recipe, "--base_model", llama, "--global_batch_size", 40]
+    folder = tmp_path / "run"
+    words = script, "--preset", "smoke", *more, "--output_dir", folder, "--train_data"
+    assert "holds a checkpoint" in refusal(capsys, *words, old, "--export_checkpoint")
+    run_main(*words, old, "--exit_steps", 2)
+    shutil.rmtree(folder / "model", ignore_errors=True)
+    before = {path: path.read_bytes() for path in folder.glob("checkpoints/**/*.safetensors")}
+    assert "add --export_checkpoint" in refusal(capsys, *words, new, "--exit_steps", 2)
+    asked = *words, new, "--exit_steps", 2, "--export_checkpoint"
+    assert "conflicts" in refusal(capsys, *asked, "--overwrite_output_dir")
+    assert "--seed was 0" in refusal(capsys, *asked, "--seed", 1)
+
+    assert run_main(*asked) == 0
+    assert (result_of(folder)["steps"], result_of(folder)["steps_left"]) == (2, 8)
+    assert result_of(folder)["val_loss"] > 0
+    saved = {k: v for file in before.values() for k, v in load(file).items()}
+    exported = loading.load_model(str(folder))[0].state_dict()
+    name = "blocks.0.mlp.down.weight"
+    assert_close(exported[name], saved[name], atol=0, rtol=0)
+    assert {path: path.read_bytes() for path in before} == before
+    run_main(*words, old)  # with the data as it was, the run still goes on
+    assert (result_of(folder)["resumed_from"], result_of(folder)["steps"]) == (2, 10)
+
+
 def test_an_export_from_exit_steps_never_passes_for_the_last(tmp_path, shard_folder):
     words = "--preset", "smoke", "--train_data", shard_folder, "--output_dir", tmp_path
     run_main(train_mup, *words, "--exit_steps", 4)
@@ -222,7 +271,7 @@ def test_an_edit_that_adds_a_parameter_cannot_resume(tmp_path, smoke, monkeypatc
 def votes_of_a_second_rank(monkeypatch):
     """As if there were one. Returns, for each vote that is read, the steps taken since it began."""
     taken, ages = [], []
-    count, agree = run.Run.count_step, run.Run.agree_on_stopping
+    count, agree = run.Run.count_step, run.Run._agree_on_stopping
 
     def vote(_, *conditions):
         began = len(taken)
@@ -234,7 +283,7 @@ def votes_of_a_second_rank(monkeypatch):
         self.world = alone
 
     monkeypatch.setattr(World, "vote", vote)
-    monkeypatch.setattr(run.Run, "agree_on_stopping", among_two)
+    monkeypatch.setattr(run.Run, "_agree_on_stopping", among_two)
     monkeypatch.setattr(run.Run, "count_step", lambda *a, **k: taken.append(count(*a, **k)))
     return ages
 

@@ -1,11 +1,11 @@
-"""A run whose model is spread over ranks: its checkpoints, and its export."""
+"""Checkpoints and the export of a model that is sharded over ranks."""
 
 import itertools
 import shutil
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,20 +27,24 @@ from lmsprint.hf import exports
 from lmsprint.hf.weights import Naming
 from lmsprint.tokenizer import Tokenizer
 from lmsprint.training import checkpoint
-from lmsprint.training.run import Run
+from model import Transformer
 
 FORMAT_VERSION = 1
-PATIENCE = 60  # seconds
-FILE_BYTES = 2**30  # about; a file is put together in memory, twice over
+SHARED_FOLDER_SECONDS = 60  # a network file system takes a moment to show a new file
+FILE_BYTES = 2**30  # roughly; writing a file takes twice its size in memory
 MANIFEST = "manifest.json"  # written last, so a folder without one is no checkpoint
 
 
-class ShardedRun(Run):
-    """Its `model` is on the meta device, and only describes the whole. Each rank writes its parts
-    to safetensors files, and any grid reads what it needs from those."""
+class ShardedStore:
+    """The `run.Store` of decoder tuning. Each rank writes its shards to safetensors files, from
+    which any layout of ranks reads what it needs. `model` is the whole, on the meta device."""
 
-    optimizer: ShardedAdamW
-    export_dtype = torch.float32
+    def __init__(
+        self, model: Transformer, optimizer: ShardedAdamW, dtype: torch.dtype, base: str | None
+    ):
+        self.model, self.optimizer = model, optimizer
+        self.export_dtype, self.base_model = dtype, base
+        self.engine, self.world = optimizer.engine, optimizer.engine.world
 
     def _checksums(self, folder: Path) -> dict[str, str]:
         files = self.world.gather(sorted(folder.glob("*.safetensors")))[0]
@@ -50,7 +54,7 @@ class ShardedRun(Run):
 
     def _transfer(self, action: Callable[..., Any], **storage: Any) -> None:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UserWarning)  # that one process has no process group
+            warnings.simplefilter("ignore", UserWarning)  # that a lone process has no group
             group, alone = self.world.host_group, self.world.size == 1
             action(self.optimizer.state(), **storage, process_group=group, no_dist=alone)
 
@@ -60,16 +64,19 @@ class ShardedRun(Run):
         own = {name: 1 + end // FILE_BYTES for name, end in zip(state, ends, strict=True)}
         return {name: number for part in self.world.gather(own) for name, number in part.items()}
 
-    def _saved(self) -> list[Path]:
-        found = checkpoint.checkpoints(self.path / "checkpoints", checkpoint.SHARDED_PATTERN)
+    @staticmethod
+    def _saved(home: Path) -> list[Path]:
+        found = checkpoint.checkpoints(home, checkpoint.SHARDED_PATTERN)
         return [folder for folder in found if (folder / MANIFEST).exists()]
 
-    def _save(self, progress: dict[str, Any]) -> None:
-        finite = all(bool(local(p).isfinite().all()) for p in self.optimizer.params.values())
-        self._require_finite(self.world.all(finite), "weights", progress["step"])
-        folder = self.path / "checkpoints" / f"step_{progress['step']:06}.sharded"
-        if self.folder:
-            for other in folder.parent.glob(checkpoint.SHARDED_PATTERN):
+    def weights_are_finite(self) -> bool:
+        params = self.optimizer.params.values()
+        return self.world.all(all(bool(local(param).isfinite().all()) for param in params))
+
+    def save(self, folder: Path, progress: dict[str, Any], keep: int) -> None:
+        home, folder = folder, folder / f"step_{progress['step']:06}.sharded"
+        if self.world.rank == 0:
+            for other in home.glob(checkpoint.SHARDED_PATTERN):
                 if other == folder or not (other / MANIFEST).exists():  # damaged, or a killed run's
                     shutil.rmtree(other)
         self.world.gather(None)
@@ -82,33 +89,24 @@ class ShardedRun(Run):
             raise cannot_write(folder, next(iter(error.failures.values()))[0]) from None
         self.world.gather(None)
         files = self._checksums(folder)
-        if self.folder:
+        if self.world.rank == 0:
             manifest = {"format_version": FORMAT_VERSION, "progress": progress, "crc32": files}
             write_json(folder / MANIFEST, manifest)
-            for old in checkpoint.outdated(self._saved(), folder, self.flags.keep_checkpoints):
+            for old in checkpoint.outdated(self._saved(home), folder, keep):
                 (old / MANIFEST).unlink()
                 shutil.rmtree(old)
 
-    def rehearse_saving(self) -> None:
-        """After `start_or_resume`, which finds out whether the ranks share the folder."""
-        if self.progress.step == 0 < self.num_steps:
-            self._save(vars(self.progress))
-            for folder in self._saved() if self.folder else ():
-                (folder / MANIFEST).unlink()
-                shutil.rmtree(folder)
-            self.world.gather(None)
-
-    def _load(self) -> dict[str, Any] | None:
-        for _ in range(PATIENCE):  # a network file system takes a moment to show a new file
-            if shared := self.world.all((self.path / "run.json").exists()):
+    def load(self, folder: Path) -> dict[str, Any] | None:
+        for _ in range(SHARED_FOLDER_SECONDS):
+            if shared := self.world.all((folder.parent / "run.json").exists()):
                 break
             time.sleep(1)
-        saved, *others = self.world.gather(self._saved())
+        saved, *others = self.world.gather(self._saved(folder))
         if not shared or any(other != saved for other in others):
             raise InputError(
-                f"the ranks see different files in {self.path}; put it on a shared file system"
+                f"the ranks see different files in {folder.parent}; put it on a shared file system"
             )
-        return checkpoint.newest_whole(saved, self._read)
+        return checkpoint.newest_undamaged(saved, self._read)
 
     def _read(self, folder: Path) -> dict[str, Any] | None:
         files, manifest = self._checksums(folder), read_json(folder / MANIFEST)
@@ -118,52 +116,52 @@ class ShardedRun(Run):
         self._transfer(dcp.load, storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
         return progress
 
-    def _export(self, tokenizer: Tokenizer, result: Mapping[str, Any]) -> None:
-        """The first rank gathers and writes one tensor at a time."""
-        engine, folder = self.optimizer.engine, self.path / "model"
+    def export(
+        self, folder: Path, tokenizer: Tokenizer, result: Any, source: Any, kept: Any
+    ) -> None:
+        """Rank 0 gathers and writes one tensor at a time."""
         naming = Naming(self.model, native=bool(exports.native_family(self.model)))
 
         def fetch(name: str) -> Tensor:
             self.world.gather(None)  # NCCL would not wait as long as writing may take
-            return engine.fetch(name, naming.shapes[name])
+            return self.engine.fetch(name, naming.shapes[name])
 
-        if self.folder:
-            how = self.folder.source, fetch, self.export_dtype, self.kept
-            exports.write(folder, self.model, tokenizer, result, *how)
+        if self.world.rank == 0:
+            dtype = self.export_dtype
+            exports.write(folder, self.model, tokenizer, result, source, fetch, dtype, kept)
         else:
             for name in itertools.chain.from_iterable(naming.table.values()):
                 fetch(name)
         self._check(folder, tokenizer)
-        if any(isinstance(module, LoraLinear) for module in engine.stage.modules()):
-            self._leave_adapter(naming)
+        if any(isinstance(module, LoraLinear) for module in self.engine.stage.modules()):
+            self._export_adapter(folder.with_name("adapter"), naming)
 
-    def _leave_adapter(self, naming: Naming) -> None:
+    def _export_adapter(self, folder: Path, naming: Naming) -> None:
         if naming.family is None:
             say("there is no adapter for PEFT, as transformers has no class for this model")
             return
-        engine, folder = self.optimizer.engine, self.path / "adapter"
         self.world.gather(None)  # NCCL would not wait as long as the check may take
-        adapter = gather_adapter(engine.stage, naming, engine.fetch)
-        if self.folder:
-            write_adapter(folder, self.flags.base_model or "", *adapter)
+        adapter = gather_adapter(self.engine.stage, naming, self.engine.fetch)
+        if self.world.rank == 0:
+            write_adapter(folder, self.base_model or "", *adapter)
             say(f"wrote the same change as an adapter for PEFT, in {folder}")
 
     def _check(self, folder: Path, tokenizer: Tokenizer) -> None:
         """No rank has all the logits, so each token's loss is compared."""
-        engine, tokens = self.optimizer.engine, exports.probe(self.model, tokenizer)
-        ids, rounded = tokens.numpy()[None], engine.stage.backend.dtype != torch.float32
+        engine, tokens = self.engine, exports.probe(self.model, tokenizer)
+        ids, in_bf16 = tokens.numpy()[None], engine.stage.backend.dtype != torch.float32
         rows = Rows(ids[:, :-1], ids[:, 1:] < 0, ids[:, 1:], np.ones(ids[:, 1:].shape))
         (batch,) = BatchShape(1, len(tokens) - 1, (len(tokens) - 1,)).batches(rows)
-        # The weights may still be rounded, on either side.
+        # Activations in fp32. The weights may still be in bf16, here or in the export.
         engine.stage.backend = engine.stage.backend._replace(dtype=torch.float32)
         scores = engine.scores(to_device(batch, self.world.device))
         found = self.world.gather(None if scores is None else scores[0, : len(tokens) - 1].cpu())
-        if not self.folder:
+        if self.world.rank > 0:
             return
-        if 8 * self.parameters > host_memory():
+        if 8 * sum(param.numel() for param in self.model.parameters()) > host_memory():
             say(f"exported to {folder}, unchecked, as it is too large to load again here")
             return
         logits, through = exports.reloaded_logits(folder, self.model, tokens)
         reloaded = F.cross_entropy(logits[:-1], tokens[1:], reduction="none")
         error = (reloaded - next(live for live in found if live is not None)).abs().mean().item()
-        exports.require_close(folder, error, 0.2 if rounded else 1e-3, through)
+        exports.require_close(folder, error, 0.2 if in_bf16 else 1e-3, through)
