@@ -340,7 +340,7 @@ def test_the_models_own_template_stays_and_no_new_tokens_adds_none(tune, llama, 
 )
 def test_decay_styles(style, rates):
     flags = AdamFlags(1.0, min_lr=0.2, lr_decay_style=style, lr_decay_iters=6, warmup_steps=2)
-    assert [flags.rate(step, 8) for step in range(8)] == pytest.approx(rates)
+    assert [flags.lr_at(step, 8) for step in range(8)] == pytest.approx(rates)
 
 
 @pytest.mark.parametrize(
@@ -353,7 +353,7 @@ def test_decay_styles(style, rates):
         ("--eod_mask_loss", "is for --task gpt"),
         ("--split 1,1 --valid_data a.jsonl", "conflict"),
         ("--split 0,1", "no training data"),
-        ("--min_lr 1", "is above the rate"),
+        ("--min_lr 1", "is above --learning_rate"),
         ("--lora_alpha 4", "needs --lora_rank"),
         ("--global_batch_size 4 --batch_size 512", "conflict"),
         ("--memory_gib 0.0001", "It would fit with"),

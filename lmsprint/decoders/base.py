@@ -25,19 +25,17 @@ DIGEST_NAMES = {"train": "training data", "valid": "validation data", "test": "t
 
 @dataclass(frozen=True)
 class DecoderDataFlags(BorderFlags, DataFlags, TableFlags):
-    train_data: tuple[
-        str, ...
-    ] = ()  # files or Megatron prefixes; a blend is WEIGHT PATH WEIGHT PATH
-    valid_data: tuple[str, ...] = ()  # the same; by default some of the training data is held out
-    test_data: tuple[str, ...] = ()  # the same, scored once at the end
-    split: str | None = None  # instead, weights of the three; 969,30,1 for Megatron's files
-    text_field: str | None = None  # of the text, or of a prompt; by default a guess
+    train_data: tuple[str, ...] = ()  # files or Megatron prefixes; to blend: WEIGHT PATH ...
+    valid_data: tuple[str, ...] = ()  # like --train_data; by default some of that is held out
+    test_data: tuple[str, ...] = ()  # like --train_data, and scored once at the end
+    split: str | None = None  # training, validation and test shares; 969,30,1 for Megatron's files
+    text_field: str | None = None  # the field of the text or the prompt; by default a guess
     label_field: str | None = None  # instruction: the field of the reply; by default a guess
-    scalar_loss_mask: float = 0.0  # instruction: the weight in training of all that is no reply
-    tokenizer_type: TokenizerType | None = None  # SentencePieceTokenizer adds Megatron-LLM's five
-    vocab_extra_ids: int = 0  # then add this many tokens <extra_id_N>
-    vocab_extra_ids_list: str | None = None  # and then these, between commas
-    no_new_tokens: bool = False  # leave out those five, and ChatML's marks unless they are listed
+    scalar_loss_mask: float = 0.0  # instruction: the loss weight of tokens outside the replies
+    tokenizer_type: TokenizerType | None = None  # SentencePieceTokenizer adds five special tokens
+    vocab_extra_ids: int = 0  # add this many tokens <extra_id_N>
+    vocab_extra_ids_list: str | None = None  # add these tokens, separated by commas
+    no_new_tokens: bool = False  # do not add --tokenizer_type's five tokens, or ChatML's two
     merge_file: str | None = None  # the merges.txt of a --tokenizer that is a vocab.json
 
     def __post_init__(self) -> None:
@@ -62,7 +60,7 @@ class DecoderDataFlags(BorderFlags, DataFlags, TableFlags):
 def with_new_tokens(
     tokenizer: DecoderTokenizer, flags: DecoderDataFlags, largest_id: int = 0
 ) -> DecoderTokenizer:
-    """`largest_id` is that of data which came tokenized."""
+    """`largest_id` is the largest in any data that came tokenized."""
     added = flags.new_tokens
     if flags.no_new_tokens and added:
         # Megatron-LLM's Falcon tokenizer then adds none. Its SentencePiece skips only its five.
@@ -83,10 +81,10 @@ class Source(Protocol):
     rows_per_epoch: int
 
     def rows(self, rows: range) -> Rows:
-        """They are numbered through the whole run."""
+        """Rows are numbered through the whole run, across epochs."""
 
     def tokens(self, rows: range) -> int:
-        """How many of their tokens are text, and do not just fill a row."""
+        """How many tokens of these rows are not padding."""
 
 
 def stacked(parts: Sequence[Rows]) -> Rows:
@@ -95,12 +93,12 @@ def stacked(parts: Sequence[Rows]) -> Rows:
 
 
 class Blended:
-    """An epoch has as many rows as the sources together."""
+    """Rows drawn from several sources by weight. An epoch has as many as the sources together."""
 
     def __init__(self, sources: Sequence[Source], weights: Sequence[float]):
         self.sources = sources
         self.rows_per_epoch = sum(source.rows_per_epoch for source in sources)
-        self._reading, self._counting = Blend(weights), Blend(weights)  # for two threads
+        self._reading, self._counting = Blend(weights), Blend(weights)  # each has its own thread
 
     def _own_rows(self, blend: Blend, rows: range) -> list[tuple[Source, range]]:
         drawn = blend.draw(rows)
@@ -123,7 +121,7 @@ class DecoderTask(ABC):
     digests: dict[str, Any]
     counts: dict[str, int]  # of examples that were left out or cut
     example_length: float  # the mean, in tokens
-    heirs: Mapping[int, int] = {}  # tokens that take over another's meaning
+    copied_from: Mapping[int, int] = {}  # a token whose embedding starts as another's: that other
 
     @abstractmethod
     def held_out(self, name: Literal["valid", "test"], most_tokens: int) -> tuple[Rows, int] | None:
@@ -131,10 +129,10 @@ class DecoderTask(ABC):
 
     @abstractmethod
     def example(self) -> tuple[np.ndarray, np.ndarray]:
-        """Ids, and which of them are scored in full."""
+        """One example's token ids, and which of them have a full loss weight."""
 
     @property
-    def marks(self) -> list[int]:
+    def delimiters(self) -> list[int]:
         """The tokens that `instruct_accuracy` leaves out, each with the two that follow."""
         ids = map(self.tokenizer.inner.token_to_id, CHATML_MARKS)
         return [i for i in ids if i is not None]

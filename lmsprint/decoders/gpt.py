@@ -40,9 +40,9 @@ class Text:
         return len(rows) * self.reader.row_length
 
 
-def split_documents(stream: TokenStream, opener: int, split: str) -> list[TokenStream]:
+def split_documents(stream: TokenStream, bos_id: int, split: str) -> list[TokenStream]:
     found = (
-        at + np.flatnonzero(stream.read(at, SEARCHED_AT_ONCE) == opener)
+        at + np.flatnonzero(stream.read(at, SEARCHED_AT_ONCE) == bos_id)
         for at in range(1, len(stream), SEARCHED_AT_ONCE)
     )
     borders = np.concatenate([[0], *found, [len(stream)]]).tolist()
@@ -53,7 +53,7 @@ def split_documents(stream: TokenStream, opener: int, split: str) -> list[TokenS
 
 
 def end_of_document(tokenizer: DecoderTokenizer, names: Sequence[str]) -> int:
-    """Megatron's files show theirs. It may not be the token at which a tuned model stops."""
+    """The token that ends a document. Megatron's files may use another than the model's EOS."""
     for prefix in filter(None, map(prefix_of, names)):
         indexed = open_indexed(prefix)
         last = int(indexed.shard.map()[indexed.start(1) - 1])

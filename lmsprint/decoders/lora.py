@@ -1,7 +1,10 @@
-"""LoRA: the released weights stay as they are, and each block's matrix gains one of low rank."""
+"""LoRA (Hu et al., 2021): the base model's weights are frozen, and each block's matrix gains a
+low-rank update. The updates are exported merged into the weights, and as an adapter for PEFT."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,14 +12,19 @@ from torch import Tensor, nn
 
 from lmsprint.decoders.stage import VOCAB_ROWS, Stage
 from lmsprint.errors import InputError
+from lmsprint.files import save_tensors, write_json
 from lmsprint.hf.added import added_names
+from lmsprint.hf.weights import Naming
+from lmsprint.hub import required_file
 from model import Linear
+
+PEFT_PREFIX = "base_model.model."  # PEFT puts this before the base model's parameter names
 
 
 @dataclass(frozen=True)
 class LoraFlags:
-    lora_rank: int = 0  # train only a change of this rank to each matrix; 0 trains everything
-    lora_alpha: float | None = None  # the change is scaled by this over the rank; by default by 2
+    lora_rank: int = 0  # LoRA: train only updates of this rank; 0 trains all weights
+    lora_alpha: float | None = None  # LoRA's scale is this over the rank; by default the scale is 2
 
     def __post_init__(self) -> None:
         if self.lora_alpha is not None and not (self.lora_alpha and self.lora_rank):
@@ -37,12 +45,12 @@ class LoraLinear(Linear):
         self.lora_out = nn.Parameter(torch.empty(base.out_features, rank))
 
     def forward(self, x: Tensor) -> Tensor:
-        narrow = F.linear(x, self.lora_in.to(x.dtype))
-        return super().forward(x).addmm(narrow, self.lora_out.to(x.dtype).T, alpha=self.scale)
+        low_rank = F.linear(x, self.lora_in.to(x.dtype))
+        return super().forward(x).addmm(low_rank, self.lora_out.to(x.dtype).T, alpha=self.scale)
 
 
 def add_lora(stage: Stage, flags: LoraFlags, tuned_ids: Sequence[int], frozen: torch.dtype) -> None:
-    """The rows of `tuned_ids` and added parameters train in full, as they have nothing to adapt."""
+    """The embeddings of `tuned_ids`, and parameters that an edit adds, are trained in full."""
     added = added_names(stage)
     for param in (param for name, param in stage.named_parameters() if name not in added):
         param.requires_grad_(False).data = param.data.to(frozen)
@@ -68,3 +76,54 @@ def merged(stage: Stage, name: str, whole: Callable[[str], Tensor]) -> Tensor:
         factors = whole(f"{owner}.lora_out"), whole(f"{owner}.lora_in")
         return value.addmm(*factors, alpha=module.scale)
     return value
+
+
+def gather_adapter(
+    stage: Stage, naming: Naming, fetch: Callable[[str, torch.Size], Tensor]
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The adapter's tensors and settings. All ranks call this. Where a family stacks queries, keys
+    and values in one matrix, their three updates become one of three times the rank."""
+
+    def whole(name: str) -> Tensor:
+        return fetch(name, stage.get_parameter(name).shape)
+
+    tensors, ranks, alphas, tuned = {}, {}, {}, []
+    for theirs, ours in naming.table.items():
+        module = theirs.removesuffix(".weight")
+        owners = [name.removesuffix(".weight") for name in ours if name.endswith(".weight")]
+        if ours[0] in VOCAB_ROWS and stage.tuned_ids:
+            rows = fetch(ours[0], naming.shapes[ours[0]])[list(stage.tuned_ids)]
+            tensors[f"{PEFT_PREFIX}{module}.token_adapter.trainable_tokens_delta"] = rows
+            tuned.append(module)
+        elif owners and isinstance(lora := stage.get_submodule(owners[0]), LoraLinear):
+            ins = [whole(f"{owner}.lora_in") for owner in owners]
+            outs = [whole(f"{owner}.lora_out") for owner in owners]
+            blocks = torch.block_diag(*outs).split([len(out) for out in outs])
+            tensors[f"{PEFT_PREFIX}{module}.lora_A.weight"] = torch.cat(ins)
+            tensors[f"{PEFT_PREFIX}{module}.lora_B.weight"] = naming.stacked(list(blocks))
+            last = module.rpartition(".")[2]
+            ranks[last] = sum(map(len, ins))
+            alphas[last] = ranks[last] * lora.scale
+    rank = min(ranks.values())
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "target_modules": list(ranks),
+        "r": rank,
+        "lora_alpha": min(alphas.values()),
+        "rank_pattern": {name: ranks[name] for name in ranks if ranks[name] != rank},
+        "alpha_pattern": {name: alphas[name] for name in ranks if ranks[name] != rank},
+        "fan_in_fan_out": naming.family.transposed,
+        "trainable_token_indices": {name: list(stage.tuned_ids) for name in tuned} or None,
+    }
+    return {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, settings
+
+
+def write_adapter(
+    folder: Path, base_model: str, tensors: dict[str, Tensor], settings: dict[str, Any]
+) -> None:
+    if Path(base_model).expanduser().exists():  # which may be a run's folder
+        base_model = str(required_file(base_model, "config.json").parent.resolve())
+    folder.mkdir(exist_ok=True)
+    save_tensors(folder / "adapter_model.safetensors", tensors, {"format": "pt"})
+    write_json(folder / "adapter_config.json", settings | {"base_model_name_or_path": base_model})

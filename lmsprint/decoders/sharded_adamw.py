@@ -1,4 +1,4 @@
-"""AdamW on the parts of a decoder that a rank holds, with Megatron-LLM's schedules."""
+"""AdamW on a rank's shards of a decoder, with Megatron-LLM's learning rate schedules."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -17,17 +17,17 @@ DecayStyle = Literal["cosine", "linear", "constant", "inverse-square-root"]
 
 @dataclass(frozen=True)
 class AdamFlags:
-    learning_rate: float = 2e-5  # the highest; by default it follows the model's size
-    min_lr: float = 0.0  # at which the decay ends
+    learning_rate: float = 2e-5  # the peak learning rate; by default it follows the model's size
+    min_lr: float = 0.0  # the learning rate at which the decay ends
     lr_decay_style: DecayStyle = "linear"  # cosine, linear, constant or inverse-square-root
-    lr_decay_iters: int | None = None  # the step at which it ends; by default the last
-    warmup_fraction: float = 0.0  # share of those steps over which the rate rises
-    warmup_steps: int | None = None  # a count in its place
-    adam_beta1: float = 0.9  # decay of the mean gradient
-    adam_beta2: float = 0.999  # decay of the mean squared gradient
-    adam_epsilon: float = 1e-8  # added to the root of that
-    weight_decay: float = 0.01  # of all matrices, the embedding too, times the rate
-    max_grad_norm: float = 1.0  # scale a larger gradient down to this norm; 0 never does
+    lr_decay_iters: int | None = None  # the step at which the decay ends; by default the last
+    warmup_fraction: float = 0.0  # learning rate warm-up, as a share of --lr_decay_iters
+    warmup_steps: int | None = None  # learning rate warm-up in steps, in place of the share
+    adam_beta1: float = 0.9  # AdamW's decay of the mean gradient
+    adam_beta2: float = 0.999  # AdamW's decay of the mean squared gradient
+    adam_epsilon: float = 1e-8  # AdamW's epsilon
+    weight_decay: float = 0.01  # AdamW's weight decay, on all matrices and the embedding
+    max_grad_norm: float = 1.0  # clip the gradient to this norm; 0 turns clipping off
 
     def __post_init__(self) -> None:
         require_positive(self, "learning_rate", "adam_epsilon", "lr_decay_iters")
@@ -35,9 +35,11 @@ class AdamFlags:
         if max(self.adam_beta1, self.adam_beta2) >= 1:
             raise InputError("--adam_beta1 and --adam_beta2 must be less than 1")
         if self.min_lr > self.learning_rate:
-            raise InputError(f"--min_lr {self.min_lr} is above the rate of {self.learning_rate}")
+            raise InputError(
+                f"--min_lr {self.min_lr} is above --learning_rate {self.learning_rate}"
+            )
 
-    def rate(self, step: int, num_steps: int) -> float:
+    def lr_at(self, step: int, num_steps: int) -> float:
         """`step` counts from 0. Warm-up is a step ahead of Megatron-LLM's, which starts at 0."""
         end = self.lr_decay_iters or num_steps
         given = self.warmup_steps
@@ -63,9 +65,10 @@ class ShardedAdamW:
             for name, param in self.params.items()
             for slot in ("mean", "mean_square")
         }
+        # So that the gradient's norm counts each element once, however many ranks hold it.
         shares = [1 / engine.copies_of(name) for name in self.params]
         self._shares = torch.tensor(shares, device=engine.world.device)
-        # By muP's factor on the rate, and by whether they decay: as in Megatron-LLM, all matrices.
+        # Grouped by muP's factor on the learning rate, and by decay, which all matrices have.
         self._groups: dict[tuple[float, bool], list[str]] = {}
         roles, at_one = roles_of(engine.stage), OptimFlags(learning_rate=1.0)
         for name, param in self.params.items():
@@ -76,12 +79,9 @@ class ShardedAdamW:
         """What a checkpoint holds. Under LoRA, the frozen weights are no part of it."""
         return {name: param.detach() for name, param in self.params.items()} | self.moments
 
-    def zero_grad(self) -> None:
-        self.engine.stage.zero_grad()
-
     @torch.no_grad()
     def step(self, step: int, total_weight: Tensor) -> None:
-        """Update from gradients of summed losses. `total_weight` is the step's over all ranks."""
+        """Update from gradients of summed losses. `total_weight` is summed over all ranks."""
         flags, engine, state = self.flags, self.engine, self.params | self.moments
         grads = {name: local(param.grad) for name, param in self.params.items()}  # type: ignore[arg-type]
         divisor = torch.where(total_weight > 0, total_weight, 1.0).float() / engine.grid.data
@@ -95,7 +95,10 @@ class ShardedAdamW:
                 [local(state[name + slot]) for name in names]
                 for slot in ("", "/mean", "/mean_square")
             )
-            scales = flags.rate(step, self.num_steps) * factor, flags.weight_decay / factor * decays
+            scales = (
+                flags.lr_at(step, self.num_steps) * factor,
+                flags.weight_decay / factor * decays,
+            )
             own = [grads[name] for name in names]
             adamw_update([weights, own, means, squares], step, *scales, divisor, flags)
-        self.zero_grad()
+        engine.stage.zero_grad()

@@ -16,11 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data import BatchShape, Rows, share, to_device
-from lmsprint.decoders.adapter import gather_adapter, write_adapter
-from lmsprint.decoders.lora import LoraLinear
-from lmsprint.decoders.memory import host_memory
+from lmsprint.decoders.lora import LoraLinear, gather_adapter, write_adapter
 from lmsprint.decoders.sharded_adamw import ShardedAdamW
 from lmsprint.decoders.stage import local
+from lmsprint.decoders.steps import host_memory
 from lmsprint.errors import InputError, refuse_newer, say
 from lmsprint.files import cannot_write, read_json, write_json
 from lmsprint.hf import exports

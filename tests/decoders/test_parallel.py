@@ -21,10 +21,10 @@ import finetune
 import finetune_decoder
 from data import BatchShape
 from lmsprint.decoders.megatron_flags import SizeFlags, architecture
-from lmsprint.decoders.memory import GIB, Footprint
 from lmsprint.decoders.parallel import Engine, Grid
 from lmsprint.decoders.sharded_adamw import AdamFlags, ShardedAdamW
 from lmsprint.decoders.stage import Stage, local
+from lmsprint.decoders.steps import GIB, Footprint
 from lmsprint.devices import World
 from lmsprint.errors import InputError
 from lmsprint.training.warmup import start_compiling
