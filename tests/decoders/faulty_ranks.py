@@ -15,6 +15,9 @@ def faulty_compile(broken, most_tokens):
     """In place of torch.compile. It compiles nothing."""
 
     def compile(forward, **_):
+        if getattr(forward, "__name__", None) != "forward":  # masks and RoPE tables are no block
+            return forward
+
         def run(block, x, *more):
             if not torch.is_grad_enabled():  # validation is never compiled
                 return forward(block, x, *more)

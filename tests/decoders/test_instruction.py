@@ -34,7 +34,7 @@ def test_a_second_start_tokenizes_and_reads_nothing(tokenizer, tmp_path, monkeyp
     data = (str(write_records(tmp_path / "a.jsonl", records)),)
     first = task_of(tokenizer, None, train_data=data)
     with monkeypatch.context() as patch:
-        patch.setattr(instruction, "Tokenizing", None)
+        patch.setattr(instruction, "ConversationEncoder", None)
         patch.setattr(instruction, "digest", None)
         second = task_of(tokenizer, None, train_data=data)
     assert second.digests == first.digests
