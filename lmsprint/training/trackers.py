@@ -1,36 +1,18 @@
 """Copies of a run's metrics for TensorBoard and Weights & Biases, where a flag asks for them."""
 
-import importlib.util
 import json
 import zlib
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
-from lmsprint.errors import InputError, RunError, without_secrets
-
-
-@dataclass(frozen=True)
-class TrackerFlags:
-    tensorboard_dir: str | None = None  # also write the metrics here, for TensorBoard
-    wandb_logger: bool = False  # also send them, and the flags, to Weights & Biases
-    wandb_project: str = "lmsprint"  # under this project
-    wandb_entity: str | None = None  # of this team
-    wandb_id: str | None = None  # as this run; by default one that follows from --output_dir
-    _: KW_ONLY
-    wandb_name: str | None = None  # which is shown under this name
-
-    def __post_init__(self) -> None:
-        for flag, package in [("tensorboard_dir", "tensorboard"), ("wandb_logger", "wandb")]:
-            if getattr(self, flag) and importlib.util.find_spec(package) is None:
-                raise InputError(f"--{flag} needs a package; run `pip install {package}`")
+from lmsprint.errors import RunError, without_secrets
 
 
 class Trackers:
-    """On the first rank. A resumed run goes on in the same curves."""
+    """Only on rank 0. A resumed run goes on in the same curves."""
 
-    def __init__(self, flags: TrackerFlags, folder: Path, settings: Mapping[str, Any], step: int):
+    def __init__(self, flags: Any, folder: Path, settings: Mapping[str, Any], step: int):
         self.board: Any = None
         self.wandb: Any = None
         if flags.tensorboard_dir:

@@ -21,10 +21,10 @@ import finetune
 import finetune_decoder
 from data import BatchShape
 from lmsprint.decoders.megatron_flags import SizeFlags, architecture
-from lmsprint.decoders.memory import GIB, Footprint
 from lmsprint.decoders.parallel import Engine, Grid
 from lmsprint.decoders.sharded_adamw import AdamFlags, ShardedAdamW
 from lmsprint.decoders.stage import Stage, local
+from lmsprint.decoders.steps import GIB, Footprint
 from lmsprint.devices import World
 from lmsprint.errors import InputError
 from lmsprint.training.warmup import start_compiling
@@ -185,7 +185,7 @@ def test_a_save_that_cannot_work_fails_before_training(recipes, tmp_path, monkey
     monkeypatch.setattr(ShardedAdamW, "state", lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         run_main(finetune, *recipes[0]["new"], "--output_dir", tmp_path)
-    assert not (tmp_path / "metrics.jsonl").read_text()
+    assert {path.name for path in tmp_path.iterdir()} == {".lock", "run.json", "run.log"}
 
 
 def test_layouts_that_do_not_divide_are_refused():
