@@ -20,9 +20,10 @@ from torch import Tensor
 from data import Shape, epochs_of, load, plan_steps, seed_dropout, share, weight_of
 from lmsprint.devices import World, start_world
 from lmsprint.errors import InputError, clean_exit, say
-from lmsprint.flags import Command, build, refuse_together
+from lmsprint.flags import BelowOne, Command, build, refuse_together
 from lmsprint.hf import loading
 from lmsprint.old_runs import earlier_settings
+from lmsprint.originals import kbert
 from lmsprint.tasks.base import Task, digest
 from lmsprint.tasks.classify import Classify
 from lmsprint.tasks.examples import ExampleReader
@@ -36,10 +37,8 @@ from lmsprint.text.labelled import TaskFlags
 from lmsprint.tokenizer import Tokenizer, load_tokenizer
 from lmsprint.training.checkpoint import checksum
 from lmsprint.training.finetune_start import (
-    ALIASES,
-    REFUSED,
     base_for_task,
-    default_rates,
+    default_lrs,
     fit_head,
     inherited,
     lengths,
@@ -60,10 +59,10 @@ Metric = Literal[
     "pearson", "spearman", "mse", "micro_f1", "precision", "recall",
 ]  # fmt: skip
 MAX_VALIDATIONS = 4  # in a run, unless --valid_loss_every is given
-FEW_STEPS = 30
+FEW_STEPS = 30  # a run of fewer gets a warning
 AMPLE_STEPS = 1000  # a batch doubles only if the run keeps this many
-RATES = "lr_hidden", "lr_embed", "lr_head", "lr_scalar"
-AUX_LOSS = 0.001  # keeps the experts of a model that has them in use
+LRS = "lr_hidden", "lr_embed", "lr_head", "lr_scalar"
+AUX_LOSS = 0.001  # weight of the routers' load-balancing loss, in a model with experts
 
 
 @dataclass(frozen=True)
@@ -73,17 +72,14 @@ class Finetune(TrainingFlags, TaskFlags):
     max_batch_size: int | None = None  # on much data, --batch_size doubles up to this many tokens
     tokenizer: str | None = None  # only checked: the base model brings its own
     valid_loss_every: int | None = None  # steps between validations; by default up to four a run
-    metric: Metric | None = None  # that picks the export; else accuracy, Pearson, F1 or ROUGE-L
-    dropout: float = 0.0  # seq2seq: as in train_ul2.py
-    head_dropout: float = 0.0  # before the head
-    label_smoothing: float = 0.0  # classify, tag: share of a label that is spread over all
+    metric: Metric | None = None  # picks the weights to export; by default the task's usual metric
+    dropout: BelowOne[float] = 0.0  # seq2seq: dropout throughout the model
+    head_dropout: BelowOne[float] = 0.0  # dropout before the task's head
+    label_smoothing: BelowOne[float] = 0.0  # classify, tag: the loss's label smoothing
 
     def __post_init__(self) -> None:
         TrainingFlags.__post_init__(self)
         TaskFlags.__post_init__(self)
-        for name in ("dropout", "head_dropout", "label_smoothing"):
-            if getattr(self, name) >= 1:
-                raise InputError(f"--{name} must be less than 1")
         longest = self.max_length + self.max_answer_length * (self.task == "seq2seq")
         if longest > self.row_length:
             raise InputError(
@@ -97,7 +93,7 @@ class Finetune(TrainingFlags, TaskFlags):
 
 
 # fmt: off
-ADAMW = FOR_TUNING | {"cooldown_fraction": 0.9}  # its rates follow the base model
+ADAMW = FOR_TUNING | {"cooldown_fraction": 0.9}  # its learning rates follow the base model
 PRESETS: dict[str, dict[str, Any]] = {
     "smoke": dict(
         ADAMW, num_steps=10, row_length=128, batch_size=384, precision="fp32", compile=False,
@@ -122,27 +118,32 @@ TASKS: dict[str, type[Task]] = dict(
     seq2seq=Seq2Seq,
 )
 
-COMMAND = Command(__doc__, {"train": Finetune}, ALIASES, REFUSED, other_groups=["model"])
+ALIASES = dict(
+    max_target_length="max_answer_length", source_field="text_field", target_field="label_field"
+)
+COMMON = """task base_model train_data valid_data text_field label_field output_dir preset epochs
+    batch_size learning_rate max_length"""  # the flags with which --help opens
+COMMAND = Command(__doc__, {"train": Finetune}, ALIASES, [kbert.FINETUNING], COMMON, ["model"])
 
 
 def configure(words: Sequence[str]) -> Finetune:
-    """The preset, overridden by what the user gave."""
+    """The preset, overridden by the command line."""
     given = COMMAND.parse(words)
     preset = PRESETS[given.setdefault("preset", default_preset())]
     earlier, name = inherited(given), given.get("base_model")
     positions = loading.load_config(name).learned_positions if name else 0
     values = preset | lengths(preset, earlier | given, positions) | earlier | given
-    COMMAND.exit_if_help(words, dict.fromkeys(RATES, "(fits the base model)") | values)
+    COMMAND.exit_if_help(words, dict.fromkeys(LRS, "(fits the base model)") | values)
     if {"num_steps", "epochs"} & set(given):  # the user's length replaces the preset's
         values |= {"epochs": None, "max_epochs": None} | given
-    if {"batch_size", "batch_size_start", "num_steps", "learning_rate", *RATES} & set(given):
+    if {"batch_size", "batch_size_start", "num_steps", "learning_rate", *LRS} & set(given):
         values |= {"max_batch_size": None} | given  # the user chose those for a fixed batch
     values |= earlier_settings(given) | given
     refuse_together(given, "num_steps", "epochs")
     check_optimizer_flags(given, preset)
     flags = build(Finetune, values)
     name, config = base_for_task(flags, given, TASKS[flags.task].metrics)
-    rates = {} if "lr_hidden" in preset else default_rates(name, config)
+    rates = {} if "lr_hidden" in preset else default_lrs(name, config)
     return build(Finetune, rates | values | ({"pooling": "cls"} if config.bert_heads else {}))
 
 
@@ -156,7 +157,7 @@ def with_larger_batch(flags: Finetune, rows_per_epoch: int) -> Finetune:
         return flags
     factor = (batch / flags.batch_size) ** 0.5
     say(f"the data allows steps of {batch:,} tokens, at {factor:.2g} times the learning rates")
-    rates = {name: getattr(flags, name) for name in ("learning_rate", *RATES)}
+    rates = {name: getattr(flags, name) for name in ("learning_rate", *LRS)}
     scaled: dict[str, Any] = {name: rate and factor * rate for name, rate in rates.items()}
     return dataclasses.replace(flags, batch_size=batch, **scaled)
 

@@ -50,7 +50,9 @@ class Prepare(ReadFlags, TableFlags):
             raise InputError("--shard_tokens must be less than 2^31, for the header to hold it")
 
 
-COMMAND = Command(__doc__, {"prepare": Prepare}, {"train_data": "files"}, positional="files")
+COMMON = "files output_dir tokenizer train_bpe text_field split_on task label_field"
+ALIASES = {"train_data": "files"}
+COMMAND = Command(__doc__, {"prepare": Prepare}, ALIASES, common=COMMON, positional="files")
 
 
 def find_input(flags: Prepare, output: Path) -> list[Path]:

@@ -9,7 +9,7 @@ python train_mup.py fit runs/sweep --at 1e8  # what would a larger model score?
 """
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -19,17 +19,18 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from data import BatchShape, Rows, epochs_of, load, plan_steps, seed_dropout, share, weight_of
+from data import BatchShape, Rows, epochs_of, load, seed_dropout, share, weight_of
 from lmsprint.decoder_tokenizer import DecoderTokenizer
 from lmsprint.devices import World, start_world
 from lmsprint.errors import InputError, clean_exit, say
-from lmsprint.flags import Command, build, require_positive
+from lmsprint.flags import BelowOne, Command, Positive, build
 from lmsprint.hf.configs import KBERT
 from lmsprint.hf.families import FAMILIES
 from lmsprint.mup import check as mup_check
 from lmsprint.mup import fit as mup_fit
 from lmsprint.mup import sweep as mup_sweep
 from lmsprint.mup.commands import TOOLS, split_flags, tool_command
+from lmsprint.originals import mu_scaling, trainer
 from lmsprint.tasks.flops import flops_per_token
 from lmsprint.tasks.next_token import (
     OrderedReader,
@@ -40,21 +41,11 @@ from lmsprint.tasks.next_token import (
 )
 from lmsprint.tasks.validation import evaluate, validation_batches
 from lmsprint.text.corpus import Corpus, load_corpus
-from lmsprint.training import mu_scaling_flags as mu_scaling
-from lmsprint.training.going_on import first_row
-from lmsprint.training.pretraining import (
-    PretrainFlags,
-    check_flags,
-    from_base_model,
-    load_start,
-    mean_over_steps,
-    new_model,
-    report_unused,
-)
+from lmsprint.training import pretraining
+from lmsprint.training.pretraining import BaseObjective, PretrainFlags, load_start, new_model
 from lmsprint.training.public_track import published_losses, resized
 from lmsprint.training.run import Run, default_preset
 from lmsprint.training.sampled_softmax import SoftmaxSchedule
-from lmsprint.training.trainer_flags import TRAINER_GROUPS, from_trainer, without_trainers_blanks
 from lmsprint.training.warmup import warm_up
 from model import Batch, Dropout, ModelConfig, StepOptions, Transformer
 from optim import Optimizer
@@ -62,22 +53,16 @@ from optim import Optimizer
 
 @dataclass(frozen=True)
 class Train(PretrainFlags):
-    size_per_head: int = 64  # heads keep their size, so a wider model has more of them
-    mlp_ratio: float = 4.0  # the MLP's width, in model widths
-    embd_pdrop: float = 0.0  # dropout of the embeddings
-    resid_pdrop: float = 0.0  # of what attention and MLP add
-    attn_pdrop: float = 0.0  # of attention's weights; on a GPU it needs a slower path
-    max_lm_train_samples: int | None = None  # train on the first this many rows only
+    size_per_head: Positive[int] = 64  # channels a head; a wider model has more heads
+    mlp_ratio: Positive[float] = 4.0  # the MLP's width, in model widths
+    embd_pdrop: BelowOne[float] = 0.0  # dropout of the embeddings
+    resid_pdrop: BelowOne[float] = 0.0  # dropout of attention's and the MLP's outputs
+    attn_pdrop: BelowOne[float] = 0.0  # dropout of attention's weights; slower on a GPU
+    max_lm_train_samples: Positive[int | None] = None  # train only on the first this many rows
     exit_steps: int | None = None  # save, export and stop after this step; the schedule is kept
-    shuffle: bool = True  # the rows, anew in each epoch; else they are read in order
+    shuffle: bool = True  # shuffle the rows in each epoch; else they are read in order
     # smoke: seconds; cpu: minutes; gpu: GPT-2 small; base: the original; speedrun: the public track
     preset: Literal["smoke", "cpu", "gpu", "base", "speedrun"] = "cpu"  # type: ignore[assignment]
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_positive(self, "size_per_head", "mlp_ratio", "max_lm_train_samples")
-        if max(self.embd_pdrop, self.resid_pdrop, self.attn_pdrop) >= 1:
-            raise InputError("dropout rates must be less than 1")
 
 
 # fmt: off
@@ -122,9 +107,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
 }
 # fmt: on
-
-GROUPS = {"train": Train, "model": ModelConfig, **TRAINER_GROUPS, "mu": mu_scaling.MuScalingFlags}
-COMMAND = Command(__doc__, GROUPS, mu_scaling.ALIASES, mu_scaling.REFUSED)
+GROUPS = {"train": Train, "model": ModelConfig}
+ORIGINALS = mu_scaling.ORIGINAL, trainer.ORIGINAL
+COMMAND = Command(__doc__, GROUPS, originals=ORIGINALS, common=pretraining.COMMON)
 
 
 def preset_values(given: dict[str, Any]) -> dict[str, Any]:
@@ -135,40 +120,38 @@ def preset_values(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def parse(words: Sequence[str], command: Command = COMMAND) -> dict[str, Any]:
-    given = without_trainers_blanks(command, words)
+    given = command.parse(words)
     preset = PRESETS[given.setdefault("preset", default_preset())]
     command.exit_if_help(words, preset_values(given) | given)
-    check_flags(given, preset, "size_per_head", "mlp_ratio", "config_name")
+    pretraining.check_flags(given, preset, "size_per_head", "mlp_ratio", "config_name")
     return given
 
 
 def settle(given: dict[str, Any]) -> tuple[Train, ModelConfig]:
-    """The preset, overridden by what the user gave."""
-    values = preset_values(given) | mu_scaling.from_mu_scaling(given) | given
-    base, gentler = from_base_model(given, "decoder")
-    flags = build(Train, values | gentler | from_trainer(given, values))
+    """The preset, overridden by the command line."""
+    values, base = pretraining.merge(COMMAND, preset_values(given), given, "decoder")
+    flags = build(Train, values)
     return flags, base or mu_scaling.new_config(flags, values, given)
 
 
 def configure(words: Sequence[str]) -> tuple[Train, ModelConfig]:
     flags, config = settle(given := parse(words))
-    report_unused(given, config)
+    pretraining.report_unused(given, config)
     return flags, config
 
 
-class Objective:
+class Objective(BaseObjective):
     """Each token predicts the next, within its document."""
 
     def __init__(self, flags: Train, corpus: Corpus):
-        self.flags, self.tokenizer, stream = flags, corpus.tokenizer, corpus.train
+        self.tokenizer, stream = corpus.tokenizer, corpus.train
         if not flags.base_model:
             self.tokenizer = DecoderTokenizer.for_new_model(corpus.tokenizer)
         if rows := flags.max_lm_train_samples:
             stream, _ = stream.split(min(len(stream), rows * flags.row_length + 1))
-        reader = TextReader if flags.shuffle else OrderedReader
-        self.reader = reader(stream, self.tokenizer, flags.row_length, flags.seed)
-        self.first_row = first_row(flags, corpus.digests, self.reader.rows_per_epoch)
-        self.plan = plan_steps(flags, self.reader.rows_per_epoch, self.first_row)
+        kind = TextReader if flags.shuffle else OrderedReader
+        reader = kind(stream, self.tokenizer, flags.row_length, flags.seed)
+        super().__init__(flags, corpus, reader)  # sets `plan`: the range of rows of each step
         self.target_counts = self.reader.token_counts
         counts, end = self.target_counts[: self.tokenizer.size], self.tokenizer.separator
         self.softmax = SoftmaxSchedule(flags, self.tokenizer, counts, end, len(self.plan))
@@ -187,10 +170,6 @@ class Objective:
             dropout=Dropout(flags.embd_pdrop, flags.resid_pdrop, attention=flags.attn_pdrop),
         )
 
-    def stages(self) -> list[StepOptions]:
-        """For warm-up to compile: the options with which each size of softmax begins."""
-        return [self.options(step) for step in self.softmax.first_steps()]
-
     def steps(
         self, first: int, shape: BatchShape, world: World
     ) -> Iterator[tuple[int, list[Batch]]]:
@@ -198,15 +177,14 @@ class Objective:
         rows = (self.rows(share(rows, world)) for rows in self.plan[first:])
         return enumerate(load(rows, shape, world.device), first)
 
-    def flops_per_token(self, model: Transformer, steps: range | None = None) -> float:
-        """The mean over these steps, or over the whole run. A sampled softmax counts its sample."""
+    def flops_by_step(self, model: Transformer) -> Callable[[int], float]:
         lengths = self.reader.document_lengths()
         by_size = {}
         for step in self.softmax.first_steps():
             options = self.options(step)
             flops = (flops_per_token(model, 1.0, length, options) for length in lengths)
             by_size[self.softmax.size(step)] = fmean(flops)
-        return mean_over_steps(lambda step: by_size[self.softmax.size(step)], self.plan, steps)
+        return lambda step: by_size[self.softmax.size(step)]
 
 
 def training_loss(model: Transformer, batch: Batch, options: StepOptions) -> Tensor:

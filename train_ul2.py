@@ -6,7 +6,7 @@ python train_ul2.py --train_data 'my/*.jsonl' --num_experts 4 --aux_loss --outpu
 """
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,29 +14,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data import RowReader, epochs_of, load, plan_steps, seed_dropout, share, weight_of
+from data import RowReader, epochs_of, load, seed_dropout, share, weight_of
 from lmsprint.devices import World, start_world
 from lmsprint.errors import InputError, clean_exit, say
-from lmsprint.flags import Command, build, require_positive
+from lmsprint.flags import BelowOne, Command, Positive, build
 from lmsprint.hf.configs import KBERT, config_from
+from lmsprint.originals import rot5, trainer
 from lmsprint.tasks.denoisers import Control, Mixture, parse_denoisers, with_control_tokens
 from lmsprint.tasks.flops import flops_per_pair
 from lmsprint.tasks.pairs import Pairs, PairShape
 from lmsprint.tasks.router_loss import routers_gradient
 from lmsprint.tasks.validation_ul2 import Validation
 from lmsprint.text.corpus import Corpus
-from lmsprint.training import rot5_flags as rot5
-from lmsprint.training.going_on import first_row
-from lmsprint.training.pretraining import (
-    PretrainFlags,
-    from_base_model,
-    load_start,
-    mean_over_steps,
-    new_model,
-)
+from lmsprint.training import pretraining
+from lmsprint.training.optimizer_flags import widened_under_mup
+from lmsprint.training.pretraining import BaseObjective, PretrainFlags, load_start, new_model
 from lmsprint.training.run import Run, default_preset
 from lmsprint.training.sampled_softmax import SoftmaxSchedule
-from lmsprint.training.trainer_flags import TRAINER_GROUPS, from_trainer, without_trainers_blanks
 from lmsprint.training.warmup import warm_up
 from model import Batch, Dropout, Extras, ModelConfig, StepOptions, Transformer
 from optim import Optimizer
@@ -45,27 +39,21 @@ SAMPLED_TOKENS = 2**19  # whose examples give the batches' sizes and the targets
 
 
 @dataclass(frozen=True)
-class Train(PretrainFlags):
+class Train(PretrainFlags, rot5.DatasetFlags):
     denoisers: tuple[str, ...] = ("rot5",)  # rot5, ul2, or a list such as R:3:0.15 S:0.5@2
     mode_prefixes: bool = False  # sources start with [NLU], [S2S] or [NLG]; on with ul2
     sentinel_tokens: int = 500  # added to the tokenizer; a row needs one for each hidden span
-    dropout: float = 0.0  # of the embeddings, in the MLPs, and of each block's outputs
-    aux_loss: bool = False  # add the routers' balance and z losses
-    aux_loss_weight: float = 0.001  # of their sum
-    eval_sample: int = 500  # rows of validation text at most, each scored under every denoiser
+    dropout: BelowOne[float] = 0.0  # dropout of the embeddings, in MLPs, and of blocks' outputs
+    aux_loss: bool = False  # with experts, add the routers' load-balancing loss and z-loss
+    aux_loss_weight: float = 0.001  # the weight of --aux_loss
+    eval_sample: Positive[int] = 500  # the most validation rows; every denoiser scores each
     load_best_model_at_end: bool = False  # export the weights that validated best, not the last
-    dataset_path: str | None = None  # a save_to_disk folder of input_ids, in place of --train_data
-    train_name: str = "train"  # its split for training
-    eval_name: str = "eval"  # and for validation
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "eval_sample")
         parse_denoisers(self.denoisers)
-        if self.dropout >= 1:
-            raise InputError("--dropout must be less than 1")
         if self.row_length < 8:
-            raise InputError("--row_length must be at least 8, to hold text beside its marks")
+            raise InputError("--row_length must be at least 8, to hold text and special tokens")
 
 
 # fmt: off
@@ -94,7 +82,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         num_steps=2000, row_length=512, batch_size=262_144, valid_loss_every=250,
         lr_hidden=0.01, momentum_warmup_fraction=0.1, cooldown_fraction=0.6,
     ),
-    "base": dict(  # ROT5's model, and its published rates and batch on 8 devices
+    "base": dict(  # ROT5's model, and its published learning rate and batch on 8 devices
         ROT5, dropout=0.1, default_data="fineweb-edu", optimizer="adamw",
         num_steps=10_000, row_length=512, batch_size=614_400, valid_loss_every=500,
         lr_hidden=5e-4, lr_embed=5e-4, lr_scalar=5e-4, adam_beta1=0.9, adam_beta2=0.999,
@@ -102,30 +90,37 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
 }
 # fmt: on
-
-GROUPS = {"train": Train, "model": ModelConfig, **TRAINER_GROUPS}
-COMMAND = Command(__doc__, GROUPS, rot5.ALIASES, rot5.REFUSED)
+GROUPS = {"train": Train, "model": ModelConfig}
+ORIGINALS = rot5.ORIGINAL, trainer.ORIGINAL
+COMMAND = Command(__doc__, GROUPS, originals=ORIGINALS, common=pretraining.COMMON)
 
 
 def configure(words: Sequence[str]) -> tuple[Train, ModelConfig]:
-    """The preset, overridden by what the user gave."""
-    given = without_trainers_blanks(COMMAND, words)
+    """The preset, overridden by the command line."""
+    given = COMMAND.parse(words)
     preset = PRESETS[given.setdefault("preset", default_preset())]
-    values = KBERT | preset | rot5.implied(preset, given) | given
-    COMMAND.exit_if_help(words, values)
-    rot5.check(given, preset)
-    base, gentler = from_base_model(given, "encoder-decoder")
-    config = base or config_from(values | {"causal": True})
-    flags = rot5.with_splits(build(Train, values | gentler | from_trainer(given, values)))
-    rot5.report_unused(given, flags, config)
+    layers = given.get("num_layers", preset.get("encoder_layers", preset["num_layers"]))
+    is_ul2 = [word.lower() for word in given.get("denoisers", ())] == ["ul2"]
+    implied = {"encoder_layers": layers, "mode_prefixes": is_ul2} | widened_under_mup(preset, given)
+    COMMAND.exit_if_help(words, KBERT | preset | implied | given)
+    pretraining.check_flags(given, preset, "sentinel_tokens", "mode_prefixes")
+    if given.get("encoder_layers") == 0:
+        raise InputError(pretraining.NO_ENCODER)
+    values, base = pretraining.merge(COMMAND, preset | implied, given, "encoder-decoder")
+    config, flags = base or config_from(values | {"causal": True}), build(Train, values)
+    pretraining.report_unused(given, config)
+    if given.get("aux_loss") and config.num_experts == 1:
+        say("warning: --aux_loss has no effect without --num_experts")
+    if given.get("aux_loss_weight") and not flags.aux_loss:
+        say("warning: --aux_loss_weight has no effect without --aux_loss")
     return flags, config
 
 
-class Objective:
+class Objective(BaseObjective):
     """From a step's rows to its examples, and the sizes and frequencies that follow from them."""
 
     def __init__(self, flags: Train, corpus: Corpus):
-        self.flags, self.tokenizer = flags, corpus.tokenizer
+        self.tokenizer = corpus.tokenizer
         if not flags.base_model:
             self.tokenizer = with_control_tokens(
                 corpus.tokenizer, flags.sentinel_tokens, flags.mode_prefixes
@@ -136,9 +131,8 @@ class Objective:
         elif self.control.prefixes and not flags.mode_prefixes:
             say("the tokenizer has mode prefixes, so they are used")
         self.mixture = Mixture(parse_denoisers(flags.denoisers), self.control, flags.row_length)
-        self.reader = RowReader(corpus.train, self.tokenizer, flags.row_length, flags.seed)
-        self.first_row = first_row(flags, corpus.digests, self.reader.rows_per_epoch)
-        self.plan = plan_steps(flags, self.reader.rows_per_epoch, self.first_row)
+        reader = RowReader(corpus.train, self.tokenizer, flags.row_length, flags.seed)
+        super().__init__(flags, corpus, reader)  # sets `plan`: the range of rows of each step
         self.sample = self.pairs(range(max(4, SAMPLED_TOKENS // flags.row_length)))
         self.target_counts = np.bincount(self.sample.target, None, self.tokenizer.padded_size) + 0.5
         self.softmax = SoftmaxSchedule(
@@ -150,7 +144,7 @@ class Objective:
         return self.mixture.corrupt(self.reader.read(rows), chosen, self.flags.seed, rows)
 
     def shape(self, rows: int) -> PairShape:
-        # Documents of one token triple at the most, with their marks, prefixes and sentinels.
+        # Documents of one token triple at the most, with BOS, EOS, prefixes and sentinels.
         return PairShape.fitting(self.sample, rows, 3 * self.flags.row_length, self.control.start)
 
     def options(self, step: int) -> StepOptions:
@@ -160,10 +154,6 @@ class Objective:
             dropout=Dropout(flags.dropout, flags.dropout, flags.dropout),
         )
 
-    def stages(self) -> list[StepOptions]:
-        """For warm-up to compile: the options with which each size of softmax begins."""
-        return [self.options(step) for step in self.softmax.first_steps()]
-
     def steps(
         self, first: int, shape: PairShape, world: World
     ) -> Iterator[tuple[int, list[Batch]]]:
@@ -171,15 +161,13 @@ class Objective:
         pairs = (self.pairs(share(rows, world)) for rows in self.plan[first:])
         return enumerate(load(pairs, shape, world.device), first)
 
-    def flops_per_token(self, model: Transformer, steps: range | None = None) -> float:
-        """Of text, over these steps or the whole run. Examples count at their mean lengths."""
+    def flops_by_step(self, model: Transformer) -> Callable[[int], float]:
+        """Per token of text. Examples count at their mean lengths."""
         sample, tokens = self.sample, (self.sample.rows[-1] + 1) * self.flags.row_length
         lengths = sample.source_lengths.mean(), sample.target_lengths.mean()
-
-        def at(step: int) -> float:
-            return flops_per_pair(model, *lengths, self.options(step)) * len(sample.rows) / tokens
-
-        return mean_over_steps(at, self.plan, steps)
+        return lambda i: (
+            flops_per_pair(model, *lengths, self.options(i)) * len(sample.rows) / tokens
+        )
 
 
 def validate(run: Run, flags: Train, validation: Validation) -> None:

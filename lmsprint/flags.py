@@ -1,32 +1,49 @@
 """The command line. A flag is a dataclass field, and its help is the comment beside it."""
 
-import ast
-import dataclasses
 import difflib
-import inspect
-import io
 import math
 import re
 import sys
-import textwrap
-import tokenize
 import types
 import typing
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NewType, TypeVar
+from typing import Annotated, Any, Literal, NewType, TypeVar
 
 from lmsprint.errors import InputError, say
 from lmsprint.files import read_json
 
 Flags = TypeVar("Flags")
+Number = TypeVar("Number")
 Signed = NewType("Signed", float)  # a flag of any other number cannot be negative
+# Limits that `build` checks, as in `depth: Positive[int | None]`.
+Positive = Annotated[Number, (lambda x: x > 0, "must be greater than 0")]
+Fraction = Annotated[Number, (lambda x: x <= 1, "is a fraction from 0 to 1")]
+BelowOne = Annotated[Number, (lambda x: x < 1, "must be less than 1")]
+Values = Mapping[str, Any]  # by flag name
 Spelled = list[tuple[str, list[str]]]  # flags as they were written, each with its words
 HELP = {"--help", "-h"}
 BOOLEANS = {"true": True, "false": False}
 OFF = r"false|none|0|0\.0"
-FOR_TOOLS = re.compile(r"# *(noqa|type:|fmt:)[^#]*")  # comments that are no help
+
+
+@dataclass(frozen=True)
+class Original:
+    """How a script takes the flags of a project that it replaces: see lmsprint/originals/."""
+
+    name: str
+    aliases: Mapping[str, str]  # its name for a flag: ours
+    refused: Mapping[str, str] = field(default_factory=dict)  # a flag: why it has no meaning here
+    # A reason: the flags, between spaces, that are reported as having no effect for that reason.
+    # One written `name=regex` could change the result: it is refused unless it matches or is off.
+    ignored: Mapping[str, str] = field(default_factory=dict)
+    flags: type | None = None  # a dataclass of the flags that only `translate` reads
+    # From the flags that the user gave and all values so far, the values that follow for ours.
+    translate: Callable[[Values, Values], dict[str, Any]] = lambda given, values: {}
+    # From each flag's words, the flags and words by which it means "not set".
+    unset: Callable[[Values], Spelled] = lambda spelled: []
 
 
 @dataclass(frozen=True)
@@ -35,25 +52,62 @@ class Command:
 
     about: str
     groups: Mapping[str, type]  # `--train.seed` and `--seed` are the same flag
-    aliases: Mapping[str, str] = field(default_factory=dict)  # an original's name: ours
-    refused: Mapping[str, str] = field(default_factory=dict)  # a name: why it has no meaning here
+    aliases: Mapping[str, str] = field(default_factory=dict)  # another name for a flag: ours
+    originals: Sequence[Original] = ()
+    common: str = ""  # the flags, between spaces, with which --help opens
     other_groups: Sequence[str] = ()  # an original's, under which any flag may stand
-    blanks: Spelled = field(default_factory=list)  # by which an original means that none is given
     positional: str | None = None  # the list flag that takes bare words; else one is a config file
-    # An original's flags that we do not honour, as names between spaces under each reason.
-    idle: Mapping[str, str] = field(default_factory=dict)  # they leave the result as it is
-    # These would change it, and pass only where they are off, or as `name=regex` allows.
-    unsupported: Mapping[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def classes(self) -> dict[str, type]:
+        return {**self.groups, **{x.name.lower(): x.flags for x in self.originals if x.flags}}
+
+    @cached_property
+    def all_aliases(self) -> dict[str, str]:
+        return {**self.aliases, **{k: v for x in self.originals for k, v in x.aliases.items()}}
+
+    @cached_property
+    def refused(self) -> dict[str, str]:
+        return {name: why for x in self.originals for name, why in x.refused.items()}
+
+    @cached_property
+    def known(self) -> dict[str, tuple[str, Any]]:
+        """Each flag's group and type."""
+        return {
+            name: (group, kind)
+            for group, cls in self.classes.items()
+            for name, kind in typing.get_type_hints(cls).items()
+            if kind is not KW_ONLY and name not in self.refused
+        }
+
+    @cached_property
+    def ignored(self) -> dict[str, tuple[str, str]]:
+        """Each ignored flag's reason, and a regex of the values with which it is harmless."""
+        return {
+            name: (reason, f"{OFF}|{harmless or '.*'}")
+            for original in self.originals
+            for reason, entries in original.ignored.items()
+            for name, _, harmless in (entry.partition("=") for entry in entries.split())
+            if not (name in self.known or name in self.all_aliases or name in self.refused)
+        }
 
     def parse(self, words: Sequence[str]) -> dict[str, Any]:
         """The values that the user gave, by flag name. Flags override a config file."""
         path, in_file, typed = self._split(words)
+        unset = [flag for x in self.originals for flag in x.unset(dict(in_file + typed))]
+        in_file, typed = ([x for x in flags if x not in unset] for flags in (in_file, typed))
         return self._resolve(in_file, f"{path}: ") | self._resolve(typed, "")
 
     def glance(self, words: Sequence[str]) -> dict[str, list[str]]:
         """Each flag's words, unchecked: enough to tell which command they are meant for."""
         _, in_file, typed = self._split(words)
         return {name.replace("-", "_").rpartition(".")[2]: value for name, value in in_file + typed}
+
+    def translate(self, given: Values, values: dict[str, Any]) -> dict[str, Any]:
+        """`values`, overridden by what follows from the originals' flags among those `given`."""
+        for original in self.originals:
+            values = values | original.translate(given, values)
+        return values
 
     def _split(self, words: Sequence[str]) -> tuple[str, Spelled, Spelled]:
         """A config file, its flags, and those of the command line."""
@@ -73,25 +127,19 @@ class Command:
         typed = [flag for flag in flags if flag[0] != "config"]
         return (files[0], _read_config(files[0]), typed) if files else ("", [], typed)
 
-    def _honoured(self, flags: Spelled, own: set[str], where: str) -> Spelled:
-        """Without the idle and unsupported ones, which are reported or refused."""
-        foreign = {
-            name: (reason, "(?s).*" if table is self.idle else f"{OFF}|{harmless or OFF}")
-            for table in (self.idle, self.unsupported)
-            for reason, entries in table.items()
-            for name, _, harmless in (entry.partition("=") for entry in entries.split())
-            if name not in own
-        }
+    def _without_ignored(self, flags: Spelled, where: str) -> Spelled:
+        """Reports the ignored flags, and refuses one whose value would change the result."""
         rest, passed = [], dict[str, list[str]]()
-        for spelling, words in (flag for flag in flags if flag not in self.blanks):
+        for spelling, words in flags:
             name = spelling.replace("-", "_").partition(".")[0]  # a config file's nested settings
-            if name not in foreign and name.removeprefix("no_") in foreign:  # as Trainer says false
-                name, words = name.removeprefix("no_"), ["false"]
-            if name not in foreign:
+            value = " ".join(words).lower()
+            if name not in self.ignored:  # Trainer's `--no_x` is `--x false`
+                name, value = name.removeprefix("no_"), "false"
+            if name not in self.ignored:
                 rest.append((spelling, words))
                 continue
-            reason, harmless = foreign[name]
-            if not re.fullmatch(harmless, " ".join(words).lower()):
+            reason, harmless = self.ignored[name]
+            if not re.fullmatch(harmless, value, re.DOTALL):
                 raise InputError(f"{where}--{spelling} is not supported: {reason}")
             passed.setdefault(reason, []).append(f"--{spelling}")
         for reason, names in passed.items():
@@ -99,27 +147,20 @@ class Command:
         return rest
 
     def _resolve(self, flags: Spelled, where: str) -> dict[str, Any]:
-        known = {
-            name: (group, kind)
-            for group, cls in self.groups.items()
-            for name, kind in typing.get_type_hints(cls).items()
-            if name not in self.refused
-        }
         values: dict[str, Any] = {}
         spelled: dict[str, str] = {}
-        for spelling, words in self._honoured(flags, {*known, *self.aliases, *self.refused}, where):
+        for spelling, words in self._without_ignored(flags, where):
             group, _, short = spelling.replace("-", "_").rpartition(".")
-            name = self.aliases.get(short, short)
+            name = self.all_aliases.get(short, short)
             if name in self.refused:
                 raise InputError(f"{where}--{spelling} has no meaning here: {self.refused[name]}")
-            if name not in known:
-                near = difflib.get_close_matches(short, [*known, *self.aliases], n=1)
+            if name not in self.known:
+                near = difflib.get_close_matches(short, [*self.known, *self.all_aliases], n=1)
                 cure = f"did you mean --{near[0]}?" if near else "see --help"
                 raise InputError(f"{where}unknown flag --{spelling}; {cure}")
-            home, kind = known[name]
-            if group not in ("", home, *self.other_groups) and not (
-                short in self.aliases and group in self.groups
-            ):
+            home, kind = self.known[name]
+            homes = self.classes if short in self.all_aliases else [home]
+            if group not in ("", *homes, *self.other_groups):
                 raise InputError(f"{where}unknown flag --{spelling}; did you mean --{home}.{name}?")
             value = _convert(words, kind, f"{where}--{spelling}")
             if spelled.setdefault(name, short) != short and values[name] != value:
@@ -127,65 +168,33 @@ class Command:
             values[name] = value
         return values
 
-    def exit_if_help(self, words: Sequence[str], defaults: Mapping[str, Any] | None = None) -> None:
-        if not HELP & set(words):
-            return
-        print(self.about.strip())
-        for group, cls in self.groups.items():
-            print(f"\n{group} flags, with their defaults:")
-            helps = comments(cls)
-            for flag in dataclasses.fields(cls):
-                if flag.name not in self.refused:
-                    default = _show((defaults or {}).get(flag.name, flag.default))
-                    print(f"  {f'--{flag.name} {default}':38} {helps[flag.name]}")
-        if self.aliases:
-            print("\nother names:")
-            print("\n".join(f"  --{old:36} --{new}" for old, new in self.aliases.items()))
-        sys.exit(0)
+    def exit_if_help(self, words: Sequence[str], defaults: Values | None = None) -> None:
+        if HELP & set(words):
+            from lmsprint.help import help_text  # a run does not load it
+
+            values = {
+                name: (defaults or {}).get(name, getattr(self.classes[group], name))
+                for name, (group, _) in self.known.items()
+            }
+            print(help_text(self, {name: _show(value) for name, value in values.items()}))
+            sys.exit(0)
 
 
-def comments(cls: type) -> dict[str, str]:
-    """Each flag's help. One that a subclass declares again with no comment keeps its base's."""
-    found: dict[str, str] = {}
-    for base in reversed(cls.__mro__[:-1]):
-        found |= _field_comments(inspect.getsource(base))
-    return {flag.name: found.get(flag.name, "") for flag in dataclasses.fields(cls)}
-
-
-def _field_comments(source: str) -> dict[str, str]:
-    """Of one class: the comments on any of a field's lines, or else those just above it."""
-    source = textwrap.dedent(source)
-    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
-    said = {x.start[0]: FOR_TOOLS.sub("", x.string) for x in tokens if x.type == tokenize.COMMENT}
-    (cls,) = [node for node in ast.parse(source).body if isinstance(node, ast.ClassDef)]
-    found, end = {}, cls.lineno
-    for node in cls.body:
-        above = range(end + 1, node.lineno)
-        end = node.end_lineno or node.lineno
-        for lines in (above, range(node.lineno, end + 1)):
-            text = " ".join(said[line][1:].strip() for line in lines if said.get(line))
-            if text and isinstance(node, ast.AnnAssign):
-                found[ast.unparse(node.target)] = text
-    return found
-
-
-def report_idle(cls: type, given: Mapping[str, Any]) -> None:
-    """`cls` holds an original's flags that have no effect here. Their comments say why."""
-    for name, reason in comments(cls).items():
-        if name in given:
-            say(f"--{name} has no effect here: {reason}")
-
-
-def build(cls: type[Flags], values: Mapping[str, Any]) -> Flags:
+def build(cls: type[Flags], values: Values) -> Flags:
     """The dataclass `cls` from those of `values` that are its fields."""
-    names = typing.get_type_hints(cls)
+    kinds = typing.get_type_hints(cls, include_extras=True)
+    own = {name: value for name, value in values.items() if name in kinds}
+    for name, value in own.items():
+        for holds, rule in getattr(kinds[name], "__metadata__", ()):
+            if value is not None and not holds(value):
+                raise InputError(f"--{name} {rule}, not {value}")
     try:
-        return cls(**{name: value for name, value in values.items() if name in names})
+        return cls(**own)
     except ValueError as error:
         raise InputError(str(error)) from None
 
 
-def refuse_together(given: Mapping[str, Any], name: str, *others: str) -> None:
+def refuse_together(given: Values, name: str, *others: str) -> None:
     for other in others:
         if given.get(name) is not None and given.get(other) is not None:
             raise InputError(f"--{name} and --{other} conflict; give only one")

@@ -74,11 +74,7 @@ def current_commands():
 
 
 def current_flags():
-    found = {}
-    for name, command in current_commands().items():
-        own = {flag for group in command.groups.values() for flag in group.__dataclass_fields__}
-        found[name] = own - set(command.refused) | set(command.aliases)
-    return found
+    return {name: {*c.known, *c.all_aliases} for name, c in current_commands().items()}
 
 
 def pinned_flags():

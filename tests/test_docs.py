@@ -25,8 +25,8 @@ import prepare
 import train_mlm
 import train_mup
 import train_ul2
-from lmsprint.decoders.megatron_flags import SizeFlags, architecture
-from lmsprint.flags import comments
+from lmsprint.decoders.settings import SizeFlags, architecture
+from lmsprint.help import comments
 from lmsprint.hf import loading
 from lmsprint.training import finetune_start
 
@@ -113,5 +113,7 @@ def test_the_commands_run_at_smoke_size(pages, users_files, modernbert, llama, c
 
 
 def test_every_flag_has_its_help():
-    groups = [group for command in current_commands().values() for group in command.groups.values()]
+    groups = [
+        group for command in current_commands().values() for group in command.classes.values()
+    ]
     assert [name for group in groups for name, said in comments(group).items() if not said] == []

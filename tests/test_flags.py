@@ -10,11 +10,15 @@ from helpers import refusal, run_main
 from store import current_commands
 
 import finetune
+import finetune_decoder
+import predict
+import prepare
 import train_mlm
 import train_mup
 import train_ul2
 from lmsprint.errors import InputError
-from lmsprint.flags import _field_comments, comments
+from lmsprint.flags import Command
+from lmsprint.help import HEADINGS, _field_comments, comments
 from train_mlm import configure
 
 
@@ -91,6 +95,59 @@ def test_help_explains_every_flag_with_the_presets_default(capsys):
     assert all(len(line) > 2 or line[1].startswith("--") for line in lines)
 
 
+def help_sections(capsys, command):
+    with pytest.raises(SystemExit):
+        command.exit_if_help(["--help"])
+    found = re.findall(r"^(.+):\n((?:  --.*\n)+)", capsys.readouterr().out, re.MULTILINE)
+    return {heading: re.findall(r"^  --(\w+)", lines, re.MULTILINE) for heading, lines in found}
+
+
+@pytest.mark.parametrize(
+    "script", [train_mlm, train_ul2, train_mup, finetune, finetune_decoder, predict, prepare]
+)
+def test_help_opens_with_the_most_used_flags_and_shows_each_flag_once(script, capsys):
+    command = script.COMMAND
+    sections = help_sections(capsys, command)
+    heading, first = next(iter(sections.items()))
+    assert heading == "Most used" and first == command.common.split() and 8 <= len(first) <= 12
+    shown = [name for names in sections.values() for name in names]
+    assert sorted(shown) == sorted({*command.known, *command.all_aliases})
+    last = [f"{original.name}'s names" for original in command.originals] or ["Other names"]
+    assert list(sections)[-len(last) :] == last
+
+
+def test_help_groups_flags_by_subject(capsys):
+    sections = help_sections(capsys, train_mlm.COMMAND)
+    expected = {
+        "This command's own": "mask_prob",
+        "Data": "train_bpe",
+        "Length and batch": "epochs",
+        "Optimizer and learning-rate schedule": "muon_momentum",
+        "The speedrun's model": "qk_norm",
+        "Tricks that the speedrun's model leaves off": "value_residual",
+        "Other families' settings": "rope_kept",
+        "Running, saving and logging": "keep_checkpoints",
+        "KBERT's names": "input_bin",
+    }
+    assert [heading for heading, name in expected.items() if name not in sections[heading]] == []
+    flags = {name for command in current_commands().values() for name in command.known}
+    assert set(" ".join(HEADINGS.values()).split()) <= flags
+
+
+def test_a_flag_that_a_user_adds_is_shown_with_its_neighbours(capsys):
+    @dataclass
+    class Edited:
+        copy_tokens: bool = True  # known
+        new_layer: bool = False  # beside it
+
+        apart: int = 0  # after a blank line
+
+    assert help_sections(capsys, Command("", {"model": Edited})) == {
+        "This command's own": ["apart"],
+        "The speedrun's model": ["copy_tokens", "new_layer"],
+    }
+
+
 def test_a_flag_that_a_subclass_declares_again_has_the_subclasses_help(capsys):
     with pytest.raises(SystemExit):
         run_main(finetune, "--task", "gpt", "--help")
@@ -130,7 +187,9 @@ def test_help_is_any_comment_on_a_fields_lines_or_just_above():
 @pytest.mark.parametrize("width", [20, 320])
 def test_every_flag_has_its_own_help_however_the_source_is_wrapped(width):
     """Class by class, so that no flag can borrow its help from a base."""
-    groups = {group for command in current_commands().values() for group in command.groups.values()}
+    groups = {
+        group for command in current_commands().values() for group in command.classes.values()
+    }
     classes = list({base for group in groups for base in group.__mro__[:-1]})
     sources = [inspect.getsource(cls) for cls in classes]
     ruff = sys.executable, "-m", "ruff", "format", "--line-length", str(width), "-"
@@ -163,6 +222,9 @@ def test_every_flag_has_its_own_help_however_the_source_is_wrapped(width):
         ("--mask_prob 0.9 --keep_replace_prob 0.1", "at most 1"),
         ("--mask_prob_end 0 --keep_replace_prob_end 0", "above 0"),
         ("--cooldown_fraction 2", "from 0 to 1"),
+        ("--ramp_fraction 2", "from 0 to 1"),
+        ("--ramp_fraction 0", "greater than 0"),
+        ("--depth 0", "greater than 0"),
         ("--adam_beta2 1", "less than 1"),
         ("--encoding klingon", "is unknown"),
         ("--epochs 1 --num_steps 5", "conflict"),

@@ -113,10 +113,10 @@ VALUES = [
 @pytest.mark.parametrize("script", [train_mlm, train_ul2, train_mup, finetune, finetune_decoder])
 def test_random_flags_settle_or_get_a_message(script, modernbert, tmp_path):
     names = [
-        name for group in script.COMMAND.groups.values() for name in group.__dataclass_fields__
+        name for group in script.COMMAND.classes.values() for name in group.__dataclass_fields__
     ]
     hub_names = {"base_model", "load", "model_path", "config_name", "model_name_or_path"}
-    names = [name for name in [*names, *script.COMMAND.aliases] if name not in hub_names]
+    names = [name for name in [*names, *script.COMMAND.all_aliases] if name not in hub_names]
     start = {"preset": "smoke", "train_data": "a"} | (
         {"base_model": str(modernbert)} if script is finetune else {}
     )

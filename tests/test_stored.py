@@ -9,6 +9,7 @@ from helpers import ROUNDING, exported_weights, losses, predicted, result_of, ru
 from store import (
     RUNS,
     STORED,
+    current_commands,
     current_flags,
     pinned_flags,
     words_of,
@@ -19,6 +20,8 @@ import train_mup
 
 def test_no_flag_is_lost_and_every_new_one_is_pinned():
     current, pinned = current_flags(), pinned_flags()
+    for name, command in current_commands().items():  # ignored flags still parse
+        current[name] |= pinned[name] & command.ignored.keys()
     assert {
         name: flags - current[name] for name, flags in pinned.items() if flags - current[name]
     } == {}

@@ -19,6 +19,7 @@ ORDER = [  # a module imports only from its own line and those above
     "lmsprint.tasks",
     "lmsprint.hf",
     "lmsprint.training",
+    "lmsprint.originals",
     "lmsprint.decoders",
     "lmsprint.mup",
     "train_mlm train_ul2 train_mup finetune finetune_decoder prepare predict",

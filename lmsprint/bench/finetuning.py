@@ -19,7 +19,7 @@ from lmsprint.bench.ours import as_words
 from lmsprint.bench.peers import BETAS, IGNORED, PRECISIONS, Rival, require_transformers
 from lmsprint.decoder_tokenizer import DecoderTokenizer
 from lmsprint.decoders.instruction import Instruction
-from lmsprint.decoders.megatron_flags import SizeFlags, architecture
+from lmsprint.decoders.settings import SizeFlags, architecture
 from lmsprint.decoders.steps import in_tokens
 from lmsprint.devices import World
 from lmsprint.flags import build

@@ -23,7 +23,9 @@ import torch
 
 from lmsprint.errors import InputError, RunError, say
 from lmsprint.files import locked, read_json, write_json
+from lmsprint.flags import Command
 from lmsprint.mup.reports import plot, read_report, report_folder, write_report
+from lmsprint.originals import mu_scaling, trainer
 from lmsprint.training.run import run_identity
 from model import ModelConfig
 
@@ -187,7 +189,9 @@ def earlier_runs(path: Path, identity: Mapping[str, Any], overwrite: bool) -> li
         return None
     try:
         old, new = read_report(path), json.loads(json.dumps(identity))
-        differ = sorted(k for k in old["identity"] | new if old["identity"].get(k) != new.get(k))
+        ignored = Command("", {}, originals=[mu_scaling.ORIGINAL, trainer.ORIGINAL]).ignored
+        names = {*old["identity"], *new} - {f"--{name}" for name in ignored}  # 0.2 recorded some
+        differ = sorted(k for k in names if old["identity"].get(k) != new.get(k))
         if not differ and not (overwrite and "best" in old):
             return list(old["runs"])
     except (ValueError, KeyError, TypeError):

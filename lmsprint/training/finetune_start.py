@@ -1,5 +1,5 @@
-"""How tuning an encoder or an encoder-decoder starts: the checks on finetune.py's flags, and the
-sizes, rates and head that follow from its base model."""
+"""How fine-tuning an encoder or an encoder-decoder starts: the checks on finetune.py's flags, and
+the sizes, learning rates and head that follow from its base model."""
 
 import math
 import statistics
@@ -12,23 +12,12 @@ from lmsprint.errors import InputError, say
 from lmsprint.hf import loading
 from lmsprint.hf.weights import Naming, WeightFiles
 from lmsprint.tasks.heads import TaskHead, with_head
-from lmsprint.training import kbert_flags
-from lmsprint.training.optimizer_flags import gentle_rate
+from lmsprint.training.optimizer_flags import finetuning_lr
 from model import ModelConfig, Role, Transformer
 from optim import roles_of
 
-GROWTH_POWER = 1.5
-HEAD_BOOST = 10  # of a new head's rate
-ALIASES = kbert_flags.EVERYWHERE | {
-    "max_target_length": "max_answer_length",
-    "source_field": "text_field",
-    "target_field": "label_field",
-}
-REFUSED = {
-    "objective": "--task says what to learn",
-    "softcap": "a classifier's logits are not capped",
-    **dict.fromkeys(vars(ModelConfig()), "the architecture comes from --base_model"),
-}
+GROWTH_POWER = 1.5  # learning rates rise by the weights' growth in pretraining, to this power
+HEAD_BOOST = 10  # a new head's learning rate, over that of the trained layers
 POOLED = "classify", "regress", "multilabel"
 ONLY_FOR = {
     **dict.fromkeys(["ignore_labels", "pooling"], POOLED),
@@ -81,8 +70,8 @@ def base_for_task(
 
 
 def lengths(values: dict[str, Any], given: dict[str, Any], positions: int = 0) -> dict[str, int]:
-    """Those of the sizes that the user left out follow those that were given, and the number of
-    `positions` that the base model has learned, if any."""
+    """The lengths and the batch size that the user left out. They follow from those given, and
+    from the number of `positions` that the base model has learned, if any."""
     task, usual = given.get("task"), given.get("row_length") or values["row_length"]
     target = given.get("max_answer_length", min(128, usual // 4)) if task == "seq2seq" else 0
     room = usual - (target if "row_length" in given else min(target, usual // 4))
@@ -104,7 +93,7 @@ def lengths(values: dict[str, Any], given: dict[str, Any], positions: int = 0) -
 
 
 def inherited(given: dict[str, Any]) -> dict[str, Any]:
-    """A base model that was tuned here for the same task goes on cutting text as it did."""
+    """A base model that was fine-tuned here for the same task keeps its lengths and stride."""
     head = loading.load_task(given["base_model"]) if given.get("base_model") else None
     recut = {"max_length", "row_length"} & set(given)
     if head is None or head.kind != given.get("task", "classify") or recut:
@@ -123,12 +112,13 @@ def growth(name: str, config: ModelConfig) -> dict[Role, float]:
     return {role: statistics.median(own) / first for role, own in sizes.items()}
 
 
-def default_rates(name: str, config: ModelConfig) -> dict[str, float]:
-    """Muon's pretraining leaves weights several times their first size, and a step must match."""
-    rate, grown = gentle_rate(config), growth(name, config)
+def default_lrs(name: str, config: ModelConfig) -> dict[str, float]:
+    """Pretraining with Muon leaves weights several times their initial size, so they take larger
+    learning rates."""
+    lr, grown = finetuning_lr(config), growth(name, config)
     roles: dict[str, Role] = {"lr_hidden": "hidden", "lr_embed": "embedding", "lr_scalar": "scalar"}
-    return {"lr_head": rate if config.encoder_layers else HEAD_BOOST * rate} | {
-        flag: float(f"{rate * max(1, grown.get(role, 1)) ** GROWTH_POWER:.2g}")
+    return {"lr_head": lr if config.encoder_layers else HEAD_BOOST * lr} | {
+        flag: float(f"{lr * max(1, grown.get(role, 1)) ** GROWTH_POWER:.2g}")
         for flag, role in roles.items()
     }
 

@@ -1,10 +1,9 @@
 """The optimizer's flags on a command line: their conflicts, and defaults that follow the model."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from lmsprint.errors import InputError, say
-from lmsprint.flags import refuse_together
+from lmsprint.flags import Values, refuse_together
 from model import ModelConfig
 from optim import OptimFlags
 
@@ -13,42 +12,46 @@ FOR_TUNING: dict[str, Any] = dict(
 )
 
 
-def check_optimizer_flags(given: Mapping[str, Any], preset: Mapping[str, Any]) -> None:
+def check_optimizer_flags(given: Values, preset: Values) -> None:
     refuse_together(given, "warmup_steps", "warmup_fraction")
     refuse_together(given, "cooldown_steps", "cooldown_fraction")
     refuse_together(given, "muon_momentum_warmup_steps", "momentum_warmup_fraction")
     refuse_together(given, "learning_rate", "lr_hidden", "lr_embed", "lr_head", "lr_scalar")
     usual = preset.get("optimizer", OptimFlags.optimizer)
     chosen = given.get("optimizer", usual)
-    if rate := given.get("learning_rate"):
+    if lr := given.get("learning_rate"):
         if given.get("optimizer") == "muon":
-            raise InputError("--learning_rate means AdamW; for Muon's rate, give --lr_hidden")
-        say(f"--learning_rate means AdamW at {rate} throughout, with no Muon")
+            raise InputError(
+                "--learning_rate means AdamW; for Muon's learning rate, give --lr_hidden"
+            )
+        say(f"--learning_rate means AdamW at {lr} throughout, with no Muon")
     elif chosen != usual and not given.keys() & {"lr_hidden", "learning_rates"}:
-        say(f"warning: the default --lr_hidden suits {usual}; give a rate for {chosen} too")
-    for name in given if rate or chosen == "adamw" else ():
+        say(
+            f"warning: the default --lr_hidden suits {usual}; give a learning rate for {chosen} too"
+        )
+    for name in given if lr or chosen == "adamw" else ():
         if "muon_" in name or name == "momentum_warmup_fraction":
             say(f"warning: --{name} has no effect under AdamW")
 
 
-def widened_under_mup(preset: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, int]:
-    """muP's rules hold only if the heads' number and the MLP's width grow with the model."""
+def widened_under_mup(preset: Values, given: Values) -> dict[str, int]:
+    """muP's rules hold only if the number of heads and the MLP's width grow with the model."""
     usual = vars(ModelConfig()) | dict(preset)
     ratio = given.get("model_dim", 0) / usual["model_dim"] if given.get("use_mup") else 0
     names = {"num_attention_heads", "intermediate_dim"} - given.keys() if ratio else ()
     return {name: max(1, round(usual[name] * ratio)) for name in names}
 
 
-def gentle_rate(config: ModelConfig) -> float:
-    """AdamW's rate for trained weights: 5e-5 at ModernBERT-base's size, and more for less."""
+def finetuning_lr(config: ModelConfig) -> float:
+    """AdamW's learning rate: 5e-5 at ModernBERT-base's size, and more for a smaller model."""
     return float(f"{5e-5 * (22 * 768 / (config.num_layers * config.model_dim)) ** 0.5:.2g}")
 
 
-def for_trained_weights(config: ModelConfig, given: Mapping[str, Any]) -> dict[str, Any]:
-    """A preset's rates and shortcuts are for random weights, and would wreck a trained model."""
-    rates = dict.fromkeys(["lr_hidden", "lr_embed", "lr_scalar"], gentle_rate(config))
-    settings = FOR_TUNING | rates | {"sampled_logits": 0, "lr_head": None} | dict(given)
+def for_trained_weights(config: ModelConfig, given: Values) -> dict[str, Any]:
+    """A preset's learning rates and sampled softmax would wreck a trained model."""
+    lrs = dict.fromkeys(["lr_hidden", "lr_embed", "lr_scalar"], finetuning_lr(config))
+    settings = FOR_TUNING | lrs | {"sampled_logits": 0, "lr_head": None} | dict(given)
     if not given.get("learning_rate"):
-        chosen = " ".join(f"--{name} {settings[name]}" for name in ("optimizer", *rates))
+        chosen = " ".join(f"--{name} {settings[name]}" for name in ("optimizer", *lrs))
         say(f"going on from trained weights with {chosen}")
     return settings

@@ -20,9 +20,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import finetune
 import finetune_decoder
 from data import BatchShape
-from lmsprint.decoders.megatron_flags import SizeFlags, architecture
 from lmsprint.decoders.memory import GIB, Footprint
 from lmsprint.decoders.parallel import Engine, Grid
+from lmsprint.decoders.settings import SizeFlags, architecture
 from lmsprint.decoders.sharded_adamw import AdamFlags, ShardedAdamW
 from lmsprint.decoders.stage import Stage, local
 from lmsprint.devices import World

@@ -7,7 +7,7 @@ from helpers import as_batches, losses, random_rows, run_main
 import finetune
 import finetune_decoder
 import model
-from lmsprint.decoders.megatron_flags import SizeFlags, architecture
+from lmsprint.decoders.settings import SizeFlags, architecture
 from lmsprint.decoders.sharded_adamw import ShardedAdamW
 from lmsprint.decoders.stage import Stage
 from lmsprint.training.checkpoint import checksum

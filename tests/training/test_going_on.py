@@ -15,15 +15,16 @@ import train_mlm
 import train_mup
 import train_ul2
 from lmsprint.errors import RunError
+from lmsprint.training import pretraining
 
 
 @pytest.fixture
 def steps_read(monkeypatch):
     """The rows of each step that is planned."""
     plans = []
-    for script in (train_mlm, train_ul2, train_mup, finetune_decoder):
+    for module in (pretraining, finetune_decoder):
         monkeypatch.setattr(
-            script, "plan_steps", lambda *a: plans.append(data.plan_steps(*a)) or plans[-1]
+            module, "plan_steps", lambda *a: plans.append(data.plan_steps(*a)) or plans[-1]
         )
     return plans
 
@@ -75,6 +76,17 @@ def test_a_run_of_an_earlier_release_keeps_the_preset_that_it_began_with(release
     assert (config.num_layers, flags.lr_embed, flags.num_steps) == (20, 0.006, 2000)
     assert flags.sampled_logits == flags.sampled_logits_end == flags.full_softmax_fraction == 0
     assert not config.copy_tokens
+
+
+@pytest.mark.parametrize("name", ["ul2", "mup", "decoder"])
+def test_every_recipe_lets_an_earlier_releases_run_outrank_its_preset(name, tmp_path, monkeypatch):
+    script = {"ul2": train_ul2, "mup": train_mup, "decoder": finetune_decoder}[name]
+    shutil.copy(STORED / "0.2" / name / "run.json", tmp_path)
+    began = json.loads((tmp_path / "run.json").read_text())["identity"]["--adam_beta1"]
+    monkeypatch.setitem(script.PRESETS["smoke"], "adam_beta1", 0.123)
+    words = ["--preset", "smoke", "--train_data", "a", "--output_dir", str(tmp_path)]
+    assert script.configure(words)[0].adam_beta1 == began
+    assert script.configure([*words, "--overwrite_output_dir"])[0].adam_beta1 == 0.123
 
 
 def test_an_edited_preset_is_refused_as_another_run(smoke, tmp_path, monkeypatch, capsys):

@@ -8,8 +8,8 @@ from helpers import refusal
 import train_mup
 import train_ul2
 from lmsprint.errors import InputError
-from lmsprint.training import rot5_flags
-from lmsprint.training.trainer_flags import without_trainers_blanks
+from lmsprint.mup.sweep import earlier_runs, write_report
+from lmsprint.originals import rot5
 
 # Those of transformers 4.25, 4.36 and 4.57 that later releases dropped.
 DROPPED = """overwrite_output_dir per_gpu_train_batch_size per_gpu_eval_batch_size warmup_ratio
@@ -40,7 +40,7 @@ OWN = [
 
 @pytest.mark.parametrize("own", OWN)
 def test_rot5s_own_commands_are_accepted(own, monkeypatch, capsys):
-    monkeypatch.setattr(rot5_flags, "named_split", lambda folder, name, _: f"{folder}/{name}")
+    monkeypatch.setattr(rot5, "named_split", lambda folder, name, _: f"{folder}/{name}")
     flags, _ = train_ul2.configure(shlex.split(f"{SHARED} {own}"))
     assert (flags.tensorboard_dir, flags.valid_loss_every) == ("board", 100)
     assert "--generation_max_length has no effect" in capsys.readouterr().err
@@ -60,11 +60,32 @@ def test_every_flag_of_trainers_is_honoured_reported_or_refused(recipe, capsys):
     assert len(names) > 100
     for name in [*names, *DROPPED.split()]:
         try:
-            given = without_trainers_blanks(recipe.COMMAND, [f"--{name}", "1"])
+            given = recipe.COMMAND.parse([f"--{name}", "1"])
         except InputError as error:
             assert "is not supported: " in str(error) or "takes one of" in str(error)
         else:
             assert given or f"--{name} has no effect here: " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "steps", "fraction"),
+    [
+        ("--warmup_steps 0 --warmup_ratio 0.3", None, 0.3),
+        ("--warmup_steps 7 --warmup_ratio 0.0", 7, 0.0),
+        ("--warmup_steps 0 --lr_scheduler_type constant --max_steps -1", None, 0.0),
+        ("--warmup_steps 0", 0, 0.0),
+    ],
+)
+def test_a_warm_up_of_zero_gives_way(words, steps, fraction):
+    flags, _ = train_ul2.configure(words.split())
+    assert (flags.warmup_steps, flags.warmup_fraction) == (steps, fraction)
+
+
+def test_a_sweep_that_recorded_an_ignored_flag_resumes(tmp_path):
+    write_report(path := tmp_path / "sweep.json", {"identity": {"--do_train": True}, "runs": [{}]})
+    assert earlier_runs(path, {}, overwrite=False) == [{}]
+    with pytest.raises(InputError, match=r"differs in --seed\."):
+        earlier_runs(path, {"--seed": 1}, overwrite=False)
 
 
 def test_a_flag_that_would_change_the_result_passes_only_where_it_is_off(capsys, tmp_path):

@@ -1,16 +1,14 @@
-"""Mu-scaling's flags as ours, and a GPT's sizes from its width."""
+"""Mu-scaling's flags, for train_mup.py. It has Trainer's too."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lmsprint.errors import InputError, say
-from lmsprint.flags import build, refuse_together
+from lmsprint.flags import Original, Values, build, refuse_together
 from lmsprint.hf import loading
 from lmsprint.hf.configs import NOT_FLAGS, config_from
 from lmsprint.training.pretraining import FOR_UL2
-from lmsprint.training.trainer_flags import TRAINER_ALIASES
 from model import ModelConfig
 
 ALIASES = {
@@ -20,7 +18,6 @@ ALIASES = {
     "attention_dropout": "attn_pdrop",
     "final_lm_dir": "train_data",
     "final_tokenize_dir": "tokenizer",
-    **TRAINER_ALIASES,
 }
 REFUSED = {
     **NOT_FLAGS,
@@ -29,17 +26,19 @@ REFUSED = {
     "intermediate_dim": "--mlp_ratio sets it, so that it follows the width",
     "neighbours": "a decoder cannot see its neighbours on both sides",
 }
+IGNORED = {
+    "--base_model starts from trained weights": "model_load_pretrained=false",
+    "for another revision, download it and name its folder": "model_revision=main",
+}
 DROPOUTS = "embd_pdrop", "resid_pdrop", "attn_pdrop"
 
 
 @dataclass(frozen=True)
 class MuScalingFlags:
     config_name: str | None = None  # a GPT-2 config.json: its depth, positions and dropout
-    model_name_or_path: str | None = None  # the same, if that is not given; no weights are read
-    model_revision: str = "main"  # only this one
-    model_load_pretrained: bool = False  # refused, for --base_model
+    model_name_or_path: str | None = None  # the default of --config_name; no weights are read
     final_train_dir: str | None = None  # a folder with a save_to_disk `lm`, and its `tokenizer`
-    unified_dropout: float | None = None  # all three dropout rates
+    unified_dropout: float | None = None  # sets --embd_pdrop, --resid_pdrop and --attn_pdrop
 
 
 def _from_config(name: str) -> dict[str, Any]:
@@ -55,19 +54,12 @@ def _from_config(name: str) -> dict[str, Any]:
     return values
 
 
-def from_mu_scaling(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Our flags for them. Those that the user gave directly go before these."""
+def translate(given: Values, values: Values) -> dict[str, Any]:
     flags, ours = build(MuScalingFlags, given), dict[str, Any]()
-    if flags.model_load_pretrained:
-        raise InputError(
-            "--model_load_pretrained is not supported; --base_model starts from weights"
-        )
-    if flags.model_revision != "main":
-        raise InputError("--model_revision takes only main; download another, and name its folder")
     if source := flags.config_name or flags.model_name_or_path:
         ours |= _from_config("openai-community/gpt2" if source == "gpt2" else source)
-        if flags.final_train_dir or "per_device_train_batch_size" in given:  # rows, as it has them
-            ours["row_length"] = ours["learned_positions"]
+        if flags.final_train_dir or "per_device_train_batch_size" in given:
+            ours["row_length"] = ours["learned_positions"]  # as in Mu-scaling
     if flags.unified_dropout is not None:
         refuse_together(given, "unified_dropout", *DROPOUTS)
         ours |= dict.fromkeys(DROPOUTS, flags.unified_dropout)
@@ -77,11 +69,11 @@ def from_mu_scaling(given: Mapping[str, Any]) -> dict[str, Any]:
         if not (folder / "lm").is_dir():
             raise InputError(f"--final_train_dir {folder} holds no folder `lm`; see --train_data")
         ours |= {"train_data": (str(folder / "lm"),), "tokenizer": str(folder / "tokenizer")}
-    return ours
+    return {name: value for name, value in ours.items() if name not in given}
 
 
-def new_config(flags: Any, values: Mapping[str, Any], given: Mapping[str, Any]) -> ModelConfig:
-    """The heads and the MLP follow the width, and learned positions the row."""
+def new_config(flags: Any, values: Values, given: Values) -> ModelConfig:
+    """The number of heads and the MLP follow the width, and learned positions --row_length."""
     width, head = values["model_dim"], flags.size_per_head
     if width % head:
         raise InputError(f"the width {width} is no multiple of --size_per_head {head}")
@@ -93,3 +85,6 @@ def new_config(flags: Any, values: Mapping[str, Any], given: Mapping[str, Any]) 
     elif values.get("tie_head", True):  # else every input would be zero
         sizes["readout_zero_init"] = given.get("readout_zero_init", False)
     return config_from({**values, **sizes})
+
+
+ORIGINAL = Original("Mu-scaling", ALIASES, REFUSED, IGNORED, MuScalingFlags, translate)
