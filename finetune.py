@@ -35,6 +35,7 @@ from lmsprint.tasks.tag import Tag
 from lmsprint.tasks.vectors import Multilabel, Regress
 from lmsprint.text.labelled import TaskFlags
 from lmsprint.tokenizer import Tokenizer, load_tokenizer
+from lmsprint.training import optimizer_flags
 from lmsprint.training.checkpoint import checksum
 from lmsprint.training.finetune_start import (
     base_for_task,
@@ -45,7 +46,6 @@ from lmsprint.training.finetune_start import (
 )
 from lmsprint.training.folder import refuse_foreign
 from lmsprint.training.going_on import first_row
-from lmsprint.training.optimizer_flags import FOR_TUNING, check_optimizer_flags
 from lmsprint.training.run import Run, TrainingFlags, default_preset
 from lmsprint.training.warmup import warm_up
 from model import Batch, Dropout, Extras, StepOptions, Transformer
@@ -93,7 +93,7 @@ class Finetune(TrainingFlags, TaskFlags):
 
 
 # fmt: off
-ADAMW = FOR_TUNING | {"cooldown_fraction": 0.9}  # its learning rates follow the base model
+ADAMW = optimizer_flags.FOR_TUNING | {"cooldown_fraction": 0.9}  # learning rates: see default_lrs
 PRESETS: dict[str, dict[str, Any]] = {
     "smoke": dict(
         ADAMW, num_steps=10, row_length=128, batch_size=384, precision="fp32", compile=False,
@@ -140,7 +140,7 @@ def configure(words: Sequence[str]) -> Finetune:
         values |= {"max_batch_size": None} | given  # the user chose those for a fixed batch
     values |= earlier_settings(given) | given
     refuse_together(given, "num_steps", "epochs")
-    check_optimizer_flags(given, preset)
+    optimizer_flags.check(given, preset)
     flags = build(Finetune, values)
     name, config = base_for_task(flags, given, TASKS[flags.task].metrics)
     rates = {} if "lr_hidden" in preset else default_lrs(name, config)

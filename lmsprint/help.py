@@ -16,7 +16,7 @@ FOR_TOOLS = re.compile(r"# *(noqa|type:|fmt:)[^#]*")  # comments that are no hel
 OWN = "This command's own"
 HEADINGS = {
     OWN: "",
-    "Data": "valid_data encoding eod_mask_loss test_data",
+    "Data": "valid_data split_on encoding eod_mask_loss test_data",
     "Length and batch": "num_steps global_batch_size",
     "Optimizer and learning-rate schedule": "adam_beta1",
     "Sampled softmax": "sampled_logits",

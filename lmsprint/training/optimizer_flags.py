@@ -12,7 +12,7 @@ FOR_TUNING: dict[str, Any] = dict(
 )
 
 
-def check_optimizer_flags(given: Values, preset: Values) -> None:
+def check(given: Values, preset: Values) -> None:
     refuse_together(given, "warmup_steps", "warmup_fraction")
     refuse_together(given, "cooldown_steps", "cooldown_fraction")
     refuse_together(given, "muon_momentum_warmup_steps", "momentum_warmup_fraction")
@@ -48,9 +48,10 @@ def finetuning_lr(config: ModelConfig) -> float:
 
 
 def for_trained_weights(config: ModelConfig, given: Values) -> dict[str, Any]:
-    """A preset's learning rates and sampled softmax would wreck a trained model."""
+    """A preset's learning rates, sampled softmax and window ramp would wreck a trained model."""
     lrs = dict.fromkeys(["lr_hidden", "lr_embed", "lr_scalar"], finetuning_lr(config))
-    settings = FOR_TUNING | lrs | {"sampled_logits": 0, "lr_head": None} | dict(given)
+    settings = FOR_TUNING | lrs | dict(sampled_logits=0, lr_head=None, window_start=None)
+    settings |= given
     if not given.get("learning_rate"):
         chosen = " ".join(f"--{name} {settings[name]}" for name in ("optimizer", *lrs))
         say(f"going on from trained weights with {chosen}")
