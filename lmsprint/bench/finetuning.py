@@ -18,7 +18,7 @@ from lmsprint.bench.measure import REPEATS, Results, median_and_range, take_turn
 from lmsprint.bench.ours import as_words
 from lmsprint.decoder_tokenizer import DecoderTokenizer
 from lmsprint.decoders.instruction import Instruction
-from lmsprint.decoders.megatron_flags import SizeFlags, architecture
+from lmsprint.decoders.settings import SizeFlags, architecture
 from lmsprint.decoders.steps import in_tokens
 from lmsprint.devices import World
 from lmsprint.flags import build

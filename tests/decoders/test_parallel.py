@@ -20,8 +20,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import finetune
 import finetune_decoder
 from data import BatchShape
-from lmsprint.decoders.megatron_flags import SizeFlags, architecture
 from lmsprint.decoders.parallel import Engine, Grid
+from lmsprint.decoders.settings import SizeFlags, architecture
 from lmsprint.decoders.sharded_adamw import AdamFlags, ShardedAdamW
 from lmsprint.decoders.stage import Stage, local
 from lmsprint.decoders.steps import GIB, Footprint
