@@ -150,7 +150,7 @@ class ShardedRun(Run):
 
     def _check(self, folder: Path, tokenizer: Tokenizer) -> None:
         """No rank has all the logits, so each token's loss is compared."""
-        engine, tokens = self.optimizer.engine, exports.probe(self.model, tokenizer)
+        engine, tokens = self.optimizer.engine, exports.check_tokens(self.model, tokenizer)
         ids, rounded = tokens.numpy()[None], engine.stage.backend.dtype != torch.float32
         rows = Rows(ids[:, :-1], ids[:, 1:] < 0, ids[:, 1:], np.ones(ids[:, 1:].shape))
         (batch,) = BatchShape(1, len(tokens) - 1, (len(tokens) - 1,)).batches(rows)

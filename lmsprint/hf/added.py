@@ -22,7 +22,7 @@ def added_names(model: Transformer) -> list[str]:
     config = model.config
 
     def is_set(name: str) -> bool:
-        """An edit may add what only another setting would have brought."""
+        """Whether the settings call for it. An edit may add, say, a bias without --bias."""
         if not config.qk_gain and re.search(r"(query|key)_norm", name):
             return False
         biased = config.bias or (config.qkv_bias and re.search(r"\.(query|key|value)\.", name))
@@ -32,13 +32,13 @@ def added_names(model: Transformer) -> list[str]:
 
 
 def listed(names: Collection[str]) -> str:
-    """What several layers have is named once."""
+    """For a message, with N in place of each layer's number."""
     return ", ".join(sorted({re.sub(r"\.\d+\.", ".N.", name) for name in names}))
 
 
 def partly_built(config: ModelConfig, names: Collection[str], seed: int = 0) -> Transformer:
-    """The parameters `names` have their initial values. The others, for which there may be no
-    room, move to the meta device as they are made. A dry run finds the order of their making."""
+    """A model in which only the parameters `names` have values. The others may not fit in memory,
+    and move to the meta device as they are created. A dry run finds the order of creation."""
     made: list[tuple[nn.Module, str]] = []
     with on_parameter(lambda module, name, _: made.append((module, name))), torch.device("meta"):
         paths = {module: path for path, module in Transformer(config).named_modules()}

@@ -1,11 +1,13 @@
-"""Makes a `ModelConfig` from flags or from a config.json, and checks that it is possible."""
+"""Makes and checks a `ModelConfig`, and maps task heads to transformers' names for them."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 from lmsprint.errors import InputError
 from lmsprint.flags import build
-from model import ModelConfig
+from lmsprint.tasks.heads import TaskHead
+from model import ModelConfig, Transformer
 
 # KBERT's model, where it differs from ModelConfig's defaults. The other recipes and the families
 # start from it, and so does a stored config.json that is older than one of these fields.
@@ -25,10 +27,49 @@ NOT_FLAGS = {
         "it comes from a released model",
     ),
 }
+HEAD_CLASSES: dict[str | None, str] = {
+    None: "ForMaskedLM",
+    **dict.fromkeys(["classify", "regress", "multilabel"], "ForSequenceClassification"),
+    "tag": "ForTokenClassification",
+    "qa": "ForQuestionAnswering",
+    "seq2seq": "ForSeq2SeqLM",
+}
+PROBLEM_TYPES = {"regress": "regression", "multilabel": "multi_label_classification"}
+
+
+def head_class(model: Transformer) -> str:
+    if model.config.is_decoder:
+        return "ForCausalLM"
+    return HEAD_CLASSES["seq2seq" if model.encoder else model.task.kind if model.task else None]
+
+
+def task_fields(task: TaskHead | None) -> dict[str, Any]:
+    """What config.json says of a fine-tuned head."""
+    config: dict[str, Any] = {}
+    if task:
+        config["lmsprint_task"] = asdict(task)
+    if task and task.kind in PROBLEM_TYPES:
+        config["problem_type"] = PROBLEM_TYPES[task.kind]
+    if task and task.labels and task.kind != "qa":
+        config["id2label"] = dict(enumerate(task.labels))
+        config["label2id"] = {label: i for i, label in enumerate(task.labels)}
+        config["classifier_pooling"] = task.pooling
+    return config
+
+
+def stored_task(stored: Mapping[str, Any]) -> tuple[Any, tuple[str, ...]]:
+    """The kind of head and its labels, as transformers reads them."""
+    (architecture, *_) = stored.get("architectures") or [""]
+    names = stored.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
+    kind = next((kind for kind, end in HEAD_CLASSES.items() if architecture.endswith(end)), None)
+    if kind == "classify":
+        stated = (own for own, name in PROBLEM_TYPES.items() if name == stored.get("problem_type"))
+        kind = next(stated, "regress" if len(names) == 1 else kind)
+    return kind, tuple(str(names[str(i)]) for i in range(len(names)))
 
 
 def config_from(values: Mapping[str, Any]) -> ModelConfig:
-    """From flags, of which the others are ignored. Whatever is not given is as in KBERT."""
+    """Ignores flags that are not the model's. Whatever is not given is as in KBERT."""
     try:
         return checked(build(ModelConfig, KBERT | dict(values)))
     except ValueError as error:

@@ -1,5 +1,5 @@
-"""Architectures that transformers has a class for. A family is a row: some of our settings, how
-its config.json spells the others, and its weights' names.
+"""Architectures that transformers has a class for. A `Family` says which of our settings are fixed,
+how config.json spells the others, and how the weights are named.
 
 The speedrun's model is of no family, so the rest of `hf` imports this only for a model that is."""
 
@@ -7,11 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lmsprint.errors import InputError, say
-from lmsprint.hf.configs import KBERT
-from lmsprint.hf.loading import stored_task
+from lmsprint.errors import InputError
+from lmsprint.hf.configs import KBERT, stored_task
 from lmsprint.tasks.heads import TaskHead
-from lmsprint.tokenizer import Tokenizer
 from model import ModelConfig
 
 UNLIMITED = 2**30  # a window that no document fills
@@ -20,19 +18,19 @@ QKV = [f"blocks.{{}}.attention.{name}" for name in ("query", "key", "value")]
 
 @dataclass(frozen=True)
 class Family:
-    architecture: str  # transformers' class; of an encoder, its start
-    fixed: dict[str, Any]  # our settings that it always has
-    same: dict[str, tuple[str, Any]]  # its field: ours, and its default
-    only: dict[str, Any]  # its fields of which we implement one value
-    activation: tuple[str, dict[str, str]]  # its field, and our MLP for each value, default first
-    body: str  # before the names of its weights, but for the head's
-    # Its module: ours. Several of ours are stacked by rows in one of its. {} is a layer's number.
+    architecture: str  # transformers' class; for an encoder, the name without its head
+    fixed: dict[str, Any]  # settings of `ModelConfig` that every model of the family has
+    same: dict[str, tuple[str, Any]]  # a field of config.json: our setting, and the field's default
+    only: dict[str, Any]  # fields of config.json for which we implement just one value
+    activation: tuple[str, dict[str, str]]  # the field, and our MLP for each value, default first
+    body: str  # the prefix of every weight's name, except in the head
+    # transformers' module: our modules, which it stacks by rows. {} is a layer's number.
     modules: dict[str, list[str]]
     head: dict[str, list[str]] = field(default_factory=lambda: {"lm_head": ["head"]})
     transposed: bool = False  # the blocks' matrices are (inputs, outputs)
-    by_groups: bool = False  # its stacked rows are each group's queries, key and value in turn
+    by_groups: bool = False  # the QKV matrix interleaves each group's queries, key and value
     gain_offset: float = 0.0  # a norm's gain is its weight plus this
-    task_heads: dict[str, str] = field(default_factory=dict)  # those not named `classifier`
+    task_heads: dict[str, str] = field(default_factory=dict)  # by task, if not `classifier`
 
 
 # fmt: off
@@ -52,7 +50,7 @@ DECODER = PLAIN | dict(
 )
 ROTARY = DECODER | dict(rope="whole", learned_positions=0, local_rope_base=None)
 GELUS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
-NEVER = dict(  # fields of related architectures
+NEVER = dict(  # related architectures' fields, each with the value that turns it off
     quantization_config=None, partial_rotary_factor=1.0, rope_interleaved=False,
     attn_logit_softcapping=None, final_logit_softcapping=None, num_local_experts=None,
     add_cross_attention=False, use_bidirectional_attention=False, is_causal=True,
@@ -294,31 +292,7 @@ def family_of(config: ModelConfig) -> str | None:
     return None
 
 
-def shared_settings(stored: Mapping[str, Any], where: str) -> dict[str, Any]:
-    """Those of our settings that a row of the table gives."""
-    family = FAMILIES[stored["model_type"]]
-    activation, mlps = family.activation
-    allowed = {name: [value, None] for name, value in family.only.items()} | {activation: [*mlps]}
-    for name, choices in allowed.items():
-        if stored.get(name, choices[0]) not in choices:
-            raise InputError(f"{where}: {name} = {stored[name]} is not implemented")
-    values = {ours: stored.get(name, default) for name, (ours, default) in family.same.items()}
-    values["intermediate_dim"] = values["intermediate_dim"] or 4 * values["model_dim"]
-    mlp = mlps[stored.get(activation, next(iter(mlps)))]
-    return family.fixed | values | {"mlp": mlp, "family": stored["model_type"]}
-
-
-def shared_fields(config: ModelConfig, name: str) -> dict[str, Any]:
-    family = FAMILIES[name]
-    activation, mlps = family.activation
-    return {
-        "model_type": name,
-        **{theirs: getattr(config, ours) for theirs, (ours, _) in family.same.items()},
-        activation: next(theirs for theirs, ours in mlps.items() if ours == config.mlp),
-    }
-
-
-def _rotation_from_theirs(stored: Mapping[str, Any], where: str) -> dict[str, Any]:
+def _rope_from_theirs(stored: Mapping[str, Any], where: str) -> dict[str, Any]:
     """transformers 4 has rope_theta and rope_scaling, and 5 has rope_parameters."""
     rope = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
     kind = rope.get("rope_type", rope.get("type", "default"))
@@ -335,7 +309,7 @@ def _rotation_from_theirs(stored: Mapping[str, Any], where: str) -> dict[str, An
     return values
 
 
-def _rotation_to_theirs(config: ModelConfig) -> dict[str, Any]:
+def _rope_to_theirs(config: ModelConfig) -> dict[str, Any]:
     """In the spelling of transformers 4, which 5 and other runtimes read too."""
     scaling: dict[str, Any] = {"rope_type": "linear", "factor": float(config.rope_factor)}
     if config.rope_kept:
@@ -350,14 +324,13 @@ def _rotation_to_theirs(config: ModelConfig) -> dict[str, Any]:
     return {"rope_theta": float(config.rope_base), "rope_scaling": scaling if scaled else None}
 
 
-def decoder_from_theirs(stored: Mapping[str, Any], where: str) -> ModelConfig:
-    name, values = stored["model_type"], shared_settings(stored, where)
-    if name != "gpt2":
-        values |= _rotation_from_theirs(stored, where)
+def _decoder_from_theirs(stored: Mapping[str, Any], where: str, width: int) -> dict[str, Any]:
+    name = stored["model_type"]
+    values = {"init": "gpt2"} | ({} if name == "gpt2" else _rope_from_theirs(stored, where))
     if name == "mistral" and (window := stored.get("sliding_window", 4096)):
         values |= {"layer_pattern": "L", "local_window": window}
     if name == "gemma":
-        values["embedding_scale"] = values["model_dim"] ** 0.5
+        values["embedding_scale"] = width**0.5
     if name == "falcon":
         grouped = stored.get("new_decoder_architecture")
         parallel = stored.get("parallel_attn", True)
@@ -370,15 +343,13 @@ def decoder_from_theirs(stored: Mapping[str, Any], where: str) -> ModelConfig:
         lone = 1 if stored.get("multi_query", True) else None
         values["kv_heads"] = stored.get("num_kv_heads") if grouped else lone
         values["parallel_norms"] = norms if parallel else 0
-    return ModelConfig(**KBERT | values, init="gpt2")
+    return values
 
 
-def decoder_to_theirs(config: ModelConfig, name: str) -> dict[str, Any]:
-    stored = shared_fields(config, name) | {"architectures": [FAMILIES[name].architecture]}
+def _decoder_to_theirs(config: ModelConfig, name: str) -> dict[str, Any]:
+    stored = {} if name == "gpt2" else _rope_to_theirs(config)
     groups = config.kv_heads or config.num_attention_heads
-    if name != "gpt2":
-        stored |= _rotation_to_theirs(config)
-    if "head_dim" in stored:
+    if "head_dim" in FAMILIES[name].same:
         stored |= {"head_dim": config.head_dim, "num_key_value_heads": groups}
     if name == "mistral":
         stored["sliding_window"] = config.local_window if "L" in config.layer_kinds else None
@@ -394,32 +365,13 @@ def decoder_to_theirs(config: ModelConfig, name: str) -> dict[str, Any]:
     return stored
 
 
-def bert_from_theirs(stored: Mapping[str, Any], where: str) -> ModelConfig:
-    """RoBERTa counts its positions from one past the id of its padding."""
-    values = shared_settings(stored, where)
-    offset = 0 if stored["model_type"] == "bert" else stored.get("pad_token_id", 1) + 1
-    values["learned_positions"] -= offset
-    return ModelConfig(**KBERT | values, position_offset=offset)
-
-
-def bert_to_theirs(config: ModelConfig, tokenizer: Tokenizer, name: str) -> dict[str, Any]:
-    offset, pad = config.position_offset, tokenizer.inner.token_to_id(tokenizer.special["pad"])
-    return shared_fields(config, name) | {
-        "max_position_embeddings": config.learned_positions + offset,
-        "pad_token_id": offset - 1 if offset else pad,
-    }
-
-
-# ModernBERT's config.json also holds windows, and a task's head.
-DROPOUTS = ["attention_dropout", "embedding_dropout", "mlp_dropout"]
-DROPOUTS += ["hidden_dropout_prob", "attention_probs_dropout_prob"]  # BERT's
 LAYER_TYPES = {"G": "full_attention", "L": "sliding_attention"}
 OLD_ROPE_NAMES = {"G": ("global_rope_theta", 160_000.0), "L": ("local_rope_theta", 10_000.0)}
 
 
-def config_from_theirs(stored: Mapping[str, Any], where: str) -> ModelConfig:
-    """Reads the fields of transformers 4 and of 5."""
-    values, bases = shared_settings(stored, where), {}
+def _modernbert_from_theirs(stored: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """Its windows and RoPE, from the fields of transformers 4 or of 5."""
+    bases = {}
     for kind, (old_name, default) in OLD_ROPE_NAMES.items():
         rope = (stored.get("rope_parameters") or {}).get(LAYER_TYPES[kind]) or {}
         if rope.get("rope_type", "default") != "default":
@@ -427,25 +379,17 @@ def config_from_theirs(stored: Mapping[str, Any], where: str) -> ModelConfig:
         bases[kind] = rope.get("rope_theta") or stored.get(old_name, default)
     kinds = {name: kind for kind, name in LAYER_TYPES.items()}
     pattern = "".join(kinds[name] for name in stored.get("layer_types") or [])
-    values |= dict(
+    return dict(
         layer_pattern=pattern or "G".ljust(stored.get("global_attn_every_n_layers", 3), "L"),
         local_window=stored.get("local_attention", 128) // 2 + 1,
         rope_base=bases["G"],
         local_rope_base=bases["L"],
     )
-    return ModelConfig(**KBERT | values)
 
 
-def warn_of_dropout(stored: Mapping[str, Any], where: str) -> None:
-    if named := [name for name in DROPOUTS if stored.get(name)]:
-        say(f"warning: {where} asks for {', '.join(named)}; training here applies none")
-
-
-def config_to_theirs(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]:
+def _modernbert_to_theirs(config: ModelConfig, ids: Mapping[str, Any]) -> dict[str, Any]:
     bases = {"G": config.rope_base, "L": config.local_rope_base or config.rope_base}
-    ids = {role: tokenizer.inner.token_to_id(token) for role, token in tokenizer.special.items()}
     return {
-        **shared_fields(config, "modernbert"),
         "local_attention": 2 * (config.local_window - 1),
         "layer_types": [LAYER_TYPES[kind] for kind in config.layer_kinds],
         "rope_parameters": {
@@ -480,16 +424,38 @@ def from_theirs(stored: Mapping[str, Any], where: str) -> ModelConfig:
             f"{where} describes a {name} model, which transformers' Trainer can tune and lmsprint "
             f"cannot{own}. Give a model that lmsprint exported, or a {', '.join(FAMILIES)}"
         )
-    if FAMILIES[name].fixed["bert_heads"]:
-        return bert_from_theirs(stored, where)
-    return (config_from_theirs if name == "modernbert" else decoder_from_theirs)(stored, where)
+    family = FAMILIES[name]
+    activation, mlps = family.activation
+    allowed = {key: [value, None] for key, value in family.only.items()} | {activation: [*mlps]}
+    for key, choices in allowed.items():
+        if stored.get(key, choices[0]) not in choices:
+            raise InputError(f"{where}: {key} = {stored[key]} is not implemented")
+    values = {ours: stored.get(key, default) for key, (ours, default) in family.same.items()}
+    values["intermediate_dim"] = values["intermediate_dim"] or 4 * values["model_dim"]
+    values["mlp"] = mlps[stored.get(activation, next(iter(mlps)))]
+    if family.fixed["causal"]:
+        values |= _decoder_from_theirs(stored, where, values["model_dim"])
+    elif name == "modernbert":
+        values |= _modernbert_from_theirs(stored, where)
+    elif name != "bert":  # RoBERTa counts its positions from one past the id of its padding
+        values["position_offset"] = stored.get("pad_token_id", 1) + 1
+        values["learned_positions"] -= values["position_offset"]
+    return ModelConfig(**KBERT | family.fixed | values, family=name)
 
 
-def to_theirs(config: ModelConfig, tokenizer: Tokenizer, name: str, head: str) -> dict[str, Any]:
-    """`head` is how the name of an encoder's class ends."""
+def to_theirs(config: ModelConfig, name: str, head: str, ids: Mapping[str, Any]) -> dict[str, Any]:
+    """`head` is how the name of an encoder's class ends. `ids` has the special tokens by role."""
+    family, offset = FAMILIES[name], config.position_offset
+    activation, mlps = family.activation
+    stored = {
+        "model_type": name,
+        "architectures": [family.architecture + ("" if config.causal else head)],
+        **{theirs: getattr(config, ours) for theirs, (ours, _) in family.same.items()},
+        activation: next(theirs for theirs, ours in mlps.items() if ours == config.mlp),
+    }
     if config.causal:
-        return decoder_to_theirs(config, name)
-    classes = {"architectures": [FAMILIES[name].architecture + head]}
-    if config.bert_heads:
-        return bert_to_theirs(config, tokenizer, name) | classes
-    return config_to_theirs(config, tokenizer) | classes
+        return stored | _decoder_to_theirs(config, name)
+    if name == "modernbert":
+        return stored | _modernbert_to_theirs(config, ids)
+    stored["max_position_embeddings"] += offset
+    return stored | {"pad_token_id": offset - 1 if offset else ids["pad"]}

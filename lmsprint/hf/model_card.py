@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lmsprint.hf.configs import head_class
 from lmsprint.tokenizer import Tokenizer
 from model import Transformer
 
@@ -31,18 +32,14 @@ PIPELINE = """from transformers import pipeline
 
 predict = pipeline("{tag}", model="FOLDER_OR_HUB_ID"{trust})
 print(predict({example}))"""
-SPANS = """from transformers import AutoModelForQuestionAnswering, AutoTokenizer
+BY_CLASS = """from transformers import AutoModel{head}, AutoTokenizer
 
-model = AutoModelForQuestionAnswering.from_pretrained("FOLDER_OR_HUB_ID"{trust})
-tokenizer = AutoTokenizer.from_pretrained("FOLDER_OR_HUB_ID"{trust})
-outputs = model(**tokenizer("A question?", "Its context.", return_tensors="pt"))
-print(outputs.start_logits, outputs.end_logits)"""
-WRITING = """from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
-
-model = AutoModelForSeq2SeqLM.from_pretrained("FOLDER_OR_HUB_ID"{trust})
+model = AutoModel{head}.from_pretrained("FOLDER_OR_HUB_ID"{trust})
 tokenizer = AutoTokenizer.from_pretrained("FOLDER_OR_HUB_ID"{trust})
 inputs = tokenizer({example}, return_tensors="pt")
-print(tokenizer.decode(model.generate(**inputs)[0]))"""
+"""
+SPANS = BY_CLASS + "outputs = model(**inputs)\nprint(outputs.start_logits, outputs.end_logits)"
+GENERATION = BY_CLASS + "print(tokenizer.decode(model.generate(**inputs)[0]))"
 
 
 def model_card(
@@ -50,7 +47,7 @@ def model_card(
 ) -> str:
     task = model.task
     if model.encoder:
-        title, tag, usage = "An encoder-decoder", "text-generation", WRITING
+        title, tag, usage = "An encoder-decoder", "text-generation", GENERATION
         example = repr("A source." if task else "The capital of France is [MASK-0]")
         if "[S2S]" in tokenizer.inner.get_vocab():
             example = f"{'[S2S]' if task else '[NLU]'!r} + {example}"
@@ -80,17 +77,17 @@ def model_card(
         example = '"Ada lives in Paris.", aggregation_strategy="simple"'
         names = {"f1": "F1 of whole entities", "precision": "Precision", "recall": "Recall"}
     else:
-        title, tag, usage, example = "A question-answering model", "question-answering", SPANS, ""
+        title, tag, usage = "A question-answering model", "question-answering", SPANS
+        example = '"A question?", "Its context."'
         names = {"exact": "Exact match", "f1": "F1"}
+    trust = "" if family else ", trust_remote_code=True"
     return CARD.format(
         title=title,
         tag=tag,
         parameters=result["parameters"],
         tokens=result["tokens"],
         scores="\n".join(f"| {names[key]} | {result[key]:.4f} |" for key in names if key in result),
-        usage=usage.format(
-            tag=tag, example=example, trust="" if family else ", trust_remote_code=True"
-        ),
+        usage=usage.format(tag=tag, example=example, head=head_class(model), trust=trust),
         architecture=f"The architecture is transformers' `{family}`."
         if family
         else "The architecture is in `model.py`, and its settings in `config.json`.",

@@ -2,7 +2,7 @@
 process needs room for a whole model."""
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -68,7 +68,7 @@ class WeightFiles(Mapping[str, Tensor]):
 
     @property
     def digest(self) -> str:
-        """Of samples at even spaces, as every rank asks and the files may be huge."""
+        """A CRC of evenly spaced samples, as every rank computes it and the files may be huge."""
         crc = 0
         for path in self.paths:
             size = path.stat().st_size
@@ -79,35 +79,32 @@ class WeightFiles(Mapping[str, Tensor]):
         return f"{crc:08x}"
 
 
-def save_weights(folder: Path, weights: Weights, sizes: Iterable[int]) -> None:
-    """In as many files as these sizes in bytes need."""
-    counts, total, used = [0], 0, 0
-    for size in sizes:
-        if used and used + size > SHARD_BYTES:
-            counts, used = [*counts, 0], 0
-        counts[-1], used, total = counts[-1] + 1, used + size, total + size
-    homes: dict[str, str] = {}
-    for number, count in enumerate(counts, 1):
-        file = f"model-{number:05}-of-{len(counts):05}.safetensors" if counts[1:] else ONE_FILE
-        part = dict(next(weights) for _ in range(count))
-        save_tensors(folder / file, part, {"format": "pt"})
-        homes |= dict.fromkeys(part, file)
-        del part
-    if counts[1:]:
-        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
+def save_weights(folder: Path, weights: Weights, shapes: Weights) -> None:
+    """`shapes` are the same tensors on the meta device. One file's tensors are held at a time."""
+    from huggingface_hub import split_torch_state_dict_into_shards
+
+    split = split_torch_state_dict_into_shards(dict(shapes), max_shard_size=SHARD_BYTES)
+    waiting: dict[str, Tensor] = {}
+    for name, tensor in weights:
+        waiting[name], file = tensor, split.tensor_to_filename[name]
+        if name == (names := split.filename_to_tensors[file])[-1]:
+            save_tensors(folder / file, {key: waiting.pop(key) for key in names}, {"format": "pt"})
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        write_json(folder / INDEX, index)
 
 
 class Naming:
-    """Between a model's parameters and the tensors of its export. The model may be on `meta`."""
+    """Maps a model's parameters to the tensors of its export and back. It needs only shapes."""
 
     def __init__(self, model: Transformer, native: bool = True):
         self.config, self.shapes = model.config, {k: v.shape for k, v in model.state_dict().items()}
         self.family: Any = None
         self.table = {WRAPPED + name: [name] for name in self.shapes}
         if native:
-            self._take_familys_names(model)
+            self._use_family_names(model)
 
-    def _take_familys_names(self, model: Transformer) -> None:
+    def _use_family_names(self, model: Transformer) -> None:
         from lmsprint.hf.families import FAMILIES, family_of
 
         if (name := family_of(self.config)) is None:
@@ -116,7 +113,7 @@ class Naming:
         self.table = {}
         self.their_input_scale = self.config.model_dim**0.5 if name == "gemma" else 1.0
         heads = self.config.kv_heads or self.config.num_attention_heads
-        self.groups = heads if family.by_groups else 1  # in which stacked rows take turns
+        self.groups = heads if family.by_groups else 1  # a QKV matrix interleaves this many
         modules = {family.body + theirs: ours for theirs, ours in family.modules.items()}
         for theirs, ours in (modules | family.head).items():
             stem, _, last = theirs.rpartition(".")
@@ -132,7 +129,7 @@ class Naming:
     def stacked(self, parts: list[Tensor]) -> Tensor:
         return torch.cat([part.unflatten(0, (self.groups, -1)) for part in parts], 1).flatten(0, 1)
 
-    def _parted(self, whole: Tensor, rows: list[int]) -> list[Tensor]:
+    def _unstacked(self, whole: Tensor, rows: list[int]) -> list[Tensor]:
         parts = whole.unflatten(0, (self.groups, -1)).split([n // self.groups for n in rows], 1)
         return [part.flatten(0, 1) for part in parts]
 
@@ -144,8 +141,8 @@ class Naming:
         return self.family.gain_offset if self.family and name.endswith("norm.weight") else 0.0
 
     def _multiplier(self, name: str) -> float:
-        """A class of transformers has none of muP's, so they go into the weights. Where the head is
-        tied, its multiplier goes into the norm before it."""
+        """transformers has no muP multipliers, so they are folded into the weights. The logits'
+        multiplier goes into the final norm, as the head may be tied."""
         config, theirs = self.config, self.their_input_scale
         if name == "embedding.weight":
             return config.input_scale / theirs
@@ -163,12 +160,12 @@ class Naming:
             yield theirs, whole.to("meta" if whole.is_meta else "cpu", dtype).contiguous()
 
     def spellings(self, theirs: str) -> list[str]:
-        """Under which a file may hold a tensor. One with no head leaves out the body's name."""
+        """The names that a file may give a tensor. A headless model's lack the body's prefix."""
         names = [theirs, theirs.removeprefix(self.family.body) if self.family else theirs]
         return names + [name.replace(*pair) for name, pair in product(names, ALSO_SPELLED)]
 
     def from_theirs(self, stored: Mapping[str, Tensor], wanted: Any = None) -> Weights:
-        """In fp32, those that the files have, among the names `wanted`."""
+        """The stored values, in fp32, of the parameters `wanted` or of all."""
         for theirs, ours in self.table.items():
             key = next((name for name in self.spellings(theirs) if name in stored), None)
             if key is None or (wanted is not None and ours[0] not in wanted):
@@ -178,6 +175,6 @@ class Naming:
             rows = [shape[0] for shape in shapes if shapes[1:]]
             if whole.shape != ((sum(rows), *shapes[0][1:]) if rows else shapes[0]):
                 raise ValueError(f"{key} has the shape {tuple(whole.shape)}, against config.json")
-            parts = self._parted(whole, rows) if rows else [whole]
+            parts = self._unstacked(whole, rows) if rows else [whole]
             for name, part in zip(ours, parts, strict=True):
                 yield name, (part.float() + self._offset(name)).contiguous()

@@ -2,13 +2,15 @@
 
 import json
 import shutil
+import sys
 import tarfile
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 from helpers import ROOT, losses, random_model, refusal, run_main
-from released import DECODERS, in_transformers, save_decoder
+from released import DECODERS, in_transformers, save_decoder, save_encoder
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
@@ -75,6 +77,32 @@ def test_so_is_modernbert_under_each_head(modernbert, task, edit, capsys):
     edit(SINE)
     exports.prepare(model)
     assert "no longer transformers' modernbert: it computes other" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("head", ["ForMaskedLM", "ForSequenceClassification"])
+@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta"])
+def test_so_is_each_bert(family, head, tokenizer, tmp_path, edit):
+    save_encoder(tmp_path, family, tokenizer, head)
+    model, _ = loading.load_model(str(tmp_path))
+    assert exports.native_family(model) == family
+    edit(SINE)
+    assert exports.native_family(model) is None
+
+
+@pytest.mark.parametrize("name", ["gpt", "llama3", "gemma", "falcon-40b"])
+def test_rounding_in_a_deep_model_is_no_edit(name, tokenizer, tmp_path):
+    model, _ = loading.load_model(str(save_decoder(tmp_path, name, tokenizer)))
+    model.config = replace(model.config, num_layers=80)
+    assert exports.native_family(model) == DECODERS[name][0]
+
+
+def test_without_transformers_a_gpt_carries_its_source(shard_folder, tmp_path, monkeypatch, capsys):
+    flags = "--preset", "smoke", "--train_data", shard_folder, "--num_steps", 1
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "transformers", None)
+        assert run_main(train_mup, *flags, "--output_dir", tmp_path) == 0
+    assert "not installed, so model.py cannot be compared with its gpt2" in capsys.readouterr().err
+    assert type(in_transformers(tmp_path / "model")).__name__ == "LmsprintForCausalLM"
 
 
 def test_no_setting_counts_as_an_edit():

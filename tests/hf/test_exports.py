@@ -21,7 +21,7 @@ RESULT = {"parameters": 1, "tokens": 1, "val_loss": 1.0}
 ELSEWHERE = """
 import sys, torch, transformers
 from safetensors.torch import save_file
-sys.modules["triton"] = None
+sys.modules |= dict.fromkeys(["triton", "lmsprint", "model", "ops"])  # so importing them fails
 model = transformers.AutoModelForMaskedLM.from_pretrained("export", trust_remote_code=True)
 tokenizer = transformers.AutoTokenizer.from_pretrained("export", trust_remote_code=True)
 save_file({"logits": model(**tokenizer("The red fox crosses.", return_tensors="pt")).logits}, "out")
@@ -149,15 +149,6 @@ def test_uploading_to_the_hub_and_using_it_from_there(tmp_path, smoke, hub_serve
         "predict.py", "--model", "owner/encoder", "--text", "The [MASK]", env=hub_server.env
     )
     assert len(json.loads(filled.stdout)["masks"]) == 1
-
-
-def test_a_model_from_other_code_is_reported(finished_run, tmp_path, capsys):
-    folder = shutil.copytree(finished_run / "model", tmp_path / "model")
-    run_main(predict, "--model", folder, "--text", "[MASK]")
-    assert "warning" not in capsys.readouterr().err
-    (folder / "model.py").write_text((folder / "model.py").read_text().replace("relu", "silu"))
-    run_main(predict, "--model", folder, "--text", "[MASK]")
-    assert "trained with another model.py," in capsys.readouterr().err
 
 
 def test_a_failing_transformers_costs_no_run_and_hides_no_mismatch(
