@@ -211,7 +211,7 @@ def training_loss(
 
 
 def compile_part(function: Any) -> Any:
-    """Warm-up calls this on the model's `embed`, `run_blocks` and `cross_entropy`."""
+    """Before training, this is called on the model's `embed`, `run_blocks` and `cross_entropy`."""
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 

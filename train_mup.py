@@ -201,12 +201,12 @@ def training_loss(model: Transformer, batch: Batch, options: StepOptions) -> Ten
 
 
 def compile_part(function: Any) -> Any:
-    """Warm-up calls this on the model's `embed`, `run_blocks` and `cross_entropy`."""
+    """Before training, this is called on the model's `embed`, `run_blocks` and `cross_entropy`."""
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 
 def setup(objective: Objective, optimizer: Optimizer, timings: Any = None) -> BatchShape:
-    """Warm-up: chooses precision, kernels and the micro-batch, and compiles. No weight changes."""
+    """Before the clock starts: chooses precision, kernels and micro-batch size, and compiles."""
     inputs = objective.shape, objective.rows, objective.stages()
     return warm_up(optimizer, objective.flags, *inputs, training_loss, compile_part, timings)
 

@@ -147,7 +147,7 @@ class ShardedStore:
 
     def _check(self, folder: Path, tokenizer: Tokenizer) -> None:
         """No rank has all the logits, so each token's loss is compared."""
-        engine, tokens = self.engine, exports.probe(self.model, tokenizer)
+        engine, tokens = self.engine, exports.check_tokens(self.model, tokenizer)
         ids, in_bf16 = tokens.numpy()[None], engine.stage.backend.dtype != torch.float32
         rows = Rows(ids[:, :-1], ids[:, 1:] < 0, ids[:, 1:], np.ones(ids[:, 1:].shape))
         (batch,) = BatchShape(1, len(tokens) - 1, (len(tokens) - 1,)).batches(rows)

@@ -51,7 +51,7 @@ DIGESTS = {
     "_attend_chunks_backward": "b2947932",
     "_chunks": "6b6d5d32",
     "blocked_layout": "977c222e",
-    "make_masks": "08c812cd",
+    "make_masks": "11a87a95",
     "flex_layout": "c2d05042",
     "_visible_keys": "a7d4f0bd",
     "_attend_flex": "c0d391d3",
