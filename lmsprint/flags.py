@@ -60,7 +60,8 @@ class Command:
 
     @cached_property
     def classes(self) -> dict[str, type]:
-        return {**self.groups, **{x.name.lower(): x.flags for x in self.originals if x.flags}}
+        theirs = {x.name.lower().partition("-")[0]: x.flags for x in self.originals if x.flags}
+        return {**self.groups, **theirs}
 
     @cached_property
     def all_aliases(self) -> dict[str, str]:
