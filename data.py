@@ -81,7 +81,7 @@ class Rows(NamedTuple):
     """What an objective makes of some rows of text. All are (rows, row_length)."""
 
     tokens: np.ndarray  # the model's input
-    opens: np.ndarray  # true where a document starts; every row starts one
+    is_start: np.ndarray  # true where a document starts; every row starts one
     labels: np.ndarray
     weights: np.ndarray  # of each position's loss; zero where there is nothing to predict
     positions: np.ndarray | None = None  # by default they count from each document's start
@@ -161,10 +161,10 @@ class BatchShape:
     def _batch(self, rows: Rows) -> Batch:
         """With too few rows, it is padded with rows that have no targets."""
         size, used = self.rows * self.row_length, rows.tokens.size
-        tokens, opens = np.zeros(size, np.int64), np.zeros(size + 1, bool)
-        tokens[:used], opens[:used] = rows.tokens.ravel(), rows.opens.ravel()
-        opens[:: self.row_length] = True
-        offsets = np.flatnonzero(opens).astype(np.int32)
+        tokens, is_start = np.zeros(size, np.int64), np.zeros(size + 1, bool)
+        tokens[:used], is_start[:used] = rows.tokens.ravel(), rows.is_start.ravel()
+        is_start[:: self.row_length] = True
+        offsets = np.flatnonzero(is_start).astype(np.int32)
         lengths = np.diff(offsets)
         doc_start, doc_stop = np.repeat(offsets[:-1], lengths), np.repeat(offsets[1:], lengths)
         positions = np.arange(size, dtype=np.int32) - doc_start

@@ -88,7 +88,7 @@ class FlashLayout(NamedTuple):
     """The documents and the window, as flash attention takes them."""
 
     offsets: Tensor  # (documents + 1,)
-    longest: Tensor  # has the longest document's length; a plain number would be compiled in
+    longest: Tensor  # its shape is (max_seqlen,), since a plain number would be compiled in
     window: tuple[int, int]  # the places that a token sees before and after it; -1 is all
 
 

@@ -99,7 +99,7 @@ def train(model, optimizer, steps):
             sent = len(issued) - before
         if batches and optimizer.world.size > 1:  # all of them, and none after backward
             assert sent == len(optimizer.chunks) + sum(
-                max(0, b.num_unpadded - 1) for b in optimizer.buckets
+                max(0, b.num_sent_singly - 1) for b in optimizer.buckets
             )
         optimizer.step(step, optimizer.world.sum(weight))
         assert not unawaited

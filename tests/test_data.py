@@ -88,7 +88,7 @@ def test_batches_have_static_shapes_and_keep_every_target():
     assert [(len(b.tokens), len(b.target_index)) for b in batches] == [(96, 48), (96, 96), (96, 16)]
     scored = [b.target_value[b.target_weight > 0] for b in batches]
     assert torch.cat(scored).tolist() == rows.labels[rows.weights > 0].tolist()
-    opens = rows.opens | (np.arange(48) == 0)
+    opens = rows.is_start | (np.arange(48) == 0)
     assert (torch.cat([b.positions for b in batches])[:240] == 0).tolist() == opens.ravel().tolist()
     assert batches[2].doc_start[48:].unique() == 48 and batches[2].doc_stop[:48].max() == 48
 

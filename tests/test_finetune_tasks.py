@@ -179,6 +179,7 @@ def test_the_packed_loss_is_that_of_transformers_class(task, bases, files, tmp_p
         assert_close(model.bert.pooler.dense.weight.data, pooler)
 
 
+@pytest.mark.slow
 def test_three_ranks_and_a_resume_equal_one_straight_run(bases, files, tmp_path):
     """They leave no export, whose check would cost a new process the import of transformers."""
 

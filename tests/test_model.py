@@ -111,7 +111,7 @@ def test_attention_by_rows_changes_nothing(causal):
 def test_loss_and_gradients_equal_kberts_description(window):
     model = random_model(torch.float64, num_layers=8, global_window=window)
     rows = random_rows([20])
-    (batch,) = as_batches(rows._replace(opens=rows.opens & False), 1)
+    (batch,) = as_batches(rows._replace(is_start=rows.is_start & False), 1)
     params = dict(model.named_parameters())
     expected = kbert(params, batch.tokens, 8, 2, window)
     assert_close(logits(model, batch.tokens), expected)
@@ -201,7 +201,7 @@ def test_roles_cover_every_parameter():
 def test_counted_flops_equal_torchs_count():
     model = random_model(head_projection=True, global_window=200)
     rows = random_rows([16], length=64)
-    (batch,) = as_batches(rows._replace(opens=rows.opens & False), 1)
+    (batch,) = as_batches(rows._replace(is_start=rows.is_start & False), 1)
     batch = batch._replace(
         **{name: getattr(batch, name)[:16] for name in batch._fields if "target" in name}
     )
@@ -219,3 +219,14 @@ def test_a_layer_that_cannot_be_stacked_is_called_wherever_it_stands():
     attention.value.stackable, x = False, torch.ones(3, 32)
     attention.value.forward = torch.zeros_like
     assert not model_py.project(x, attention.query, attention.key, attention.value)[2].any()
+
+
+def test_projecting_keeps_a_lone_bias_and_a_subclasss_forward():
+    class Doubled(model_py.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    plain, biased, x = model_py.Linear(4, 2), model_py.Linear(4, 2, bias=True), torch.ones(3, 4)
+    biased.bias.data.fill_(5.0)
+    for other in (biased, Doubled(4, 2)):
+        assert torch.equal(model_py.project(x, plain, other)[1], other(x))

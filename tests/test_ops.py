@@ -178,6 +178,7 @@ def test_a_local_layer_visits_two_tiles_of_keys_for_each_of_queries():
 @pytest.mark.skipif(
     not torch.__version__.startswith("2.13."), reason="patches torch 2.13's internals"
 )
+@pytest.mark.slow
 def test_flex_gpu_templates_equal_sdpa_and_a_growing_window_does_not_recompile():
     assert "flex agrees" in launch("tests/flex_interpreted.py").stdout
 

@@ -195,3 +195,11 @@ def test_a_parameter_that_takes_no_part_keeps_no_old_gradient():
 
 def test_three_ranks_equal_one_and_issue_collectives_that_nccl_accepts():
     assert launch("tests/sharded_optimizer.py", ranks=3).stdout.count("agrees") == 3
+
+
+def test_a_new_input_layer_is_sent_last_wherever_it_is_declared():
+    model = random_model()
+    model.bigram = torch.nn.Linear(32, 32, bias=False)
+    buckets = Optimizer(model, OptimFlags(), 10, CPU).buckets
+    (bucket,) = (bucket for bucket in buckets if "bigram.weight" in bucket.params)
+    assert len(bucket.params) > 1 and list(bucket.params)[-1] == "bigram.weight"

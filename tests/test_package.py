@@ -32,6 +32,7 @@ def checkout_and_python(folder):
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
+@pytest.mark.slow
 def test_a_git_url_runs_outside_the_checkout(tmp_path, smoke):
     source, python = checkout_and_python(tmp_path)
     for words in ("init", "add .", "-c user.name=a -c user.email=a@example.org commit -m a"):

@@ -105,6 +105,7 @@ def test_the_cpu_recipe_learns_from_context(tmp_path, shard_folder, capsys):
 
 
 @pytest.mark.parametrize(("ranks", "accumulation"), [(None, 3), (3, 2), (8, 1)])
+@pytest.mark.slow
 def test_ranks_and_accumulation_do_not_change_the_result(
     tmp_path, smoke, finished_run, ranks, accumulation
 ):
@@ -135,6 +136,7 @@ def test_ranks_in_bf16_resume_exactly_and_export_their_fp32_masters(smoke, finis
     assert_close(exported_weights(tmp_path), whole, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_run_continues_on_another_number_of_ranks(tmp_path, smoke, finished_run):
     run_main(train_mlm, *smoke, "--output_dir", tmp_path, "--exit_steps", 3)
     launch(

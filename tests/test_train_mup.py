@@ -94,6 +94,7 @@ def test_resuming_is_exact_with_dropout_and_exit_steps_leaves_a_result(gpt, tmp_
     assert losses(tmp_path / "a")[2:] != losses(tmp_path / "c")[2:]
 
 
+@pytest.mark.slow
 def test_mup_survives_sharding(gpt, tmp_path):
     flags = (
         *gpt, "--learning_rate", 0.01, "--weight_decay", 0.1, "--model_dim", 64, "--num_steps", 5,

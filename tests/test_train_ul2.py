@@ -106,6 +106,7 @@ def test_nothing_compiles_after_warm_up(small, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("layers", "recompute"), [(3, False), (1, True)])
+@pytest.mark.slow
 def test_a_full_width_gpu_step_traces_whole(shard_folder, monkeypatch, layers, recompute):
     """On the meta device, where reading a value, or a tensor left on the CPU, is an error."""
     monkeypatch.setattr(flex, "_validate_device", lambda *_: None)

@@ -76,8 +76,8 @@ class Score(DataFlags):
 @torch.no_grad()
 def masked_loss(logits: Logits, valid: Rows, world: World) -> float:
     """Validation loss from any model's logits. Each piece of text is a padded row of its own."""
-    starts = np.flatnonzero(valid.opens)
-    lengths = np.diff(starts, append=valid.opens.size)
+    starts = np.flatnonzero(valid.is_start)
+    lengths = np.diff(starts, append=valid.is_start.size)
     columns, total = np.arange(valid.tokens.shape[1]), 0.0
     for first in range(0, len(starts), ROWS_AT_ONCE):
         part = slice(first, first + ROWS_AT_ONCE)

@@ -148,11 +148,11 @@ class Mixture:
         each row's denoiser."""
         tokenizer, control = self.control.tokenizer, self.control
         inside = (text != tokenizer.bos_id) & (text != tokenizer.eos_id)
-        opens = (inside & ~np.roll(inside, 1, axis=1))[inside]  # a row starts with BOS
-        tokens, example = text[inside], opens.cumsum() - 1
-        starts = np.flatnonzero(opens)
+        is_start = (inside & ~np.roll(inside, 1, axis=1))[inside]  # a row starts with BOS
+        tokens, example = text[inside], is_start.cumsum() - 1
+        starts = np.flatnonzero(is_start)
         lengths, row = np.diff(starts, append=len(tokens)), inside.nonzero()[0][starts]
-        closes, which = np.roll(opens, -1), chosen[row]
+        closes, which = np.roll(is_start, -1), chosen[row]
 
         most = max(len(denoiser.masks) for denoiser in self.denoisers)
         bits = noise(seed, rows, math.ceil(most / 2) * text.shape[1]).view(np.uint32)
@@ -165,14 +165,14 @@ class Mixture:
                 hidden[own] |= span_mask(lengths[which == index], *mask, bits[own, i])
 
         # A sentinel stands for each span in the source, and before it in the target.
-        starts_span &= hidden & (opens | ~np.roll(hidden, 1))
+        starts_span &= hidden & (is_start | ~np.roll(hidden, 1))
         number = starts_span.cumsum()
         number -= (number - starts_span)[starts][example]
         sentinel = np.append(0, control.sentinels)[number]
         prefix = np.array([control.prefixes.get(d.kind, 0) for d in self.denoisers])[which][example]
         source = [
-            (tokenizer.bos_id, opens),
-            (prefix, opens & bool(control.prefixes)),
+            (tokenizer.bos_id, is_start),
+            (prefix, is_start & bool(control.prefixes)),
             (np.where(hidden, sentinel, tokens), ~hidden | starts_span),
             (tokenizer.eos_id or 0, closes & (tokenizer.eos_id is not None)),
         ]

@@ -101,11 +101,11 @@ class ExampleReader:
         for i, row in enumerate(rows):
             at = 0
             for tokens, value, place, weight in self.chosen(row):
-                made.tokens[i, at : at + len(tokens)], made.opens[i, at] = tokens, True
+                made.tokens[i, at : at + len(tokens)], made.is_start[i, at] = tokens, True
                 targets = slice(at + place, at + place + np.size(value))
                 made.labels[i, targets], made.weights[i, targets] = value, weight
                 at += len(tokens)
-            made.opens[i, at : at + 1] = True  # the padding is a document too
+            made.is_start[i, at : at + 1] = True  # the padding is a document too
         return made
 
     def shape(self, rows: int) -> BatchShape:

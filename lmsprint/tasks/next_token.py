@@ -24,10 +24,14 @@ class TextReader(RowReader):
 
     def document_lengths(self) -> list[int]:
         """64 quantiles of the length of a token's document, in the first rows."""
-        opens = self.read(range(max(16, 2**18 // self.row_length)))[:, :-1] == self.tokenizer.bos_id
-        opens[:, 0] = True
-        lengths = np.diff(np.flatnonzero(opens), append=opens.size)
-        return np.sort(lengths.repeat(lengths))[opens.size // 128 :: opens.size // 64].tolist()
+        is_start = (
+            self.read(range(max(16, 2**18 // self.row_length)))[:, :-1] == self.tokenizer.bos_id
+        )
+        is_start[:, 0] = True
+        lengths = np.diff(np.flatnonzero(is_start), append=is_start.size)
+        return np.sort(lengths.repeat(lengths))[
+            is_start.size // 128 :: is_start.size // 64
+        ].tolist()
 
 
 class OrderedReader(TextReader):
@@ -52,11 +56,11 @@ class BorderFlags:
 
     def rows(self, text: np.ndarray, end: int) -> Rows:
         tokens, columns = text[:, :-1], np.arange(text.shape[1] - 1)
-        opens = np.roll(tokens == end, 1, axis=1)
-        restarts = np.maximum.accumulate(columns * (opens & self.reset_position_ids), axis=1)
+        is_start = np.roll(tokens == end, 1, axis=1)
+        restarts = np.maximum.accumulate(columns * (is_start & self.reset_position_ids), axis=1)
         weights = ~((tokens == end) & self.eod_mask_loss)
-        opens &= self.reset_attention_mask
-        return Rows(tokens, opens, text[:, 1:], weights.astype(np.float32), columns - restarts)
+        is_start &= self.reset_attention_mask
+        return Rows(tokens, is_start, text[:, 1:], weights.astype(np.float32), columns - restarts)
 
 
 def first_rows(

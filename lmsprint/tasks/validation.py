@@ -33,18 +33,18 @@ def validation_pieces(corpus: Corpus, max_tokens: int, room: int) -> list[np.nda
 
 def pack(lengths: Sequence[int], row_length: int) -> tuple[np.ndarray, np.ndarray]:
     """Place whole examples of these lengths in rows, in order. Returns the flat place of each of
-    their tokens, and `opens` (rows, row_length), in which a row's padding is a document too."""
+    their tokens, and `is_start` (rows, row_length), in which a row's padding is a document too."""
     starts, at = [], 0
     for length in lengths:
         if at % row_length + length > row_length:
             at += -at % row_length
         starts.append(at)
         at += length
-    opens = np.zeros(at + -at % row_length + 1, bool)
-    opens[starts] = opens[np.add(starts, lengths)] = True
+    is_start = np.zeros(at + -at % row_length + 1, bool)
+    is_start[starts] = is_start[np.add(starts, lengths)] = True
     shifts = np.add(starts, lengths) - np.cumsum(lengths)  # the padding before each example
     places = np.arange(sum(lengths)) + np.repeat(shifts, lengths)
-    return places, opens[:-1].reshape(-1, row_length)
+    return places, is_start[:-1].reshape(-1, row_length)
 
 
 def validation_rows(corpus: Corpus, max_tokens: int, length: int, keep_tails: bool) -> Rows:
@@ -67,10 +67,10 @@ def validation_rows(corpus: Corpus, max_tokens: int, length: int, keep_tails: bo
     order = np.random.PCG64(SEED).random_raw(len(ordinary)).argsort(kind="stable")
     chosen = ordinary[order[: math.ceil(MASK_RATE * len(ordinary))]]
 
-    places, opens = pack([len(piece) + length - room for piece in pieces], length)
-    labels, weights = np.zeros(opens.shape, np.int32), np.zeros(opens.shape, np.float32)
+    places, is_start = pack([len(piece) + length - room for piece in pieces], length)
+    labels, weights = np.zeros(is_start.shape, np.int32), np.zeros(is_start.shape, np.float32)
     labels.flat[places], weights.flat[places[chosen]] = text, 1
-    return Rows(np.where(weights > 0, tokenizer.mask, labels), opens, labels, weights)
+    return Rows(np.where(weights > 0, tokenizer.mask, labels), is_start, labels, weights)
 
 
 def validation_batches(rows: Rows, tokens_per_batch: int, world: World) -> list[Batch]:

@@ -21,7 +21,7 @@ from model import Block, Transformer
 
 # Of each function as the kernels know it. Whoever changes a kernel to match an edit updates these.
 DIGESTS = {
-    "project": "b8a903db",
+    "project": "803abfd0",
     "rms_norm": "5d50ee09",
     "apply_rope": "a2bdb2b2",
     "Attention.make_heads": "0fa206ac",

@@ -123,6 +123,7 @@ def test_compare_knows_which_way_a_figure_is_better(tmp_path, capsys):
     assert "it has val_loss, far_context" in refusal(capsys, bench, *words, "accuracy")
 
 
+@pytest.mark.slow
 def test_compare_runs_a_command_with_each_seed(tmp_path, smoke, capsys):
     command = f"{ROOT / 'train_mlm.py'} {' '.join(map(str, smoke))} --export false"
     a = fake_runs(tmp_path / "a", [4.70, 4.72])
@@ -213,6 +214,7 @@ sys.exit(bench.main("gpu --preset smoke --minutes 0.1".split()))"""
 
 
 @pytest.mark.parametrize("hang", ["time.sleep(99)", "ctypes.PyDLL(None).sleep(99)"])
+@pytest.mark.slow
 def test_a_hang_is_a_failure_even_if_it_holds_pythons_lock(hang, tmp_path):
     (tmp_path / "hang.py").write_text(HANG.format(hang))
     assert "in <lambda>" in launch(tmp_path / "hang.py", status=1).stderr
@@ -271,6 +273,7 @@ def test_the_search_for_a_budget_ends_just_past_the_target(first, slope):
     assert 1000 <= min(s for s in bench_race.budgets(first, excess) if excess(s) <= 0) <= 1100
 
 
+@pytest.mark.slow
 def test_a_race_reports_each_rival_draws_and_resumes(tmp_path, shard_folder, monkeypatch):
     words = "race", "--train_data", shard_folder, "--output_dir", tmp_path, "--compile", "false"
     words += "--peer_tokens", 10_000, "--trial_tokens", 2000, "--trials", 2, "--valid_tokens", 2000
@@ -328,6 +331,7 @@ def test_a_race_trains_equal_settings_once_whatever_their_order(tmp_path, shard_
     assert track.remembered([{"num_steps": 8, "seed": 0}], lambda: "third") == "third"
 
 
+@pytest.mark.slow
 def test_ul2_races_t5_under_one_scorer(tmp_path, corpus, shard_folder):
     ours = OursUl2({"preset": "cpu", "compile": False, "precision": "fp32"}, corpus, CPU)
     ours.step()
@@ -342,6 +346,7 @@ def test_ul2_races_t5_under_one_scorer(tmp_path, corpus, shard_folder):
     assert row["rival"] == "transformers T5" and row["our loss"] <= row["loss"]
 
 
+@pytest.mark.slow
 def test_the_speedruns_gpt_races_gpt2_of_its_size_under_one_scorer(tmp_path, corpus, shard_folder):
     ours = OursGpt(SMALL_SPEEDRUN | {"compile": False, "precision": "fp32"}, corpus, CPU)
     for _ in range(3):
@@ -423,6 +428,7 @@ def test_a_part_without_its_input_is_skipped(tmp_path, shard_folder):
 
 
 @needs_triton
+@pytest.mark.slow
 def test_the_gpu_command_rehearses_on_two_cpu_ranks(tmp_path):
     words = "gpu", "--preset", "smoke", "--json", tmp_path / "gpu.json"
     launch("bench.py", *words, ranks=2, cwd=tmp_path)

@@ -61,6 +61,7 @@ def test_the_masked_lms_counts_equal_formulas(tmp_path, capfd):
     assert 0 < figures["roofline_mfu"] < 798 / 989 and figures["peak_gb"] * 1e9 > 8 * matrices
 
 
+@pytest.mark.slow
 def test_the_gpt_lowers_and_its_heads_of_64_do_not_spill(tmp_path, capfd):
     _, rows = counted(
         tmp_path,
@@ -80,6 +81,7 @@ def test_the_gpt_lowers_and_its_heads_of_64_do_not_spill(tmp_path, capfd):
     }
 
 
+@pytest.mark.slow
 def test_the_speedruns_gpt_takes_the_masked_lms_kernels(tmp_path, capfd):
     words = "--preset speedrun --num_layers 2 --model_dim 128 --batch_size 16384"
     own = "--recipe", "gpt", "--assemble", "false"
@@ -88,6 +90,7 @@ def test_the_speedruns_gpt_takes_the_masked_lms_kernels(tmp_path, capfd):
     assert rows["attention"]["launches"] == 4
 
 
+@pytest.mark.slow
 def test_ul2_lowers_with_experts(tmp_path, capfd):
     words = *ONE_LAYER, "--num_attention_heads", 1, "--num_experts", 2, "--aux_loss"
     own = "--recipe", "ul2", "--assemble", "false", "--kernels_shown", 99
@@ -98,6 +101,7 @@ def test_ul2_lowers_with_experts(tmp_path, capfd):
 
 
 @pytest.mark.parametrize("task", ["classify", "instruction"])
+@pytest.mark.slow
 def test_fine_tuning_lowers(task, modernbert, tokenizer, chat_file, tmp_path, capfd):
     words = ["--train_data", chat_file, "--model_name", "llama2", "--tokenizer", modernbert]
     words += [*ONE_LAYER, "--num_attention_heads", 2, "--row_length", 256]
@@ -111,6 +115,7 @@ def test_fine_tuning_lowers(task, modernbert, tokenizer, chat_file, tmp_path, ca
     assert rows["attention"]["launches"] >= 2 and rows["matmuls"]["TFLOP"] > 0
 
 
+@pytest.mark.slow
 def test_flash_attention_compiles_once_for_any_documents(tmp_path, capfd, monkeypatch):
     """Warm-up and the counted step, under fail_on_recompile, have other documents."""
     flash_wins = (
@@ -130,6 +135,7 @@ def test_flash_attention_compiles_once_for_any_documents(tmp_path, capfd, monkey
     assert rows["_flash_attention_forward"]["launches"] == 2 and "flex attention" not in rows
 
 
+@pytest.mark.slow
 def test_the_hosts_time_is_measured_on_a_gpus_path(tmp_path, capsys):
     code = f"from lmsprint.bench import host; host.STEPS = 3; host.main({str(tmp_path)!r}, '8')"
     (tmp_path / "timing.py").write_text(code)

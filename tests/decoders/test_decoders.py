@@ -93,6 +93,7 @@ def test_a_new_model_of_each_name_trains_and_exports_natively(name, shard_folder
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+@pytest.mark.slow
 def test_released_models_continue_a_text_as_in_transformers(name, from_hub, capsys):
     import transformers
 

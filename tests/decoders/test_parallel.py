@@ -70,6 +70,7 @@ def assert_same(folder, alone):
     assert result_of(folder)["tokens"] == result_of(alone)["tokens"]
 
 
+@pytest.mark.slow
 def test_each_way_of_splitting_equals_one_process(recipes, tmp_path):
     flags, alone = recipes
     runs = [
@@ -85,6 +86,7 @@ def test_each_way_of_splitting_equals_one_process(recipes, tmp_path):
     torch.testing.assert_close(*adapters, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_all_three_on_eight_ranks_and_checkpoints_that_change_layout(recipes, tmp_path):
     flags, alone = recipes
     moved = [*flags["tied"], "--save", tmp_path / "moved"]
@@ -100,6 +102,7 @@ def test_all_three_on_eight_ranks_and_checkpoints_that_change_layout(recipes, tm
         assert_same(tmp_path / name, alone / same)
 
 
+@pytest.mark.slow
 def test_a_middle_stage_and_bf16(recipes, tmp_path):
     flags, alone = recipes
     three = ["--pipeline_model_parallel_size", 3]
@@ -120,6 +123,7 @@ def test_a_middle_stage_and_bf16(recipes, tmp_path):
             assert_same(tmp_path / name, alone / (name if "rounds" in name else "tied"))
 
 
+@pytest.mark.slow
 def test_two_nodes_train_together(recipes, tmp_path):
     flags, alone = recipes
     with socket.socket() as free:
@@ -148,6 +152,7 @@ def test_two_nodes_train_together(recipes, tmp_path):
 
 
 @pytest.mark.parametrize("broken", [False, True])
+@pytest.mark.slow
 def test_one_process_falls_back_and_trains_the_same(recipes, tmp_path, monkeypatch, capsys, broken):
     flags, alone = recipes
     words = *flags["tied"], "--compile", "--output_dir"
@@ -162,6 +167,7 @@ def test_one_process_falls_back_and_trains_the_same(recipes, tmp_path, monkeypat
     assert "1 row(s) of 64 tokens do not fit in memory; try --gradient_checkpointing" in message
 
 
+@pytest.mark.slow
 def test_all_ranks_fall_back_when_one_fails(recipes, tmp_path):
     flags, alone = recipes
     runs = [("tied", [], False), ("lora", [], True), ("tied", TENSOR, True)]
@@ -217,6 +223,7 @@ def test_the_documented_estimates_are_current():
 
 
 @pytest.mark.parametrize("layout", [Grid(data=8), Grid(data=2, tensor=4)], ids=str)
+@pytest.mark.slow
 def test_the_llama_3_8b_step_traces_on_eight_ranks(layout, monkeypatch):
     """Fake tensors hold no values, so a step that reads one on the host is an error."""
     monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
@@ -248,6 +255,7 @@ def test_the_llama_3_8b_step_traces_on_eight_ranks(layout, monkeypatch):
     assert not counters["graph_break"]
 
 
+@pytest.mark.slow
 def test_compiled_blocks_train_as_uncompiled_ones(recipes, tmp_path):
     flags, alone = recipes
     run_main(finetune, *flags["new"], "--compile", "--output_dir", tmp_path)

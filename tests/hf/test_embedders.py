@@ -8,6 +8,7 @@ import transformers
 from helpers import ROOT, reviews, write_records
 
 
+@pytest.mark.slow
 def test_the_manuals_embedder_and_reranker_learn_and_reload(finished_run, tmp_path, monkeypatch):
     import datasets
     from sentence_transformers import CrossEncoder, SentenceTransformer

@@ -58,6 +58,7 @@ def test_logits_and_gradients_equal_transformers_both_ways(modernbert, tmp_path,
     )
 
 
+@pytest.mark.slow
 def test_modernbert_base_gives_transformers_logits(from_hub, monkeypatch):
     name = "answerdotai/ModernBERT-base"
     tokenizer = from_hub(name)

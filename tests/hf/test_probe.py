@@ -108,6 +108,7 @@ def test_other_rounding_passes_and_an_edit_does_not(kind, tmp_path, tokenizer, m
         loading.load_model(folder, dtype=torch.bfloat16)
 
 
+@pytest.mark.slow
 def test_a_cpu_without_vector_instructions_passes(finished_run):
     plain = {"ATEN_CPU_CAPABILITY": "default", "MKL_CBWR": "COMPATIBLE"}
     done = launch("predict.py", "--model", finished_run, *ASK, env=plain, fresh=True)

@@ -141,6 +141,7 @@ def test_peft_trains_and_saves_lora_with_the_new_head(folder, targets, tmp_path)
     assert_close(merged(IDS, MASK).logits, expected)
 
 
+@pytest.mark.slow
 def test_onnxruntime_gives_the_same_on_other_shapes(tokenizer, tmp_path):
     """One export, as that is slow, gives a pooled head's logits and every token's states."""
     import onnxruntime

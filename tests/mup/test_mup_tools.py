@@ -45,6 +45,7 @@ def test_the_check_follows_an_edit_to_the_recipes_loss(shard_folder, tmp_path, m
     assert scaled_by(0)["changes"] == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_sweep_records_divergence_warns_of_edges_and_resumes(shard_folder, tmp_path, capsys):
     flags = "sweep", "--preset", "smoke", "--train_data", shard_folder, "--output_dir", tmp_path
     flags += "--widths", 16, "--num_steps", 6, "--learning_rates", 0.01, 1e15

@@ -21,7 +21,7 @@ def corpus(tmp_path, shard_folder):
 
 
 def pieces(rows, tokenizer):
-    cut = np.split(rows.labels.ravel(), np.flatnonzero(rows.opens)[1:])
+    cut = np.split(rows.labels.ravel(), np.flatnonzero(rows.is_start)[1:])
     return [tokenizer.decode(piece) for piece in cut if piece[0] == tokenizer.bos_id]
 
 
@@ -45,7 +45,7 @@ def test_the_score_is_the_mean_over_masks_however_it_is_batched(corpus):
     assert np.array_equal(rows.tokens != rows.labels, rows.weights > 0)
     tokens = torch.from_numpy(rows.tokens.ravel()).long()
     batch = unpadded_batch(
-        tokens, torch.from_numpy(np.diff(np.flatnonzero(rows.opens), append=len(tokens)))
+        tokens, torch.from_numpy(np.diff(np.flatnonzero(rows.is_start), append=len(tokens)))
     )
     masked = tokens == corpus.tokenizer.mask
     logits = model.logits(model(batch))[masked]
@@ -57,6 +57,7 @@ def test_the_score_is_the_mean_over_masks_however_it_is_batched(corpus):
 
 
 @needs_shared
+@pytest.mark.slow
 def test_no_context_scores_the_unigram_entropy_of_the_cpu_track():
     text = SHARED / "text"
     corpus = load_corpus(

@@ -112,8 +112,10 @@ def test_the_three_flags_for_document_borders():
     plain, apart = BorderFlags().rows(text, 0), BorderFlags(True, True, True).rows(text, 0)
     assert plain.labels.tolist() == apart.labels.tolist() == [[0, 6, 7, 0, 8, 9]]
     assert (
-        not plain.opens.any() and plain.weights.all() and plain.positions.tolist() == [[*range(6)]]
+        not plain.is_start.any()
+        and plain.weights.all()
+        and plain.positions.tolist() == [[*range(6)]]
     )
-    assert apart.opens.nonzero()[1].tolist() == [2, 5]
+    assert apart.is_start.nonzero()[1].tolist() == [2, 5]
     assert apart.positions.tolist() == [[0, 1, 0, 1, 2, 0]]
     assert apart.weights.tolist() == [[1, 0, 1, 1, 0, 1]]

@@ -50,6 +50,7 @@ def job(request, tmp_path, llama):
     return train_mlm, [*flags, "--train_bpe", 300]
 
 
+@pytest.mark.slow
 def test_killed_at_twenty_random_moments_it_ends_as_if_left_alone(job, tmp_path):
     script, flags = job[0], [*job[1], "--num_steps", 50, "--output_dir"]
     files, _ = attempts("kill", script, *flags, tmp_path / "killed", tmp_path=tmp_path)
@@ -60,6 +61,7 @@ def test_killed_at_twenty_random_moments_it_ends_as_if_left_alone(job, tmp_path)
     assert_same_run(tmp_path / "killed", tmp_path / "alone")
 
 
+@pytest.mark.slow
 def test_a_full_disk_gets_a_message_and_loses_nothing(job, tmp_path):
     script, flags = job[0], [*job[1], "--num_steps", 4, "--output_dir"]
     failed, said = attempts("full", script, *flags, tmp_path / "full", tmp_path=tmp_path)
@@ -91,6 +93,7 @@ def wait_for_a_step(process, folder):
         time.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_when_a_rank_dies_the_other_ends(tmp_path, smoke):
     """Started by hand, as on two nodes: torchrun would end the ranks of its own."""
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
@@ -134,6 +137,7 @@ def test_no_access_token_reaches_a_file_or_a_message(tmp_path, smoke, monkeypatc
     assert TOKEN not in refusal(capsys, train_mlm, *smoke, f"--token={TOKEN}", "--seed", TOKEN)
 
 
+@pytest.mark.slow
 def test_the_slurm_script_saves_and_requeues_and_the_same_job_resumes(tmp_path, smoke):
     """Against stand-ins for Slurm's three commands, on one node."""
     stand_ins = {

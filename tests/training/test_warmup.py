@@ -195,6 +195,7 @@ def test_nothing_compiles_after_warm_up(tmp_path, smoke, monkeypatch):
         run_main(train_mlm, *flags, "--output_dir", tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_compiled_training_equals_uncompiled_and_resumes_exactly(tmp_path, shard_folder, request):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)  # with one, sums have only one order
@@ -216,6 +217,7 @@ def test_compiled_training_equals_uncompiled_and_resumes_exactly(tmp_path, shard
 
 
 @needs_triton
+@pytest.mark.slow
 def test_a_full_width_gpu_step_traces_whole_on_eight_ranks(tokenizer, monkeypatch):
     """The meta device holds no values, so reading one, or a tensor left on the CPU, is an error."""
     monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
