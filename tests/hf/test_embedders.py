@@ -4,6 +4,7 @@ import re
 import shutil
 
 import numpy as np
+import pytest
 import transformers
 from helpers import ROOT, reviews, write_records
 
