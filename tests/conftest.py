@@ -1,5 +1,6 @@
 import gc
 import json
+import multiprocessing.forkserver
 import os
 import tempfile
 
@@ -29,6 +30,12 @@ from lmsprint.tokenizer import load_tokenizer  # noqa: E402
 def pytest_collection_modifyitems(items):
     """The longest test goes first, so that no worker is left alone with it at the end."""
     items.sort(key=lambda item: "test_compiled_training" not in item.name)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_server():
+    """A process has only one. If bench.py started it, forks would hold the checkout's modules."""
+    multiprocessing.forkserver.ensure_running()
 
 
 @pytest.fixture(scope="session")

@@ -37,6 +37,7 @@ def run(words, env, cwd, timeout):
 
 
 def become(words, env, cwd, outputs):
+    assert "model" not in sys.modules, "the fork server holds our modules"
     gc.freeze()  # or the collector would look over, and so copy, all that was imported
     gc.set_threshold(100_000)  # as in warm-up
     for number, path in enumerate(outputs, 1):

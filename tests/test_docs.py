@@ -102,7 +102,7 @@ def users_files(tmp_path, monkeypatch):
         "finetuning",
         "decoders scaling",
         "ul2",
-        "mup gpt-speedrun",
+        pytest.param("mup gpt-speedrun", marks=pytest.mark.slow),
     ],
 )
 def test_the_commands_run_at_smoke_size(pages, users_files, modernbert, llama, capsys):

@@ -250,7 +250,9 @@ def loss_inputs(rows, vocab, dtype=torch.float32):
 
 @pytest.mark.parametrize("kernels", [False, pytest.param(True, marks=needs_triton)])
 @pytest.mark.parametrize("cap", [0.0, 15.0])
-@pytest.mark.parametrize(("rows", "vocab"), [(8, 15), (3, 9001), (260, 20)])
+@pytest.mark.parametrize(
+    ("rows", "vocab"), [(8, 15), (3, 9001), pytest.param(260, 20, marks=pytest.mark.slow)]
+)
 def test_fused_loss_equals_cross_entropy_in_float64(rows, vocab, cap, kernels, monkeypatch):
     monkeypatch.setattr(ops, "LOGITS_AT_ONCE_CPU", 1)  # chunks of 256 rows
     inputs, labels, weights = loss_inputs(rows, vocab)

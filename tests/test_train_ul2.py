@@ -67,6 +67,7 @@ def test_it_learns_under_every_denoiser_with_all_experts(trained):
     assert 0 < result_of(trained)["expert_load_min"] < 1 / 3 < result_of(trained)["expert_load_max"]
 
 
+@pytest.mark.slow
 def test_three_ranks_equal_one(small, tmp_path):
     flags = (
         *small, *EXPERTS, "--num_steps", 4, "--aux_loss_weight", 0.1, "--eval_sample", 2,
@@ -93,6 +94,7 @@ def test_a_resume_is_exact_with_dropout_and_checkpointing(small, tmp_path):
     assert_close(exported_weights(tmp_path / "a"), exported_weights(tmp_path / "b"), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_nothing_compiles_after_warm_up(small, tmp_path, monkeypatch):
     torch.compiler.reset()
     counters.clear()

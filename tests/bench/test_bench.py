@@ -384,6 +384,7 @@ def test_a_rival_that_had_no_trials_still_gets_its_fastest_path(
     assert track.fastest(vars(kind()), True) == vars(kind(precision="bf16", compile=True))
 
 
+@pytest.mark.slow
 def test_speed_measures_every_part(tmp_path, shard_folder, chat_file, capsys, monkeypatch):
     monkeypatch.setattr("lmsprint.bench.speed.LABELLED_ROWS", [50])
     words = "--train_data", shard_folder.parent / "text.jsonl", "--tokenizer", shard_folder

@@ -113,6 +113,7 @@ def test_when_a_rank_dies_the_other_ends(tmp_path, smoke):
     assert "\nstopped: " in (tmp_path / "run.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_download_that_breaks_off_is_never_used(hub_server, tmp_path, shard_folder):
     text = write_jsonl(tmp_path / "a.jsonl", documents(50))
     hub_server.files["datasets/some/texts/a.jsonl"], hub_server.breaks_off = text.read_bytes(), True
