@@ -28,8 +28,9 @@ from lmsprint.tokenizer import load_tokenizer  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):
-    """The longest test goes first, so that no worker is left alone with it at the end."""
-    items.sort(key=lambda item: "test_compiled_training" not in item.name)
+    """The longest tests go first, so that no worker is left alone with one at the end."""
+    longest = "test_compiled_training", "test_the_masked_lms_counts", "test_the_wheel"
+    items.sort(key=lambda item: not item.name.startswith(longest))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -182,6 +182,7 @@ def test_the_best_weights_are_exported_even_across_a_resume(
 
 
 @pytest.mark.parametrize("task", ["classify", "qa"])
+@pytest.mark.slow
 def test_three_ranks_equal_one(modernbert, files, tmp_path, task):
     """Two rows a step, and a validation set of one example: some ranks have nothing."""
     kind = "tsv" if task == "classify" else "json"

@@ -42,6 +42,7 @@ for path in map(Path, sys.argv[1:]):
 """
 
 
+@pytest.mark.slow
 def test_a_line_of_gigabytes_is_refused_under_a_memory_cap(tmp_path):
     endless = gzip.compress(b"word" * 2**22) * 256  # 4 GiB
     starts = {"a.txt.gz": b"fine\n", "a.jsonl.gz": b'"fine"\n{"text": "', "a.csv.gz": b"text\n"}

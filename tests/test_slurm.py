@@ -34,6 +34,7 @@ time.sleep(30)"""
         ([signal.SIGUSR1, signal.SIGTERM], 138, False),  # cancelled while it saves
     ],
 )
+@pytest.mark.slow
 def test_the_ranks_save_and_only_its_own_signal_requeues(tmp_path, signals, status, requeued):
     stand_ins = {
         "srun": 'echo $$ > step; exec "$@"',

@@ -146,6 +146,7 @@ def test_a_run_continues_on_another_number_of_ranks(tmp_path, smoke, finished_ru
     assert_close(losses(tmp_path), losses(finished_run), atol=ROUNDING, rtol=0)
 
 
+@pytest.mark.slow
 def test_under_torchrun_bad_input_is_reported_once():
     done = launch("train_mlm.py", "--num_steps", "many", ranks=2, status=1, torchrun=True)
     assert done.stderr.count("error: --num_steps") == 1

@@ -140,6 +140,7 @@ def test_a_full_width_gpu_step_traces_whole(shard_folder, monkeypatch, layers, r
     assert all(param.grad is not None for param in model.parameters())
 
 
+@pytest.mark.slow
 def test_rot5s_command_on_a_saved_dataset(tokenizer, shard_folder, tmp_path, capsys):
     (tmp_path / "dataset_dict.json").write_text('{"splits": ["train", "validation"]}')
     for split, count in [("train", 60), ("validation", 6)]:

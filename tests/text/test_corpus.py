@@ -88,6 +88,7 @@ def test_the_default_on_a_cpu_is_prose_from_this_machine():
     assert len(loaded.train) > 500_000 and words.count("the") > 0.03 * len(words)
 
 
+@pytest.mark.slow
 def test_the_default_download_takes_what_is_needed_once_across_ranks(
     tmp_path, hub_server, shard_folder
 ):

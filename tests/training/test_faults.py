@@ -72,6 +72,7 @@ def test_a_full_disk_gets_a_message_and_loses_nothing(job, tmp_path):
     assert_same_run(tmp_path / "full", tmp_path / "alone")
 
 
+@pytest.mark.slow
 def test_a_killed_prepare_never_leaves_shards_that_look_whole(tmp_path, shard_folder):
     text = write_jsonl(tmp_path / "text.jsonl", documents(100))
     flags = text, "--tokenizer", shard_folder, "--shard_tokens", 1000, "--overwrite_output_dir"

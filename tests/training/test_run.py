@@ -71,6 +71,7 @@ def test_a_signal_saves_first(tmp_path, smoke, finished_run, monkeypatch, number
     assert_same_run(tmp_path, finished_run)
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_stops_all_at_one_step(tmp_path, smoke):
     """The ranks are started by hand, to know which process is which."""
     flags = *smoke, "--num_steps", 10_000, "--output_dir", tmp_path

@@ -71,6 +71,7 @@ def test_no_stage_compiles_after_warm_up(smoke, tmp_path, monkeypatch, capsys):
     assert len(losses(tmp_path)) == 10 and not counters["graph_break"]
 
 
+@pytest.mark.slow
 def test_ranks_and_a_resume_change_nothing(smoke, tmp_path):
     flags = *smoke, *GROWING, "--output_dir"
     run_main(train_mlm, *flags, tmp_path / "alone")
