@@ -45,6 +45,7 @@ from lmsprint.training.finetune_start import (
 )
 from lmsprint.training.folder import refuse_foreign
 from lmsprint.training.going_on import first_row
+from lmsprint.training.optimizer_flags import LRS
 from lmsprint.training.run import Run, TrainingFlags, default_preset
 from lmsprint.training.warmup import warm_up
 from model import Batch, Dropout, Extras, StepOptions, Transformer
@@ -60,7 +61,6 @@ Metric = Literal[
 MAX_VALIDATIONS = 4  # in a run, unless --valid_loss_every is given
 FEW_STEPS = 30  # a run of fewer gets a warning
 AMPLE_STEPS = 1000  # a batch doubles only if the run keeps this many
-LRS = "lr_hidden", "lr_embed", "lr_head", "lr_scalar"
 AUX_LOSS = 0.001  # weight of the routers' load-balancing loss, in a model with experts
 
 
@@ -287,9 +287,8 @@ def finetune(flags: Finetune, world: World) -> int:
         if run.finished:
             return run.report_finished()
         epochs = epochs_of(plan, reader.rows_per_epoch)
-        run.announce(
-            f"{epochs:.1%} of {len(task.train):,} examples at a rate of {flags.lr_of('hidden'):g}"
-        )
+        lr = flags.lr_of("hidden")
+        run.announce(f"{epochs:.1%} of {len(task.train):,} examples at a learning rate of {lr:g}")
         if flags.batch_size // flags.row_length < world.size:
             say("warning: a step has fewer rows than there are ranks; raise --batch_size")
         if 0 < len(plan) < FEW_STEPS and flags.preset != "smoke":

@@ -198,6 +198,12 @@ def collecting_rarely() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
+def usable_cores() -> int:
+    """Slurm or taskset may allow this process fewer than the machine has."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores or 1
+
+
 def tune_cpu() -> None:
     torch.set_flush_denormal(True)
     # Else compiled code sums an embedding's gradient in any order, and a resume is not exact.

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch._dynamo.utils import counters
 
 import ops
 import predict
@@ -133,6 +134,14 @@ def launch(script, *words, ranks=None, env=None, status=0, cwd=None, torchrun=Fa
         done = forks.run(line[1:], env, cwd, timeout=600)
     assert done.returncode == status, done.stderr[-9000:]
     return done
+
+
+def compile_afresh_with(backend, monkeypatch):
+    """Empties torch.compile's caches and counters, and gives it a backend that is quick to run."""
+    torch.compiler.reset()
+    counters.clear()
+    usual = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **more: usual(f, backend=backend, **more))
 
 
 def losses(folder, name="train_loss"):

@@ -1,10 +1,10 @@
 import json
 
 import pytest
-import torch
 import transformers
 from helpers import (
     ROUNDING,
+    compile_afresh_with,
     exported_weights,
     launch,
     losses,
@@ -204,12 +204,7 @@ def test_three_ranks_equal_one(modernbert, files, tmp_path, task):
 
 @pytest.mark.parametrize("task", ["classify", "qa"])
 def test_a_compiled_run_has_no_graph_break(modernbert, files, tmp_path, monkeypatch, task):
-    torch.compiler.reset()
-    counters.clear()
-    compile_with = torch.compile
-    monkeypatch.setattr(
-        torch, "compile", lambda f, **more: compile_with(f, backend="eager", **more)
-    )
+    compile_afresh_with("eager", monkeypatch)
     run_main(
         finetune, *words(modernbert, files, tmp_path, task), "--compile", "--head_dropout", 0.1
     )

@@ -12,6 +12,7 @@ import torch.nn.attention.flex_attention as flex
 import transformers
 from helpers import (
     ROUNDING,
+    compile_afresh_with,
     documents,
     exported_weights,
     launch,
@@ -96,12 +97,7 @@ def test_a_resume_is_exact_with_dropout_and_checkpointing(small, tmp_path):
 
 @pytest.mark.slow
 def test_nothing_compiles_after_warm_up(small, tmp_path, monkeypatch):
-    torch.compiler.reset()
-    counters.clear()
-    compile_with = torch.compile
-    monkeypatch.setattr(
-        torch, "compile", lambda f, **more: compile_with(f, backend="aot_eager", **more)
-    )
+    compile_afresh_with("aot_eager", monkeypatch)
     run_main(train_ul2, *small, *EXPERTS, "--num_layers", 1, "--compile", "--output_dir", tmp_path)
     # In training and in validation, each stack's RoPE, embedding and block; and training's loss.
     assert counters["stats"]["unique_graphs"] == 2 * 6 + 1 and not counters["graph_break"]

@@ -17,7 +17,6 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass, replace
@@ -30,7 +29,7 @@ import torch
 
 import train_mlm
 from lmsprint.bench import finetuning, peers
-from lmsprint.bench.measure import REPEATS, peak_bytes, seconds
+from lmsprint.bench.measure import REPEATS, Results, peak_bytes, seconds
 from lmsprint.bench.ours import Ours, OursGpt, OursUl2, Recipe, as_words
 from lmsprint.bench.roofline import Roofline, roofline
 from lmsprint.bench.speed import side_by_side
@@ -45,7 +44,6 @@ from lmsprint.tokenizer import Tokenizer
 from lmsprint.training.kernel_checks import CASES, TOLERANCE, flash_versions, use_flash
 from model import ModelConfig
 
-Results = Iterator[dict[str, Any]]
 CHECKS = "kernels", "experts", "attention", "step", "real_run"
 # Each of these starts only if it has this many seconds, which are estimates for a cold compiler.
 COMPARISONS = {

@@ -30,9 +30,8 @@ from torch.utils.flop_counter import flop_registry
 import ops
 
 FLOPS, BANDWIDTH = 798e12, 3e12  # a second, as measured on an H100 SXM in bf16
-OVERWRITES = re.compile(
-    r"\.(copy_|_foreach_copy_|zero_|fill_|new_\w+|\w+_like)\."
-)  # reads no first operand
+# Operators that do not read their first operand.
+OVERWRITES = re.compile(r"\.(copy_|_foreach_copy_|zero_|fill_|new_\w+|\w+_like)\.")
 INDEX_FUNCTIONS = {
     "FloorDiv": lambda x, by: x // by,
     "ModularIndexing": lambda x, by, modulus: x // by % modulus,
@@ -193,9 +192,8 @@ class Ledger(FakeTensorMode):
             name, multiplications = define(scheduling, source, schedule, kernel), 0
             if operands := getattr(kernel, "named_input_nodes", None):
                 _, heads, _, size = map(int, operands["Q"].get_size())
-                multiplications = (
-                    (7 if "DQ" in operands else 2) * heads * size
-                )  # for each visited pair
+                # For each visited pair of a query and a key. Only backward has the operand DQ.
+                multiplications = (7 if "DQ" in operands else 2) * heads * size
             written[name] = buffers_of(schedule, kernel), multiplications
             return name
 

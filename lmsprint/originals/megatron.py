@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from lmsprint.errors import InputError, say
 from lmsprint.flags import Original, Values, build, refuse_together
-from lmsprint.training.run import from_bf16
+from lmsprint.originals.trainer import from_bf16
+from lmsprint.training.optimizer_flags import LRS
 
 Granularity = Literal["full", "selective"]
 ALIASES = {
@@ -57,9 +58,7 @@ REFUSED = {
         ["cooldown_fraction", "cooldown_steps"],
         "the decay starts where warm-up ends; see --lr_decay_style and --lr_decay_iters",
     ),
-    **dict.fromkeys(
-        ["lr_hidden", "lr_embed", "lr_head", "lr_scalar"], "decoders take one --learning_rate"
-    ),
+    **dict.fromkeys(LRS, "decoders take one --learning_rate"),
 }
 IGNORED = {
     "every step is logged, with only its loss, learning rate, tokens and time": """

@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 from lmsprint.errors import InputError, say
 from lmsprint.flags import Original, Positive, Spelled, Values, build, refuse_together
-from lmsprint.training.run import from_bf16
 
 Strategy = Literal["no", "steps", "epoch"]
 Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup"]
@@ -92,6 +91,12 @@ class TrainerFlags:
     logging_steps: float | None = None  # only the default of --eval_steps: every step is logged
     bf16: bool = False  # --precision bf16
     logging_dir: str | None = None  # --tensorboard_dir, if TensorBoard is installed
+
+
+def from_bf16(given: Values) -> dict[str, Any]:
+    """--precision, as Trainer and Megatron-LLM spell it."""
+    refuse_together(given, "bf16", "precision")
+    return {"precision": "bf16" if given["bf16"] else "fp32"} if "bf16" in given else {}
 
 
 def unset(spelled: Values) -> Spelled:

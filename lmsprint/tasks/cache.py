@@ -19,6 +19,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from data import Rows
+from lmsprint.devices import usable_cores
 from lmsprint.errors import InputError, say
 from lmsprint.text.cache import cached_folder, versions
 from lmsprint.text.flags import DataFlags
@@ -183,8 +184,7 @@ def on_all_cores(function: Callable[[Item], Result], items: Iterable[Item]) -> I
     items = iter(items)
     jobs = iter(lambda: list(itertools.islice(items, JOB)), [])
     first = list(itertools.islice(jobs, FEW_JOBS))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    workers = min(cores or 1, MAX_WORKERS) if len(first) == FEW_JOBS else 1
+    workers = min(usable_cores(), MAX_WORKERS) if len(first) == FEW_JOBS else 1
     # The first job runs before the fork, so that the workers inherit what a first call sets up.
     yield from map(function, first[0] if first else [])
     rest, work = itertools.chain(first[1:], jobs), _Work(function)

@@ -7,6 +7,7 @@ from lmsprint.flags import Values, refuse_together
 from model import ModelConfig
 from optim import OptimFlags
 
+LRS = "lr_hidden", "lr_embed", "lr_head", "lr_scalar"  # the flags of the four learning rates
 FOR_TUNING: dict[str, Any] = dict(
     optimizer="adamw", adam_beta1=0.9, adam_beta2=0.98, max_grad_norm=1.0, warmup_fraction=0.1
 )
@@ -16,7 +17,7 @@ def check(given: Values, preset: Values) -> None:
     refuse_together(given, "warmup_steps", "warmup_fraction")
     refuse_together(given, "cooldown_steps", "cooldown_fraction")
     refuse_together(given, "muon_momentum_warmup_steps", "momentum_warmup_fraction")
-    refuse_together(given, "learning_rate", "lr_hidden", "lr_embed", "lr_head", "lr_scalar")
+    refuse_together(given, "learning_rate", *LRS)
     usual = preset.get("optimizer", OptimFlags.optimizer)
     chosen = given.get("optimizer", usual)
     if lr := given.get("learning_rate"):

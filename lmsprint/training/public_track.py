@@ -7,13 +7,13 @@ from typing import Any
 from lmsprint.errors import say
 from lmsprint.flags import Values
 from lmsprint.text.corpus import HUB_CORPORA, Corpus
+from lmsprint.training.optimizer_flags import LRS
 from lmsprint.training.run import run_identity
 
 # Validation losses by step, from the record's one log: see docs/gpt-speedrun.md.
 PUBLISHED = {0: 10.8258, 125: 4.4503, 250: 4.0085, 375: 3.8399, 500: 3.7415, 1875: 3.2783}
 ROWS_A_STEP = 8
 TINY_BATCH = 8192
-LRS = "lr_hidden", "lr_embed", "lr_head", "lr_scalar"
 
 
 def resized(preset: Values, given: Values) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from helpers import ROUNDING, exported_weights, launch, losses, run_main
+from helpers import ROUNDING, compile_afresh_with, exported_weights, launch, losses, run_main
 from torch._dynamo.utils import counters
 
 import train_mlm
@@ -57,12 +57,7 @@ def test_mfu_counts_only_the_logits_that_are_computed(gpu_objective):
 
 
 def test_no_stage_compiles_after_warm_up(smoke, tmp_path, monkeypatch, capsys):
-    torch.compiler.reset()
-    counters.clear()
-    compile_with = torch.compile
-    monkeypatch.setattr(
-        torch, "compile", lambda f, **options: compile_with(f, backend="eager", **options)
-    )
+    compile_afresh_with("eager", monkeypatch)
     run_main(train_mlm, *smoke, *GROWING, "--num_layers", 1, "--compile", "--output_dir", tmp_path)
     assert (
         "compiled, blocked SDPA, plain kernels, softmax sampled at 64 then 256 then 300 then full"

@@ -12,6 +12,7 @@ import torch.nn.attention.flex_attention as flex
 from helpers import (
     CPU,
     ROUNDING,
+    compile_afresh_with,
     exported_weights,
     kbert_config,
     loss_of,
@@ -156,10 +157,7 @@ def test_the_micro_batch_follows_the_cards_memory(monkeypatch, gibibytes, rows):
 def test_without_a_compiler_the_run_is_uncompiled_and_says_so(
     tmp_path, smoke, finished_run, monkeypatch, capsys
 ):
-    compile_with = torch.compile
-    monkeypatch.setattr(
-        torch, "compile", lambda f, **options: compile_with(f, backend=fail, **options)
-    )
+    compile_afresh_with(fail, monkeypatch)
     run_main(train_mlm, *smoke, "--output_dir", tmp_path, "--compile")
     err = capsys.readouterr().err
     assert "compiling failed" in err and "path: fp32, uncompiled" in err
@@ -180,10 +178,7 @@ def test_an_edit_turns_a_gpus_kernel_off_before_its_check(monkeypatch, capsys):
 # for each of three; and for validation, RoPE, the embedding and four blocks.
 def test_nothing_compiles_after_warm_up(tmp_path, smoke, monkeypatch):
     """Documents, window, rates and mask rate all change, and the last step is short."""
-    compile_with = torch.compile
-    monkeypatch.setattr(
-        torch, "compile", lambda f, **options: compile_with(f, backend="eager", **options)
-    )
+    compile_afresh_with("eager", monkeypatch)
     flags = *smoke, "--num_steps", 100, "--max_epochs", 0.33, "--global_window", 1032, "--compile"
     run_main(train_mlm, *flags, "--output_dir", tmp_path / "a", "--valid_loss_every", 7)
     assert len(losses(tmp_path / "a")) >= 15
