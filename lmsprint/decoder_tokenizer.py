@@ -11,7 +11,7 @@ from tokenizers import AddedToken, processors
 from lmsprint.errors import InputError
 from lmsprint.files import read_json
 from lmsprint.hub import model_file
-from lmsprint.tokenizer import Tokenizer, read_tokenizer
+from lmsprint.tokenizer import Tokenizer, kept_settings, read_tokenizer
 
 TEMPLATE_FILE = "chat_template.jinja"
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
@@ -29,8 +29,9 @@ class DecoderTokenizer(Tokenizer):
         roles: Mapping[str, str],
         template: str | None = None,
         stops: Sequence[int] = (),
+        settings: Mapping[str, Any] | None = None,
     ):
-        self.roles, self.template = roles, template
+        self.roles, self.template, self.settings = roles, template, settings or {}
         super().__init__(inner, name)
         self.generation_eos: int = inner.token_to_id(self.special["eos"]) or 0
         self.stops = list(dict.fromkeys([self.generation_eos, *stops]))
@@ -77,7 +78,8 @@ class DecoderTokenizer(Tokenizer):
         if eos is not None and "eos_token" not in (template or self.template or ""):
             roles["eos"] = inner.id_to_token(eos) or ""
         stops = [*self.stops, *([] if eos is None else [eos])]
-        return DecoderTokenizer(inner, self.name, roles, template or self.template, stops)
+        template = template or self.template
+        return DecoderTokenizer(inner, self.name, roles, template, stops, self.settings)
 
     def prompt(self, text: str) -> np.ndarray:
         """The ids that transformers would give, except that spelled special tokens stay text, and
@@ -152,4 +154,5 @@ def load_decoder_tokenizer(name: str, merges: str | None = None) -> DecoderToken
         stops = [int(stop) for stop in (stops if isinstance(stops, list) else [stops])]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{file} of {name} is damaged ({error!r}); fetch it again") from None
-    return DecoderTokenizer(inner, name, roles, template, stops)
+    others = {key: value for key, value in settings.items() if not key.endswith("_token")}
+    return DecoderTokenizer(inner, name, roles, template, stops, kept_settings(others))

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -32,9 +32,17 @@ BOS_EOS_PAIRS = [
 # Where a tokenizer has none of those pairs, one of these tokens separates documents.
 LONE_SEPARATORS = ["<|begin_of_text|>", "<|endoftext|>", "</s>"]
 SPELLINGS = {"mask": ["[MASK]", "<mask>"], "pad": ["[PAD]", "<pad>"], "sep": ["[SEP]", "</s>"]}
+CONTROL_SPELLINGS = {"[UNK]", "<unk>", "<|padding|>", *LONE_SEPARATORS}.union(
+    *BOS_EOS_PAIRS, *SPELLINGS.values()
+)
+# Fields of a tokenizer_config.json that name files or code, or that our tokenizer.json overrides.
+NOT_KEPT = re.compile(
+    r".*_(files?|path|special_tokens|class)|auto_map|backend|is_local|local_files_only"
+    r"|added_tokens_decoder|chat_template|add_[be]os_token"
+)
 SENTENCEPIECE_FILES = "tokenizer.model", "spiece.model"  # recognised only to be refused
 PART_LENGTH = 2**16  # characters encoded at once
-MIN_BPE_SIZE = 260  # the bytes and four special tokens
+MIN_BPE_SIZE, MAX_BPE_SIZE = 260, 2**22  # the least holds the bytes and four special tokens
 
 
 class Tokenizer:
@@ -45,6 +53,9 @@ class Tokenizer:
     """
 
     between = 1  # how many separator tokens stand between the texts of a pair
+    typed = False  # whether the second text has the token type 1
+    roles: Mapping[str, str] = {}  # the special tokens that a model's files name, by role
+    settings: Mapping[str, Any] = {}  # what an export keeps of that model's tokenizer_config.json
 
     def __init__(
         self, inner: tokenizers.Tokenizer, name: str, fast: tiktoken.Encoding | None = None
@@ -95,17 +106,18 @@ class Tokenizer:
         inner, known = self.inner, self._known_special()
         ends = self._known_bos_eos() or BOS_EOS_PAIRS[0]
         self.special = {"cls": ends[0]} | ({"sep": ends[1]} if len(ends) == 2 else {})
+        self.special |= self.roles
         for role, spellings in SPELLINGS.items():
             self.special.setdefault(role, next((s for s in spellings if s in known), spellings[0]))
-        self._add_missing(self.special.values())
+        self._add_missing([*ends, *self.special.values()])
         # A word's token includes the space before it, so in transformers a mask must swallow it.
         inner.add_special_tokens([AddedToken(self.special["mask"], lstrip=True, normalized=False)])
         # So that transformers adds the same special tokens as training did.
         start, separator, end = ends[0], self.special["sep"], list(ends[1:])
         inner.post_processor = processors.TemplateProcessing(
             single=[start, "$A", *end],
-            pair=[start, "$A", separator, "$B", *end],
-            special_tokens=[(x, inner.token_to_id(x)) for x in dict.fromkeys([start, separator])],
+            pair=[start, "$A", *[separator] * self.between, "$B", *end],
+            special_tokens=[(x, inner.token_to_id(x)) for x in dict.fromkeys([*ends, separator])],
         )
         return ends
 
@@ -170,6 +182,10 @@ class Tokenizer:
         closer = [] if self.eos_id is None else [self.eos_id]
         return np.array([self.bos_id, *ids.tolist(), *second, *closer], dtype=np.int64)
 
+    def truncate(self, ids: np.ndarray, most: int) -> np.ndarray:
+        from_left = self.settings.get("truncation_side") == "left"
+        return ids[max(0, len(ids) - most) :] if from_left else ids[:most]
+
     def require_same(self, given: "Tokenizer") -> None:
         """Refuses a --tokenizer that differs from this one, the base model's."""
         if given.fingerprint != self.fingerprint:
@@ -204,6 +220,10 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         (folder / "tokenizer.json").write_text(self.inner.to_str(), encoding="utf-8")
+
+
+def kept_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in stored.items() if not NOT_KEPT.fullmatch(name)}
 
 
 def load_tokenizer(name: str) -> Tokenizer:
@@ -253,8 +273,10 @@ def read_tokenizer(
 
 
 def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
-    if size < MIN_BPE_SIZE:
-        raise InputError(f"--train_bpe must be at least {MIN_BPE_SIZE}, to hold every byte")
+    if not MIN_BPE_SIZE <= size <= MAX_BPE_SIZE:
+        raise InputError(
+            f"--train_bpe must be at least {MIN_BPE_SIZE} and at most {MAX_BPE_SIZE:,}"
+        )
     inner = _byte_level(models.BPE())
     trainer = trainers.BpeTrainer(
         vocab_size=size,

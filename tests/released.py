@@ -1,9 +1,13 @@
 """Small models of every family, saved by transformers as released ones are."""
 
+import json
+
+import tokenizers
 import torch
 
 from lmsprint.decoder_tokenizer import DecoderTokenizer
 
+BERT_PAIR, ROBERTA_PAIR = "[CLS] $A [SEP] $B:1 [SEP]:1", "[CLS] $A [SEP] [SEP] $B [SEP]"
 SIZES = dict(num_hidden_layers=3, hidden_size=32, num_attention_heads=4)
 GATED = dict(SIZES, intermediate_size=44, num_key_value_heads=2)
 LLAMA3 = dict(
@@ -61,8 +65,21 @@ def save_encoder(folder, family, tokenizer, head="ForMaskedLM", **settings):
     for param in model.parameters():
         param.data += 0.15 * torch.randn_like(param)
     model.save_pretrained(folder)
-    tokenizer.save(folder)
+    save_framed(folder, tokenizer, BERT_PAIR if family == "bert" else ROBERTA_PAIR)
     return model.eval()
+
+
+def save_framed(folder, tokenizer, pair):
+    """Our made-up tokenizer, under the class of transformers that takes a file as it stands."""
+    inner = tokenizers.Tokenizer.from_str(tokenizer.inner.to_str())
+    inner.post_processor = tokenizers.processors.TemplateProcessing(
+        "[CLS] $A [SEP]", pair, [(x, inner.token_to_id(x)) for x in ("[CLS]", "[SEP]")]
+    )
+    inner.save(str(folder / "tokenizer.json"))
+    names = ["input_ids", *["token_type_ids"] * (":1" in pair), "attention_mask"]
+    settings = {f"{role}_token": token for role, token in tokenizer.special.items()}
+    settings |= dict(tokenizer_class="PreTrainedTokenizerFast", model_input_names=names)
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
 def in_transformers(folder):

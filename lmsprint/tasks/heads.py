@@ -27,6 +27,7 @@ class TaskHead:
     max_answer_length: int = 30  # or the most tokens that seq2seq writes
     no_answer_threshold: float | None = None  # without one, every question gets an answer
     threshold: float = 0.5  # the probability from which multilabel gives a label
+    joins_unspaced: bool = False  # tag: listed words of scripts such as Chinese have no spaces
 
     @property
     def pooled(self) -> bool:
