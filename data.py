@@ -22,7 +22,7 @@ import torch
 
 from lmsprint.devices import World
 from lmsprint.errors import InputError
-from lmsprint.flags import require_positive
+from lmsprint.flags import LIMITS, Positive
 from lmsprint.shards import TokenStream
 from lmsprint.tokenizer import Tokenizer
 from model import Batch
@@ -205,19 +205,19 @@ SHUFFLE, NOISE, VOCAB_SAMPLE, DROPOUT, DENOISER = range(5)  # independent uses o
 @dataclass(frozen=True)
 class StepFlags:
     num_steps: int = 1000  # optimizer steps; 0 only validates and exports
-    epochs: float | None = None  # in place of --num_steps: passes over the training data
-    max_epochs: float | None = None  # shorten the run and its schedules to this many passes at most
+    epochs: Positive[float | None] = None  # in place of --num_steps: passes over the training data
+    minutes: Positive[float | None] = None  # in place of --num_steps: minutes of training
+    max_epochs: Positive[float | None] = None  # shorten the run and its schedules to these passes
+    min_epochs: Positive[float | None] = None  # lengthen the run to at least this many passes
     row_length: int = 1024  # sequence length: tokens in a row; longer documents are split
-    batch_size: int = 2**19  # tokens a step, over all ranks; a multiple of --row_length
-    grad_accum_per_device: int | None = None  # micro-batches a rank; by default as few as fit
-    batch_size_start: int | None = None  # tokens in the first step, if the batch is to grow
+    batch_size: Positive[int] = 2**19  # tokens a step, over all ranks; a multiple of --row_length
+    grad_accum_per_device: Positive[int | None] = None  # micro-batches a rank; else as few as fit
+    batch_size_start: Positive[int | None] = None  # tokens in the first step, if the batch grows
     batch_size_increment: int | None = None  # tokens added to the batch at each stage of its ramp
     batch_ramp_tokens: int | None = None  # tokens until the batch is full; by default the whole run
     first_row: int | None = None  # row to start at; by default where --base_model's run stopped
 
     def __post_init__(self) -> None:
-        require_positive(self, "epochs", "max_epochs", "batch_size", "batch_size_start")
-        require_positive(self, "grad_accum_per_device")
         if self.row_length < 3:
             raise InputError("--row_length must be at least 3, to hold a token between BOS and EOS")
         start = self.batch_size_start or self.batch_size
@@ -255,10 +255,14 @@ def plan_steps(flags: StepFlags, rows_per_epoch: int, first_row: int = 0) -> lis
             borders.append(borders[-1] + start + increment * stage)
         return np.array(borders)
 
-    epochs = min(flags.epochs or math.inf, flags.max_epochs or math.inf, 2**32)
-    limit, borders = math.ceil(epochs * rows_per_epoch), step_borders(flags.num_steps)
-    if flags.epochs or borders[-1] > limit:  # then the data decides the number of steps
+    epochs, borders = flags.epochs, step_borders(flags.num_steps)
+    if not epochs and 0 < borders[-1] < (flags.min_epochs or 0) * rows_per_epoch:
+        epochs = flags.min_epochs
+    limit = math.ceil(min(epochs or math.inf, flags.max_epochs or 2**32) * rows_per_epoch)
+    if epochs or borders[-1] > limit:  # then the data decides the number of steps
         enough = math.ceil(limit / (start if flags.batch_ramp_tokens else (start + full) / 2))
+        if limit / full > (most := LIMITS["num_steps"]):
+            raise InputError(f"that is over {most:,} steps; shorten the run, or raise --batch_size")
         while (borders := step_borders(enough))[-1] < limit:
             enough += 1
         borders = np.unique(borders.clip(max=limit))

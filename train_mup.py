@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import starmap
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
@@ -43,12 +44,8 @@ from lmsprint.tasks.validation import evaluate, validation_batches
 from lmsprint.text.corpus import Corpus, load_corpus
 from lmsprint.training import pretraining
 from lmsprint.training.checkpoint import SingleFileStore
-from lmsprint.training.pretraining import (
-    BaseObjective,
-    PretrainFlags,
-    load_start,
-    new_model,
-)
+from lmsprint.training.minutes import TakeSteps, with_chosen_steps
+from lmsprint.training.pretraining import BaseObjective, PretrainFlags, load_start, new_model
 from lmsprint.training.public_track import published_losses, resized
 from lmsprint.training.run import Run, default_preset
 from lmsprint.training.sampled_softmax import SoftmaxSchedule
@@ -65,7 +62,7 @@ class Train(PretrainFlags):
     resid_pdrop: BelowOne[float] = 0.0  # dropout of attention's and the MLP's outputs
     attn_pdrop: BelowOne[float] = 0.0  # dropout of attention's weights; slower on a GPU
     max_lm_train_samples: Positive[int | None] = None  # train only on the first this many rows
-    exit_steps: int | None = None  # save, export and stop after this step; the schedule is kept
+    exit_steps: Positive[int | None] = None  # save, export and stop here; the schedule is kept
     shuffle: bool = True  # shuffle the rows in each epoch; else they are read in order
     # smoke: seconds; cpu: minutes; gpu: GPT-2 small; base: the original; speedrun: the public track
     preset: Literal["smoke", "cpu", "gpu", "base", "speedrun"] = "cpu"  # type: ignore[assignment]
@@ -246,17 +243,29 @@ def train(run: Run, objective: Objective, shape: BatchShape, valid: list[Batch])
                     validate()
 
 
-def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
-    """Returns the exit status. Stopping at --exit_steps still gives a result and an export."""
+def start(flags: Train, config: ModelConfig, world: World) -> tuple[Objective, Optimizer]:
     base, corpus = load_start(flags)
     objective = Objective(flags, corpus)
+    model = base or new_model(config, objective.tokenizer, objective.target_counts, flags.seed)
+    return objective, Optimizer(model.to(world.device), flags, len(objective.plan), world)
+
+
+def rehearse(flags: Train, config: ModelConfig, world: World) -> TakeSteps:
+    """For --minutes to time: training from any step on, with a model of its own."""
+    objective, optimizer = start(flags, config, world)
+    shape, take = setup(objective, optimizer), partial(train_step, objective, optimizer)
+    return lambda first: starmap(take, objective.steps(first, shape, world))
+
+
+def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
+    """Returns the exit status. Stopping at --exit_steps still gives a result and an export."""
+    flags = with_chosen_steps(flags, config, world, lambda trial: rehearse(trial, config, world))
+    objective, optimizer = start(flags, config, world)
+    corpus, model = objective.corpus, optimizer.model
     tokenizer, plan, epoch = objective.tokenizer, objective.plan, objective.reader.rows_per_epoch
     valid_rows = validation_rows(corpus.valid, tokenizer, flags.valid_tokens, flags.row_length)
-    model = base or new_model(config, tokenizer, objective.target_counts, flags.seed)
-    optimizer = Optimizer(model.to(world.device), flags, len(plan), world)
-    digests = corpus.digests | {"first row": str(objective.first_row)}
 
-    with Run(flags, digests, SingleFileStore(optimizer)) as run:
+    with Run(flags, objective.digests, SingleFileStore(optimizer)) as run:
         if run.finished:
             return run.report_finished()
         say(corpus.description)
@@ -295,8 +304,8 @@ def run_tool(name: str, words: Sequence[str], world: World) -> int:
     objective = Objective(flags, load_corpus(flags, flags.batch_size))
     count = max(1, own.check_tokens // flags.row_length)
     batches = objective.shape(count).batches(objective.rows(range(count * (own.check_steps + 1))))
-    start = objective.tokenizer, objective.target_counts, flags.seed
-    models = (new_model(config, *start) for config in configs)
+    alike = objective.tokenizer, objective.target_counts, flags.seed
+    models = (new_model(config, *alike) for config in configs)
     step = partial(train_step, objective)
     return mup_check.check(own, flags, flags.output_path, models, batches, world, step)
 

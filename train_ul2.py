@@ -8,6 +8,8 @@ python train_ul2.py --train_data 'my/*.jsonl' --num_experts 4 --aux_loss --outpu
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -33,6 +35,7 @@ from lmsprint.tasks.router_loss import routers_gradient
 from lmsprint.text.corpus import Corpus
 from lmsprint.training import pretraining
 from lmsprint.training.checkpoint import SingleFileStore
+from lmsprint.training.minutes import TakeSteps, with_chosen_steps
 from lmsprint.training.optimizer_flags import widened_under_mup
 from lmsprint.training.pretraining import BaseObjective, PretrainFlags, load_start, new_model
 from lmsprint.training.run import Run, default_preset
@@ -239,16 +242,28 @@ def train(run: Run, objective: Objective, shape: PairShape, validation: Validati
                     validate(run, flags, validation)
 
 
-def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
-    """Returns the exit status."""
+def start(flags: Train, config: ModelConfig, world: World) -> tuple[Objective, Optimizer]:
     base, corpus = load_start(flags)
     objective = Objective(flags, corpus)
     model = base or new_model(config, objective.tokenizer, objective.target_counts, flags.seed)
     model.task = None
-    optimizer = Optimizer(model.to(world.device), flags, len(objective.plan), world)
-    digests = corpus.digests | {"first row": str(objective.first_row)}
+    return objective, Optimizer(model.to(world.device), flags, len(objective.plan), world)
 
-    with Run(flags, digests, SingleFileStore(optimizer)) as run:
+
+def rehearse(flags: Train, config: ModelConfig, world: World) -> TakeSteps:
+    """For --minutes to time: training from any step on, with a model of its own."""
+    objective, optimizer = start(flags, config, world)
+    shape, take = setup(objective, optimizer), partial(train_step, objective, optimizer)
+    return lambda first: starmap(take, objective.steps(first, shape, world))
+
+
+def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
+    """Returns the exit status."""
+    flags = with_chosen_steps(flags, config, world, lambda trial: rehearse(trial, config, world))
+    objective, optimizer = start(flags, config, world)
+    corpus, model = objective.corpus, optimizer.model
+
+    with Run(flags, objective.digests, SingleFileStore(optimizer)) as run:
         if run.finished:
             return run.report_finished()
         epochs = epochs_of(objective.plan, objective.reader.rows_per_epoch)

@@ -22,6 +22,22 @@ Signed = NewType("Signed", float)  # a flag of any other number cannot be negati
 Positive = Annotated[Number, (lambda x: x > 0, "must be greater than 0")]
 Fraction = Annotated[Number, (lambda x: x <= 1, "is a fraction from 0 to 1")]
 BelowOne = Annotated[Number, (lambda x: x < 1, "must be less than 1")]
+# The most that a flag of these names takes, in any command. Each is far above real use.
+LIMITS = {
+    name: most
+    for most, names in {
+        2**10: "num_layers encoder_layers depth num_experts num_attention_heads workers neighbours "
+        "muon_iterations mlp_ratio",
+        2**16: "model_dim head_size size_per_head lora_rank sentinel_tokens vocab_extra_ids "
+        "epochs min_epochs minutes widths",
+        2**20: "intermediate_dim row_length max_length valid_length max_new_tokens crop_length "
+        "max_answer_length learned_positions num_labels global_batch_size",
+        2**22: "num_steps train_bpe",
+        2**26: "batch_size batch_size_start max_batch_size check_tokens",
+        2**30: "local_window global_window window_start",
+    }.items()
+    for name in names.split()
+}
 Values = Mapping[str, Any]  # by flag name
 Spelled = list[tuple[str, list[str]]]  # flags as they were written, each with its words
 HELP = {"--help", "-h"}
@@ -164,6 +180,7 @@ class Command:
             if group not in ("", *homes, *self.other_groups):
                 raise InputError(f"{where}unknown flag --{spelling}; did you mean --{home}.{name}?")
             value = _convert(words, kind, f"{where}--{spelling}")
+            _require_within_limit(name, value)
             if spelled.setdefault(name, short) != short and values[name] != value:
                 raise InputError(f"{where}--{spelled[name]} and --{short} conflict; give only one")
             values[name] = value
@@ -186,6 +203,7 @@ def build(cls: type[Flags], values: Values) -> Flags:
     kinds = typing.get_type_hints(cls, include_extras=True)
     own = {name: value for name, value in values.items() if name in kinds}
     for name, value in own.items():
+        _require_within_limit(name, value)
         for holds, rule in getattr(kinds[name], "__metadata__", ()):
             if value is not None and not holds(value):
                 raise InputError(f"--{name} {rule}, not {value}")
@@ -193,6 +211,12 @@ def build(cls: type[Flags], values: Values) -> Flags:
         return cls(**own)
     except ValueError as error:
         raise InputError(str(error)) from None
+
+
+def _require_within_limit(name: str, value: Any) -> None:
+    for number in value if isinstance(value, tuple) else [value]:
+        if name in LIMITS and isinstance(number, int | float) and number > LIMITS[name]:
+            raise InputError(f"--{name} is {number:,.0f}, past the limit of {LIMITS[name]:,}")
 
 
 def refuse_together(given: Values, name: str, *others: str) -> None:

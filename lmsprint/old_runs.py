@@ -23,6 +23,7 @@ BEFORE_THE_FLAG = {
     "sampled_logits_end": 0,
     "full_softmax_fraction": 0.0,
     "max_batch_size": None,
+    "min_epochs": None,
 }
 
 

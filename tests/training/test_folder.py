@@ -56,7 +56,7 @@ def test_changed_source_is_reported(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(folder_module, "source_files", lambda: edited)
     assert (
         claim(tmp_path, {})
-        and "changed since this run began: model.py\n" in capsys.readouterr().err
+        and "changed since this run began: model.py. " in capsys.readouterr().err
     )
 
 
