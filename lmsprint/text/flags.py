@@ -19,7 +19,7 @@ class ReadFlags:
     # the fields that hold the text, as `text`, `meta.text` or `title,text`; by default guessed
     text_field: str | None = None
     split_on: str = "file"  # what ends a document: file, blank, line, or text like <|endoftext|>
-    encoding: str | None = None  # character encoding of text files; by default detected
+    encoding: str | None = None  # of text files that are not UTF-8 and have no byte-order mark
 
     def __post_init__(self) -> None:
         if self.split_on.lower() in SPLIT_CHOICES:

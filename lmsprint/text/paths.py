@@ -1,14 +1,13 @@
 """What a path means: the data files, by split, of a file, a folder, a glob, a `save_to_disk` folder
-or an hf://datasets/ address."""
+or an hf://datasets/ address. docs/data.md states the rules."""
 
 import glob
-import itertools
 import json
 import os
 import re
 import shlex
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cache
@@ -33,7 +32,6 @@ NOT_DATA = re.compile(
     r"|(tokenizer.*|vocab|config|dataset_infos?|dataset_dict|state|labels)\.json",
     re.IGNORECASE,
 )
-BESIDE_SHARDS = "tokenizer.json", "labels.json"  # part of a folder of shards, so never reported
 RUN_OUTPUT = re.compile(
     r"checkpoints|model|wandb|metrics\.jsonl|run\.log|(run|result|sweep|check|fit)\.(json|png)"
 )
@@ -41,14 +39,18 @@ CACHE_ENTRY = re.compile(r"[\w-]+-[0-9a-f]{20}(\.lock|\.partial)?")
 SHARD_WEIGHT = 8  # a byte of a shard stands for at most about this many of raw text
 
 Split = Literal["train", "valid", "test"]
-SPLIT_WORDS: dict[Split, set[str]] = {
-    "train": {"train", "training"},
-    "valid": {"valid", "validation", "val", "dev", "eval"},
-    "test": {"test"},
+SPLIT_WORDS: dict[Split, str] = {
+    "train": "train training",
+    "valid": "valid validation val dev devel development eval evaluation testa",
+    "test": "test testing testb devtest holdout heldout",
 }
+SPLIT_OF = {word: split for split, words in SPLIT_WORDS.items() for word in words.split()}
+WORD = re.compile(r"\d+|[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*")  # also parts camelCase
+FILLER = re.compile(r"(data)?(set)?$|^(split|of|part|shard)$")  # as in trainset or test_data
 DATASET_PREFIX = "hf://datasets/"
 ADDRESS = re.compile(r"([^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(.*))?")
 DATASET_CURE = "Check the name, or give local files"
+OutputTest = Callable[[Path], bool] | None
 
 
 class Entry(NamedTuple):
@@ -59,8 +61,31 @@ class Entry(NamedTuple):
     match: Path  # what the pattern matched: the file, or a folder above it
 
 
-Splits = dict[Split | None, list[Entry]]
-OutputTest = Callable[[Path], bool] | None
+class Name(NamedTuple):
+    """A file's or folder's name, as the words around the one that stands for its split."""
+
+    split: Split | None
+    before: tuple[str, ...]
+    after: tuple[str, ...]
+    home: Path  # the folder that the name stands in
+
+    @property
+    def rest(self) -> list[str]:
+        """The other words, without numbers. A plain name, such as train-01.csv, has none."""
+        return [word for word in self.before + self.after if not word.isdecimal()]
+
+    @property
+    def is_plain_train(self) -> bool:
+        return self.split == "train" and not self.rest
+
+    @property
+    def ends_in_split(self) -> bool:
+        return bool(self.split) and all(map(str.isdecimal, self.after))
+
+    def is_kin_of(self, other: "Name") -> bool:
+        """As dev_matched is of train, and dev of train_small, but not dev_de of train_en."""
+        own, others = set(self.rest), set(other.rest)
+        return self.before == other.before and (own <= others or others <= own)
 
 
 def unpacked_name(path: str | Path) -> str:
@@ -75,37 +100,54 @@ def suffix(path: str | Path) -> str:
 def find_split(
     pattern: str, suffixes: Sequence[str], wanted: Split = "train", is_own_output: OutputTest = None
 ) -> list[Path]:
-    """The files of one split, or all files if there are no splits. Reports what it leaves out.
+    """The files of one split, or all files if they are of one split or none. Names the others.
 
     `suffixes` are those that the caller can read. `is_own_output` tells whether a file is the
     caller's own output, to be left out.
     """
-    splits = _splits(pattern, suffixes, say, is_own_output)
-    if "train" not in splits:
-        return _local_paths(pattern, splits[None])
-    if wanted not in splits:
+    data = _data_at(pattern, suffixes, say, is_own_output)
+    splits = _by_split(pattern, data)
+    if not (taken := splits.get(wanted) if len(splits) > 1 else next(iter(splits.values()))):
         raise InputError(f"{pattern} has no {wanted} split; name the files or the folder to use")
-    others = [entry for split in splits if split not in (wanted, None) for entry in splits[split]]
-    taken = _names(splits[wanted])
-    say(f"{pattern}: taking {taken} as its {wanted} split, and not {_names(others)}")
-    return _local_paths(pattern, splits[wanted])
+    if others := set(data).difference(taken):
+        say(f"{pattern}: taking {_names(taken)} as its {wanted} split, and not {_names(others)}")
+    return _local_paths(pattern, taken)
+
+
+def held_out_beside(pattern: str, suffixes: Sequence[str], split: Split) -> list[Path]:
+    """The validation or test split that goes with a pattern's training data, if there is one. For
+    a local file such as train.tsv, named outright or by a glob, it lies in that file's folder."""
+    splits = _by_split(pattern, _data_at(pattern, suffixes))
+    if "train" not in splits or len(splits) > 1 or pattern.startswith(DATASET_PREFIX):
+        return _local_paths(pattern, splits.get(split, []) if "train" in splits else [])
+    train = {entry.path: _file_name(entry.path) for entry in splits["train"]}
+    # One file of each name is enough to find the others by: a corpus may have thousands.
+    kinds = {(n.home, n.before, *n.rest): path for path, n in train.items() if n.split == "train"}
+    beside = {
+        Entry(other, 0, other): name
+        for path in kinds.values()
+        for other in sorted(path.parent.glob("[!.]*"))
+        if (name := _file_name(other)).split == split
+        and name.is_kin_of(train[path])
+        and (suffix(other), other.is_dir()) == (suffix(path), path.is_dir())
+    }
+    return _local_paths(pattern, _closest(beside, list(train.values())))
 
 
 def validation_beside(pattern: str, suffixes: Sequence[str]) -> list[Path]:
-    """The validation split that goes with a pattern's training split, if it has one."""
-    return _local_paths(pattern, _splits(pattern, suffixes).get("valid", []))
+    return held_out_beside(pattern, suffixes, "valid")
 
 
 def find_files(patterns: Sequence[str], suffixes: Sequence[str] = RAW_SUFFIXES) -> list[Path]:
     """The data files of all splits, each once."""
-    found = [_local_paths(pattern, _data_files_at(pattern, suffixes, say)) for pattern in patterns]
+    found = (_local_paths(pattern, _data_at(pattern, suffixes, say)) for pattern in patterns)
     return each_file_once([path for paths in found for path in paths])
 
 
 def each_file_once(paths: Sequence[Path]) -> list[Path]:
     """Without duplicates, and with each `save_to_disk` folder replaced by its Arrow files."""
-    files = [file for path in paths for file in (_arrow_files(path) if path.is_dir() else [path])]
-    return list({file.resolve(): file for file in files}.values())
+    inside = (_listed(p / "state.json", "_data_files") if p.is_dir() else [p] for p in paths)
+    return list({file.resolve(): file for files in inside for file in files}.values())
 
 
 def without_validation(train_files: list[Path], valid_files: list[Path]) -> list[Path]:
@@ -118,74 +160,129 @@ def without_validation(train_files: list[Path], valid_files: list[Path]) -> list
     return rest or train_files
 
 
-def _split_of(path: Path) -> Split | None:
-    """The split that a word of the file's name stands for, or else its folder's name."""
-    return _split_among(re.findall("[a-z]+", path.name.lower())) or _split_among([path.parent.name])
+# ------------------------------ Which files are in which split
 
 
-def _split_among(words: Sequence[str]) -> Split | None:
-    return next((split for split, own in SPLIT_WORDS.items() if own.intersection(words)), None)
+def _name(text: str, home: Path) -> Name:
+    words = [FILLER.sub("", word.lower()) for word in WORD.findall(text)]
+    words = [word for word in words if word]
+    splits = [SPLIT_OF.get(word) for word in words]
+    # A name with two splits, such as train_dev, is of neither, unless it may hold test rows.
+    found = {"test"} if "test" in splits else set(splits) - {None}
+    if len(found) != 1:
+        return Name(None, tuple(words), (), home)
+    at = splits.index(found.pop())  # type: ignore[arg-type]
+    return Name(splits[at], tuple(words[:at]), tuple(words[at + 1 :]), home)
 
 
-def _are_splits(names: Collection[Split | None]) -> bool:
-    return "train" in names and ("valid" in names or "test" in names)
+def _file_name(path: Path) -> Name:
+    """Markdown files are prose, so a training.md or an eval.md is no split."""
+    return _name(Path(unpacked_name(path)).stem * (suffix(path) != ".md"), path.parent)
 
 
-def _splits(
-    pattern: str,
-    suffixes: Sequence[str],
-    report: Callable[[str], None] = lambda _: None,
-    is_own_output: OutputTest = None,
-) -> Splits:
-    """The data files by split, with those of no split under None. Names count as splits only if
-    there is a training split and at least one other."""
-    data = _data_files_at(pattern, suffixes, report, is_own_output)
-    # Folders decide first, so that train/test-drive.txt is training data.
-    top = len(Path(os.path.commonpath([entry.path.parent for entry in data])).parts)
-    names = [_split_among(entry.path.parent.parts[top:]) for entry in data]
-    if not _are_splits(names):
-        names = [_split_of(entry.path) for entry in data]
-    if not _are_splits(names):
-        return {None: data}
-    splits: Splits = {}
-    for name, entry in zip(names, data, strict=True):
-        splits.setdefault(name, []).append(entry)
-    if not (unsplit := splits.get(None)):
-        return splits
+def _split_names(data: Sequence[Entry]) -> dict[Entry, Name]:
+    """The name that gives each file its split: the file's own, or a folder's. Where folders name
+    several splits they come first, so that train/test-drive.txt is training data."""
+    top = Path(os.path.commonpath([entry.path.parent for entry in data]))
 
-    named = [entry for name, entry in zip(names, data, strict=True) if name]
-    if _total_size(unsplit) > _total_size(named) and all(
-        suffix(e.path) in TEXT_SUFFIXES for e in named
-    ):
-        report(f"{pattern}: most of its text is in no split, so {_names(named)} count as text too")
-        return {None: data}
-    # Files in another folder, or in the Hub's numbered parts, were plainly set apart.
+    @cache
+    def outermost(folder: Path) -> Name | None:
+        if folder == top:
+            return None
+        name = _name(folder.name, folder.parent)
+        return outermost(folder.parent) or (name if name.ends_in_split else None)
+
+    folders = {entry: name for entry in data if (name := outermost(entry.path.parent))}
+    files = {entry: name for entry in data if (name := _file_name(entry.path)).split}
+    several = len({name.split for name in folders.values()}) > 1
+    return files | folders if several else folders | files
+
+
+def _by_split(pattern: str, data: list[Entry]) -> dict[Split, list[Entry]]:
+    """Where there is a training split, files of no split are left out. Otherwise they train."""
+    names = _split_names(data)
+    unsplit = [entry for entry in data if entry not in names]
+    train = [name for name in names.values() if name.split == "train"]
+    is_prose = all(suffix(entry.path) in TEXT_SUFFIXES for entry in names)
+    # With more text outside the splits than in them, last-train.txt is only a title.
+    is_collection = is_prose and _total_size(unsplit) > _total_size(names)
+    has_train = 0 < len(train) < len(names) and not is_collection
+    if has_train or not unsplit or any(name.is_plain_train for name in train):
+        # A folder with several splits is a whole data set. Those below it, such as GLUE's
+        # original/, hold its sources.
+        whole = {n.home for n in train} & {n.home for n in names.values() if n.split != "train"}
+        names = {e: n for e, n in names.items() if whole.isdisjoint(n.home.parents)}
+        _refuse_mostly_unsplit(pattern, unsplit, list(names))
+        # Beside train.tsv, a longer name in another format, msr_train.txt, is such a source too.
+        if formats := {suffix(e.path) for e, n in names.items() if n.is_plain_train}:
+            names = {e: n for e, n in names.items() if not n.rest or suffix(e.path) in formats}
+    else:
+        held = {e: n for e, n in names.items() if n.ends_in_split or not is_prose}
+        held = {entry: name for entry, name in held.items() if name.split != "train"}
+        names = {entry: held.get(entry, Name("train", (), (), Path())) for entry in data}
+    splits: dict[Split, dict[Entry, Name]] = {split: {} for split in SPLIT_WORDS}
+    for entry in data:
+        if entry in names:
+            splits[names[entry].split or "train"][entry] = names[entry]
+    train = list(splits["train"].values())
+    return {
+        split: list(own) if split == "train" else _closest(own, train)
+        for split, own in splits.items()
+        if own
+    }
+
+
+def _closest(held_out: dict[Entry, Name], train: Sequence[Name]) -> list[Entry]:
+    """The files that are named like the training files, or all if none is. So dev.tsv goes with
+    train.tsv and dev_ids.tsv does not, and of several folds dev_2.csv goes with train_2.csv."""
+    rests = {tuple(name.rest) for name in train}
+    alike = [entry for entry, name in held_out.items() if tuple(name.rest) in rests]
+    same = [entry for entry in alike if len(train) == 1 and held_out[entry].after == train[0].after]
+    return same or alike or list(held_out)
+
+
+def _refuse_mostly_unsplit(pattern: str, unsplit: list[Entry], named: list[Entry]) -> None:
+    """Files in another folder, or in the Hub's numbered parts, were plainly set apart."""
     folders = {entry.path.parent for entry in named}
-    beside = [
-        e for e in unsplit if e.path.parent in folders and not re.search(r"\d-of-\d", e.path.name)
-    ]
+    beside = [e for e in unsplit if e.path.parent in folders and "-of-" not in e.path.name]
     if _total_size(beside) > _total_size(named):
         raise InputError(
             f"{pattern}: most of its bytes are in {_names(beside)}, of no split, beside "
             f"{_names(named)}. Name the files to use, one by one"
         )
-    report(
-        f"warning: {pattern}: passing over {_names(unsplit)}, of no split; name a file to use it"
-    )
-    return splits
 
 
-def _data_files_at(
+def _refuse_copies(pattern: str, entries: Sequence[Entry]) -> None:
+    """Two files may hold the same rows if one is the other compressed, or if they are one split's
+    in two formats. Nor is it clear what a train_small.csv is beside a train.csv."""
+    names = {entry: _file_name(entry.path) for entry in entries}
+    plain = {(n.split, n.home): e for e, n in names.items() if n.split and not n.rest}
+    seen: dict[object, Entry] = {}
+    for entry, name in names.items():
+        unpacked = entry.path.with_name(unpacked_name(entry.path))
+        twin = seen.setdefault(unpacked.stem if name.split else unpacked, entry)
+        if name.rest and (name.split, name.home) in plain:
+            twin = plain[name.split, name.home]
+        if twin.path.name != entry.path.name:
+            raise InputError(
+                f"{pattern}: {_names([twin])} and {_names([entry])} may hold the same rows. Move "
+                "one away, or name the files to use, one by one"
+            )
+
+
+# ------------------------------ Which files are data
+
+
+def _data_at(
     pattern: str,
     suffixes: Sequence[str],
-    report: Callable[[str], None],
+    report: Callable[[str], None] = lambda _: None,
     is_own_output: OutputTest = None,
 ) -> list[Entry]:
     """The data files among all that a pattern matches. A file named outright always counts."""
     root = Path(pattern).expanduser()
     if pattern.startswith(DATASET_PREFIX):
-        found = _dataset_matches(pattern, suffix(pattern) in (".bin", *suffixes, *DATA_SUFFIXES))
-        entries = [Entry(Path(name), size, Path(match)) for name, size, match in found]
+        entries = _dataset_entries(pattern, suffix(pattern) in (".bin", *suffixes, *DATA_SUFFIXES))
         if len(entries) == 1 and pattern.endswith(f"/{entries[0].path}"):
             return entries
     elif (os.path.exists(root) and not root.is_dir()) or is_saved_split(root):
@@ -195,33 +292,43 @@ def _data_files_at(
     else:
         entries = _local_entries(pattern, report, is_own_output)
 
-    usable = [entry for entry in entries if not _is_incidental(entry)]
-    data: dict[Path, Entry] = {}
-    for match, group in itertools.groupby(usable, lambda entry: entry.match):
-        data |= {entry.path: entry for entry in _readable(list(group), match, suffixes)}
-    passed = [e for e in {e.path: e for e in entries}.values() if e.path not in data]
-    if passed := [entry for entry in passed if entry.path.name not in BESIDE_SHARDS]:
-        lost = [entry for entry in passed if not _is_incidental(entry)]
-        taken = sum(
-            e.size * (SHARD_WEIGHT if suffix(e.path) == ".bin" else 1) for e in data.values()
-        )
-        if _total_size(lost) > taken:
-            raise _mostly_passed_over(pattern, list(data.values()), lost, suffixes)
-        report(f"{pattern}: passing over {len(passed):,} other file(s): {_names(lost or passed)}")
+    usable = list({entry.path: entry for entry in entries if not _is_incidental(entry)}.values())
+    data = _readable(usable, suffixes)
+    if passed := set(usable).difference(data):
+        taken = sum(e.size * (SHARD_WEIGHT if suffix(e.path) == ".bin" else 1) for e in data)
+        if _total_size(passed) > taken and not _has_plain_train(data):
+            raise _mostly_passed_over(pattern, data, passed, suffixes)
+        report(f"{pattern}: passing over {len(passed):,} other file(s): {_names(passed)}")
     if not data:
         cure = "; * stays in one folder, and **/ crosses any number" * ("*" in pattern)
         raise InputError(f"no data files at {pattern}; check the path{cure}")
-    return list(data.values())
+    folders = {folder for home in {e.path.parent for e in data} for folder in (home, *home.parents)}
+    for folder in sorted(folders):  # Dolma keeps its taggers' scores beside the text
+        if folder.name == "documents" and folder.with_name("attributes") in folders:
+            own = os.path.join(pattern, os.path.relpath(folder, data[0].match))
+            raise InputError(f"{pattern}: its attributes/ hold no text; give {shlex.quote(own)}")
+    return data
 
 
-def _readable(entries: list[Entry], match: Path, suffixes: Sequence[str]) -> list[Entry]:
-    """Of one folder's files: the shards if there are any, or else those with the caller's
-    `suffixes`, or else any other kind of data."""
-    choices = [(".bin",), suffixes, DATA_SUFFIXES]
-    if entries[0].path == match:  # a glob matched this very file
-        choices = [(".bin", *suffixes, *DATA_SUFFIXES)]
-    found = ([entry for entry in entries if suffix(entry.path) in own] for own in choices)
-    return next(filter(None, found), [])
+def _readable(entries: list[Entry], suffixes: Sequence[str]) -> list[Entry]:
+    """The files of any kind of data that a glob matched one by one. Of each folder's files: the
+    shards if there are any, or else those with the caller's `suffixes`, or else any other data."""
+    matches: dict[Path, list[Entry]] = {}
+    for entry in entries:
+        matches.setdefault(entry.match, []).append(entry)
+    data = []
+    for own in matches.values():
+        shards, usual, other = (
+            [entry for entry in own if suffix(entry.path) in kinds]
+            for kinds in ([".bin"], suffixes, DATA_SUFFIXES)
+        )
+        is_other = _has_plain_train(other) and not _has_plain_train(usual)
+        data += shards or (other if is_other else usual or other)
+    return data
+
+
+def _has_plain_train(entries: Iterable[Entry]) -> bool:
+    return any(_file_name(entry.path).is_plain_train for entry in entries)
 
 
 def _is_incidental(entry: Entry) -> bool:
@@ -231,7 +338,7 @@ def _is_incidental(entry: Entry) -> bool:
 
 
 def _mostly_passed_over(
-    pattern: str, data: list[Entry], lost: list[Entry], suffixes: Sequence[str]
+    pattern: str, data: list[Entry], lost: set[Entry], suffixes: Sequence[str]
 ) -> InputError:
     """The error for a folder in which the files that are left out outweigh those that are read."""
     readable, largest = dict.fromkeys([*suffixes, *DATA_SUFFIXES]), max(lost, key=lambda e: e.size)
@@ -301,23 +408,27 @@ def _files_under(
 
 def _local_paths(pattern: str, entries: Sequence[Entry]) -> list[Path]:
     """The entries' paths without duplicates. Files on the Hub are downloaded."""
+    _refuse_copies(pattern, entries)
     paths = [entry.path for entry in entries]
     if pattern.startswith(DATASET_PREFIX):
         paths = [download_from_dataset(pattern, path.as_posix()) for path in paths]
     return list({path.resolve(): path for path in paths}.values())
 
 
-def _total_size(entries: Sequence[Entry]) -> int:
+def _total_size(entries: Iterable[Entry]) -> int:
     return sum(entry.size for entry in entries)
 
 
-def _names(entries: Sequence[Entry]) -> str:
+def _names(entries: Collection[Entry]) -> str:
     """For a message: the three largest files, named from what the pattern matched."""
-    largest = sorted(entries, key=lambda entry: -entry.size)[:3]
+    largest = sorted(entries, key=lambda entry: (-entry.size, entry.path))[:3]
     names = [
         e.path.name if e.path == e.match else str(e.path.relative_to(e.match)) for e in largest
     ]
     return ", ".join(names) + f" and {len(entries) - 3:,} more" * (len(entries) > 3)
+
+
+# ------------------------------ Folders of `save_to_disk`
 
 
 def is_saved_split(path: Path) -> bool:
@@ -361,8 +472,7 @@ def named_split(folder: str, name: str, flag: str) -> str:
     return splits[name]
 
 
-def _arrow_files(split: Path) -> list[Path]:
-    return _listed(split / "state.json", "_data_files")
+# ------------------------------ Data sets on the Hub
 
 
 def parse_address(address: str) -> tuple[str, str, str]:
@@ -378,27 +488,19 @@ def download_from_dataset(address: str, name: str) -> Path:
     return hub.download(repo, name, DATASET_CURE, "dataset", revision)
 
 
-def _dataset_matches(address: str, is_file: bool = False) -> list[tuple[str, int, str]]:
-    """For each file at a Hub address: its name, its size, and what the address matched (the file,
-    or a folder above it). `is_file` says that the address ends in a data file's suffix, so that no
-    listing is needed unless it is a glob."""
-    from huggingface_hub import try_to_load_from_cache
-
+def _dataset_entries(address: str, is_file: bool) -> list[Entry]:
+    """`is_file` says that the address ends in a data file's suffix, so that no listing is needed
+    unless it is a glob."""
     repo, revision, pattern = parse_address(address)
     wanted = Path(pattern).parts
     folder = "/".join(takewhile(lambda part: not set(part) & set("*?["), wanted))
     if is_file and pattern and folder == pattern:
-        with hub.explain_errors(f"look for {address}", DATASET_CURE):
-            cached = try_to_load_from_cache(repo, pattern, revision=revision, repo_type="dataset")
-        if not cached:
-            _save_listing(repo, revision, folder, {pattern: 0})  # marks the cache as incomplete
-        return [(pattern, 0, pattern)]
-    found = []
-    for name, size in sorted(list_dataset(repo, revision, folder).items()):
-        parts = name.split("/")
-        if (length := _matched_length(wanted, parts)) is not None:
-            found.append((name, size, "/".join(parts[:length])))
-    return found
+        return [Entry(Path(pattern), 0, Path(pattern))]
+    return [
+        Entry(Path(name), size, Path(*name.split("/")[:length]))
+        for name, size in sorted(list_dataset(repo, revision, folder).items())
+        if (length := _matched_length(wanted, name.split("/"))) is not None
+    ]
 
 
 def _matched_length(pattern: Sequence[str], parts: Sequence[str], done: int = 0) -> int | None:
@@ -413,59 +515,32 @@ def _matched_length(pattern: Sequence[str], parts: Sequence[str], done: int = 0)
     return _matched_length(pattern[1:], parts, done + 1) if fits else None
 
 
-def _listing_file(repo: str, revision: str, folder: str) -> Path:
-    from huggingface_hub import constants
+def list_dataset(repo: str, revision: str, folder: str) -> dict[str, int]:
+    """File sizes by name, for at least the files under a folder. Offline, a listing that was saved
+    earlier stands in. The cached files alone cannot, since they may be only part of the data."""
+    import huggingface_hub as client
+    from huggingface_hub import constants, errors
 
     home = Path(constants.HF_ASSETS_CACHE, "lmsprint", quote(f"{repo}@{revision}", safe=""))
-    return home / f"files-{quote(folder, safe='')}.json"
-
-
-def _save_listing(repo: str, revision: str, folder: str, sizes: dict[str, int]) -> dict[str, int]:
-    kept = _listing_file(repo, revision, folder)
-    with suppress(OSError):  # a shared cache may be read-only
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        (partial := kept.with_suffix(f".{os.getpid()}")).write_text(json.dumps(sizes))
-        partial.replace(kept)
-    return sizes
-
-
-def list_dataset(repo: str, revision: str, folder: str) -> dict[str, int]:
-    """File sizes by name, for at least the files under a folder. Saved for use offline."""
-    from huggingface_hub import HfApi, errors
-
-    with hub.explain_errors(f"list {DATASET_PREFIX}{repo}/{folder}", DATASET_CURE):
+    folders = ("/".join(above.parts) for above in (Path(folder), *Path(folder).parents))
+    listings = [home / f"files-{quote(name, safe='')}.json" for name in folders]
+    where: Any = {"revision": revision, "repo_type": "dataset"}
+    cure = f"{DATASET_CURE}. Offline, an address works once lmsprint has read it online"
+    with hub.explain_errors(f"list {DATASET_PREFIX}{repo}/{folder}", cure):
         try:
-            tree = HfApi().list_repo_tree(
-                repo, folder or None, recursive=True, revision=revision, repo_type="dataset"
-            )
+            tree = client.HfApi().list_repo_tree(repo, folder or None, recursive=True, **where)
             sizes = {item.path: item.size for item in tree if hasattr(item, "size")}
         except errors.EntryNotFoundError:
             return {}
         except Exception as error:
-            if (
-                hub.http_status(error) == 404
-                or (cached := _cached_listing(repo, revision, folder)) is None
-            ):
-                raise
-            return cached
-    return _save_listing(repo, revision, folder, sizes)
-
-
-def _cached_listing(repo: str, revision: str, folder: str) -> dict[str, int] | None:
-    """The listing last saved, so that a missing file is noticed. In a cache that another program
-    filled there is none, and the files in the cache stand for the data set."""
-    from huggingface_hub import snapshot_download
-
-    if _listing_file(repo, revision, folder).parent.exists():
-        for above in (Path(folder), *Path(folder).parents):
-            if (kept := _listing_file(repo, revision, "/".join(above.parts))).exists():
-                return json.loads(kept.read_text())
-        return None
-    with suppress(OSError):
-        under = f"{folder}/*".lstrip("/")
-        options: Any = {"revision": revision, "local_files_only": True, "allow_patterns": under}
-        root = Path(snapshot_download(repo, repo_type="dataset", **options))
-        say(f"warning: the Hub cannot list {repo}, so the files in {root} stand for all of it")
-        files = [path for path in root.rglob("*") if path.is_file()]
-        return {path.relative_to(root).as_posix(): path.stat().st_size for path in files}
-    return None
+            if hub.http_status(error) != 404:
+                for saved in filter(Path.exists, listings):
+                    return json.loads(saved.read_text())
+                with suppress(Exception):  # newer clients keep a listing with a download
+                    return {f.path: f.size for f in client.get_cached_repo_tree(repo, **where)}
+            raise
+    with suppress(OSError):  # a shared cache may be read-only
+        home.mkdir(parents=True, exist_ok=True)
+        (partial := listings[0].with_suffix(f".{os.getpid()}")).write_text(json.dumps(sizes))
+        partial.replace(listings[0])
+    return sizes

@@ -18,26 +18,37 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
-from lmsprint.errors import InputError, say
-from lmsprint.text.paths import COMPRESSIONS, JSON_SUFFIXES, suffix
+from lmsprint.errors import InputError
+from lmsprint.text.paths import COMPRESSIONS, JSON_SUFFIXES, ZSTD, suffix
 
 BLOCK = 2**20  # bytes or characters read at once
 MAX_RECORD = 2**27  # characters in one line or JSON record
-QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-NUMPY_CALL = re.compile(rf"({QUOTED})|(?:array|np\.\w+)\(|(?:,\s*dtype=[^)]*)?\)", re.DOTALL)
+MAX_DEPTH = 100  # lists and objects within each other
+MAX_PRINTED = 2**20  # characters in a list as Python prints it, whose parser needs much memory
+MAX_FILLER = 2**26  # bytes in a row that are blank, or that are compressed over MAX_RATIO times
+MAX_RATIO = 200  # prose compresses about 4 times, and logs about 30
+BYTE_ORDER_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),  # first: UTF-16's mark starts one
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    "utf-8-sig": (codecs.BOM_UTF8,),
+}
+LIKELY_ENCODINGS = (
+    "cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp1257 cp874 cp932 cp949 gb18030 big5 euc_jp "
+    "koi8_r mac_roman"
+)
+# A closing quote or bracket is optional, so that no match fails late and is tried again.
+QUOTED = r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?"""
+NUMPY_CALL = re.compile(rf"({QUOTED})|(?:array|np\.\w+)\(|,\s*dtype=[^)]*\)?|\)", re.DOTALL)
 LIST_ITEM = re.compile(rf"""({QUOTED}|[\d.]+|[\]}}])(\s+(?=['"\d\[{{-]))?""", re.DOTALL)
 
 
 def records(
-    path: Path,
-    encoding: str | None = None,
-    inspected_bytes: int = BLOCK,
-    columns: list[str] | None = None,
+    path: Path, encoding: str | None = None, columns: list[str] | None = None
 ) -> Iterator[tuple[int, Any]]:
     """Each value of a JSON file with its line number, or each row of a Parquet or Arrow file as a
     dict of its `columns`, with its row number."""
     if suffix(path) in JSON_SUFFIXES:
-        with open_text(path, encoding, inspected_bytes) as stream:
+        with open_text(path, encoding) as stream:
             yield from _json_values(stream, path)
     else:
         with open_arrow(path) as (_, batches):
@@ -101,6 +112,8 @@ def _json_values(stream: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
             return
         try:
             value, end = decode(text, at)
+            if is_too_deep(value):
+                raise RecursionError
         except json.JSONDecodeError as error:
             may_go_on = error.pos > len(text) - 16 or error.msg.startswith("Unterminated string")
             if may_go_on and len(text) - at > MAX_RECORD:
@@ -116,11 +129,21 @@ def _json_values(stream: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
             text, at, counted, ended = text[at:] + more, 0, 0, not more
         except (RecursionError, ValueError):
             raise InputError(
-                f"{path}, line {line}: a value is too deep or too long; remove it"
+                f"{path}, line {line}: a value is too deep (over {MAX_DEPTH} levels), or a number "
+                "too long; remove the record"
             ) from None
         else:
             yield line, value
             at = end
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if not (nested := [item for item in level if isinstance(item, list | dict)]):
+            return False
+        level = [x for item in nested for x in (item.values() if isinstance(item, dict) else item)]
+    return True
 
 
 def unwrap(value: Any, fields: Collection[str]) -> list[Any]:
@@ -148,81 +171,126 @@ def unwrap(value: Any, fields: Collection[str]) -> list[Any]:
 
 
 @contextmanager
-def open_text(
-    path: Path, encoding: str | None, inspected_bytes: int = BLOCK
-) -> Iterator[io.TextIOWrapper]:
-    """Without an `encoding`, the first `inspected_bytes` of the file decide it."""
+def open_text(path: Path, encoding: str | None) -> Iterator[io.TextIOWrapper]:
+    """Text as its byte-order mark says, or else in `encoding`, or else in UTF-8."""
     with open_bytes(path) as stream:
-        encoding = encoding or _guess_encoding(stream, path, inspected_bytes)
-    encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-    try:
-        with open_bytes(path) as stream:
-            yield io.TextIOWrapper(stream, encoding)
-    except UnicodeError:
-        with open_bytes(path) as stream:
-            text = io.TextIOWrapper(stream, encoding, errors="replace")
-            line = next((n for n, line in enumerate(text, 1) if "\ufffd" in line), 1)
-        raise InputError(
-            f"{path}, line {line}: not valid {encoding.removesuffix('-sig')}; name the file's "
-            "encoding with --encoding, such as cp1252"
-        ) from None
+        head = stream.peek()
+        marked = (name for name, marks in BYTE_ORDER_MARKS.items() if head.startswith(marks))
+        encoding = next(marked, encoding)
+        # Zeros are valid UTF-8, but text has next to none. UTF-16 and binary files have many.
+        if not encoding and head.count(0) > len(head) / 1000 + 1:
+            likely = "utf-16-be" if head[::2].count(0) > head[1::2].count(0) else "utf-16-le"
+            raise InputError(
+                f"{path} holds binary data, or UTF-16 with no byte-order mark. If it is text, give "
+                f"--encoding {likely}; token shards must end in .bin"
+            )
+        try:
+            yield io.TextIOWrapper(stream, encoding or "utf-8")
+        except UnicodeError:
+            raise _wrong_encoding(path, (encoding or "utf-8").removesuffix("-sig")) from None
+
+
+def _wrong_encoding(path: Path, encoding: str) -> InputError:
+    """Names the first bad line and the likely encodings, each with its reading of that line: only
+    someone who knows the language can be sure."""
+    from charset_normalizer import from_bytes
+
+    sample, bad = b"", (1, b"")
+    decode = codecs.getincrementaldecoder(encoding)("replace").decode
+    with open_bytes(path) as stream:
+        for number, line in enumerate(iter(partial(stream.readline, BLOCK), b""), 1):
+            if not bad[1] and "\ufffd" in decode(line):
+                bad = number, line
+            if len(sample) < 2**16 and not line.isascii():
+                sample += line
+            if bad[1] and number > bad[0] + 1000:
+                break
+    found = f"{path}, line {bad[0]}: not valid {encoding}"
+    faulty = ["\ufffd" in line for line in sample.decode(encoding, "replace").splitlines()]
+    if encoding == "utf-8" and 2 * sum(faulty) <= len(faulty):
+        return InputError(f"{found}, unlike other lines. Mend it: no --encoding fits them all")
+    matches = list(from_bytes(sample, threshold=0.5, cp_isolation=LIKELY_ENCODINGS.split()))
+    names = [match.encoding for match in matches]
+    if any("cp1252" in m.could_be_from_charset and m.chaos <= matches[0].chaos for m in matches):
+        names.insert(0, "cp1252")  # the commonest, where it fits as well as any
+    start = max(0, len(re.split(b"[\x80-\xff]", bad[1])[0]) - 10)
+    readings = {bad[1][start:].decode(name, "replace")[:40].strip(): name for name in names[::-1]}
+    best = sorted(readings.items(), key=lambda item: names.index(item[1]))[:3]
+    advice = ", or ".join(f"--encoding {name} if it reads {text!r}" for text, name in best)
+    return InputError(f"{found}. Give {advice or 'its --encoding, such as cp1252'}")
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[Any]:
+def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
     """Decompresses by the file's suffix. Gzip alone is recognised by its first bytes, because
     browsers unpack a .gz file without renaming it."""
-    name = COMPRESSIONS.get(path.suffix.lower(), "io")  # of the module that opens the file
-    if name == "gzip":
-        name = "io"
+    errors: tuple[type[Exception], ...] = OSError, EOFError, zlib.error
+    name = COMPRESSIONS.get(path.suffix.lower(), "gzip")  # of the module that opens the file
     try:
         with path.open("rb") as file:
-            codec = import_module("gzip" if file.read(2) == b"\x1f\x8b" else name)
+            stream: Any = file
+            if name != "gzip" or file.peek().startswith(b"\x1f\x8b"):
+                codec = import_module(name)
+                errors += tuple(
+                    getattr(codec, kind, OSError) for kind in ("LZMAError", "ZstdError")
+                )
+                stream = _open_zstd(codec, file, path) if name == ZSTD else codec.open(file)
+            yield io.BufferedReader(_Joined(_without_filler(stream, file, path)), 2**16)
     except ImportError:
-        cure = "run `pip install backports.zstd`" if "zstd" in name else "unpack the file"
-        raise InputError(f"reading {path} needs Python's {name}; {cure}") from None
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    own_errors = [getattr(codec, kind, OSError) for kind in ("LZMAError", "ZstdError")]
-    try:
-        with codec.open(path, "rb") as stream:
-            yield stream
-    except (OSError, EOFError, zlib.error, *own_errors) as error:
+        raise InputError(f"reading {path} needs Python's {name}; unpack the file") from None
+    except errors as error:
         raise InputError(
             f"{path} is unreadable or cut short ({error}); copy it again, or unpack it"
         ) from None
 
 
-def _guess_encoding(stream: BinaryIO, path: Path, inspected_bytes: int) -> str:
-    head = stream.read(BLOCK)
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # UTF-16 with no byte order mark has a zero in every other byte of Latin text.
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 16 and min(even, odd) <= max(even, odd) / 8:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    if even + odd > len(head) / 1000 + 1:
-        raise InputError(f"{path} holds binary data, not text; token shards must end in .bin")
-    decode, invalid = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode, False
-    while head and inspected_bytes > 0:
-        text = decode(head, final=len(head) < BLOCK)
-        if not text.isascii() and re.search("[^\0-\x7f\udc80-\udcff]", text):
-            return "utf-8"  # it has a valid character of several bytes
-        invalid |= not text.isascii()
-        head, inspected_bytes = stream.read(BLOCK), inspected_bytes - BLOCK
-    if invalid:
-        say(f"warning: {path} is not UTF-8; reading it as Windows-1252 (--encoding names another)")
-        return "cp1252"
-    return "utf-8"
+def _open_zstd(zstd: Any, file: BinaryIO, path: Path) -> Any:
+    """Allows windows of 2 GiB, as `zstd --long=31` declares. The decoder would reserve them whole,
+    so the declared size is lowered to the most that this file may unpack to (RFC 8878, 3.1.1.1)."""
+    header = bytearray(file.read(6))
+    if len(header) == 6 and header.startswith(b"\x28\xb5\x2f\xfd") and not header[4] & 0x20:
+        window_log = (MAX_FILLER + MAX_RATIO * path.stat().st_size).bit_length()
+        header[5] = min(header[5], (window_log - 10) << 3)
+    blocks = itertools.chain([bytes(header)], iter(partial(file.read, 2**16), b""))
+    return zstd.open(_Joined(blocks), options={zstd.DecompressionParameter.window_log_max: 31})
 
 
-def read_lines(
-    path: Path, encoding: str | None, inspected_bytes: int = BLOCK, keep_crs: bool = False
-) -> Iterator[str]:
+def _without_filler(stream: BinaryIO, file: BinaryIO, path: Path) -> Iterator[bytes]:
+    """The blocks of `stream`, which unpacks `file`. Blocks that are blank or that took next to no
+    room are held back, so that a small file of endless lines is refused before any is parsed."""
+    held, start = list[bytes](), 0
+    while block := stream.read(2**16):
+        held.append(block)
+        if (size := len(held) * 2**16) > MAX_FILLER:
+            raise InputError(
+                f"{path}: over {MAX_FILLER // 2**20} MiB in a row are blank, or are compressed "
+                f"over {MAX_RATIO} times. If it is real data, unpack it and remove its blank lines"
+            )
+        if not block.isspace() and size <= MAX_RATIO * (file.tell() - start):
+            yield from held
+            held, start = [], file.tell()
+    yield from held
+
+
+class _Joined(io.RawIOBase):
+    """A stream of these blocks."""
+
+    def __init__(self, blocks: Iterator[bytes]):
+        self.blocks, self.rest = blocks, b""
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        block = self.rest or next(self.blocks, b"")
+        size = min(len(block), len(buffer))
+        buffer[:size], self.rest = block[:size], block[size:]
+        return size
+
+
+def read_lines(path: Path, encoding: str | None, keep_crs: bool = False) -> Iterator[str]:
     """Each line with its newline, as LF unless `keep_crs`. An endless line is refused."""
-    with open_text(path, encoding, inspected_bytes) as stream:
+    with open_text(path, encoding) as stream:
         stream.reconfigure(newline="" if keep_crs else None)
         for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD + 1), ""), 1):
             if len(line) > MAX_RECORD:
@@ -272,13 +340,16 @@ def structure(cell: Any) -> Any:
     holds them as text. Any other cell is returned unchanged."""
     if not (isinstance(cell, str) and cell.lstrip().startswith(("[", "{"))):
         return cell
-    with suppress(ValueError, RecursionError):
-        return json.loads(cell)
-    # NumPy prints no commas, and Python would join neighbouring strings into one.
-    spelled = NUMPY_CALL.sub(lambda match: match[1] or "", cell.strip())
-    spelled = LIST_ITEM.sub(lambda match: match[1] + "," * bool(match[2]), spelled)
     with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        return ast.literal_eval(spelled)
+        try:
+            value = json.loads(cell)
+        except json.JSONDecodeError:
+            if len(cell) > MAX_PRINTED:
+                raise
+            # NumPy prints no commas, and Python would join neighbouring strings into one.
+            spelled = NUMPY_CALL.sub(lambda match: match[1] or "", cell.strip())
+            value = ast.literal_eval(LIST_ITEM.sub(lambda m: m[1] + "," * bool(m[2]), spelled))
+        return cell if is_too_deep(value) else value
     return cell
 
 

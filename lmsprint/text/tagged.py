@@ -14,7 +14,6 @@ from lmsprint.text.records import read_lines, structure, without_surrogates
 from lmsprint.text.tables import (
     CONLL_SUFFIXES,
     HEAD_ROWS,
-    INSPECTED_BYTES,
     Record,
     TableFlags,
     open_table,
@@ -34,7 +33,7 @@ class Sentence(NamedTuple):
 
 def _lines(path: Path, flags: TableFlags) -> Iterator[list[str]]:
     """The cells of each line. In a line with tabs, a word may hold a space."""
-    for line in read_lines(path, flags.encoding, INSPECTED_BYTES):
+    for line in read_lines(path, flags.encoding):
         line = line.lstrip("\ufeff").strip(" \t\n")
         if line.strip() and not COMMENT.fullmatch(line):
             yield re.split(r" *\t *" if "\t" in line else " +", line)

@@ -14,8 +14,14 @@ from lmsprint.errors import InputError
 from lmsprint.text import paths
 from lmsprint.text.documents import read_documents
 from lmsprint.text.flags import ReadFlags
-from lmsprint.text.paths import RAW_SUFFIXES, find_files, find_split, validation_beside
-from lmsprint.text.tables import TableFlags, find_tables, read_table
+from lmsprint.text.paths import (
+    RAW_SUFFIXES,
+    find_files,
+    find_split,
+    held_out_beside,
+    validation_beside,
+)
+from lmsprint.text.tables import TABLE_SUFFIXES, TableFlags, find_tables, read_table
 
 SET = "hf://datasets/owner/set"
 
@@ -70,6 +76,85 @@ def test_splits(place, capsys, train, valid, left):
     assert names(validation_beside(folder, RAW_SUFFIXES)) == valid
 
 
+def split_files(pattern):
+    found = [held_out_beside(pattern, TABLE_SUFFIXES, split) for split in ("valid", "test")]
+    return [" ".join(names(files)) for files in (find_split(pattern, TABLE_SUFFIXES), *found)]
+
+
+COLA = "in_domain_train in_domain_dev out_of_domain_dev"
+GLUE = {  # what the download script leaves beside the splits
+    "CoLA": [f"original/{f}/{name}.tsv" for f in ("raw", "tokenized") for name in COLA.split()],
+    "SST-2": [f"original/{name}.txt" for name in ("datasetSentences", "datasetSplit", "STree")],
+    "MRPC": ["dev_ids.tsv", "msr_paraphrase_train.txt", "msr_paraphrase_test.txt"],
+    "STS-B": ["LICENSE.txt", "readme.txt", *(f"original/sts-{s}.tsv" for s in ("train", "dev"))],
+    "QQP": ["original/quora_duplicate_questions.tsv"],
+    "MNLI": [
+        f"original/multinli_1.0_{split}.{ending}"
+        for split in ("train", "dev_matched", "dev_mismatched")
+        for ending in ("jsonl", "txt")
+    ],
+    "QNLI": ["cached_train_BertTokenizer_128_qnli"],  # from transformers' example
+    "RTE": [],
+    "WNLI": [],
+}
+
+
+@pytest.mark.parametrize("task", GLUE)
+def test_glue_as_it_is_downloaded(place, task):
+    kinds = ["_matched", "_mismatched"] if task == "MNLI" else [""]
+    expected = ["train.tsv", *(" ".join(f"{s}{k}.tsv" for k in kinds) for s in ("dev", "test"))]
+    folder = place(dict.fromkeys(" ".join(expected).split(), 50) | dict.fromkeys(GLUE[task], 900))
+    assert split_files(folder) == expected
+    if folder != SET:
+        assert split_files(f"{folder}/train.tsv") == split_files(f"{folder}/tr*.tsv") == expected
+
+
+@pytest.mark.parametrize(
+    ("train", "valid", "test", "others"),
+    [
+        ("training.csv", "", "testing.csv", ""),
+        ("train.tsv", "devel.tsv", "test.tsv", "sample_submission.csv"),
+        ("TrainSet.csv", "DevSet.csv", "testset.csv", ""),
+        ("reviews.csv", "", "reviews_test.csv", ""),
+        ("corpus.txt test-drive.txt", "valid.txt", "test_data.txt", ""),
+        ("a.csv b.csv training_manuals.csv", "", "", ""),
+        ("de/train.csv en/train.csv", "de/dev.csv en/dev.csv", "", ""),
+        ("Train/a.csv", "Validation/a.csv", "imdb_test/a.csv", ""),
+        ("eng.train.txt", "eng.testa.txt", "eng.testb.txt", ""),
+        ("train.csv", "val.csv", "test.csv", "train_val.csv train_test.csv test_labels.csv"),
+        ("train_1.csv train_2.csv", "dev_1.csv dev_2.csv dev_3.csv", "", ""),
+    ],
+)
+def test_each_file_is_in_its_split(place, train, valid, test, others):
+    folder = place(dict.fromkeys(f"{train} {valid} {test} {others}".split(), 50))
+    assert split_files(folder) == [train, valid, test]
+
+
+def test_a_file_named_outright_takes_only_its_own_validation_file(tmp_path):
+    files = ["train_1", "dev_1", "dev_2", "train_en", "dev_de", "other_dev", "reviews"]
+    write(tmp_path, {f"{name}.csv": name.encode() for name in files})
+    assert split_files(f"{tmp_path}/train_1.csv") == ["train_1", "dev_1", ""]
+    for name in ("reviews", "dev_1"):
+        assert split_files(f"{tmp_path}/{name}.csv") == [name, "", ""]
+    assert "dev_de" not in split_files(f"{tmp_path}/train_en.csv")[1]
+
+
+@pytest.mark.parametrize("twin", ["train.csv.gz", "train.jsonl", "train_small.csv"])
+def test_copies_are_refused_until_one_is_named(tmp_path, twin):
+    write(tmp_path, {name: name.encode() for name in ("train.csv", twin, "dev.csv")})
+    with pytest.raises(InputError, match="may hold the same rows"):
+        split_files(str(tmp_path))
+    assert split_files(f"{tmp_path}/train.csv") == ["train.csv", "dev.csv", ""]
+
+
+def test_documents_with_attributes_name_the_folder_to_give(place):
+    folder = place({"v1/documents/a.jsonl": 50, "v1/attributes/quality/a.jsonl": 50})
+    with pytest.raises(InputError, match="attributes") as error:
+        find_split(folder, RAW_SUFFIXES)
+    advised = shlex.split(str(error.value).partition("give ")[2])
+    assert names(find_files(advised)) == ["v1/documents/a.jsonl"]
+
+
 @pytest.mark.parametrize(
     ("large", "advised"),
     [("a/big.csv", [["a/big.csv"], ["notes.txt"]]), ("corpus.7z", [["notes.txt"]])],
@@ -87,7 +172,7 @@ def test_a_large_file_of_no_split_is_refused_and_a_small_one_named(place, capsys
     with pytest.raises(InputError, match=r"a\.jsonl, b\.ndjson, of no split"):
         find_split(folder, RAW_SUFFIXES)
     assert names(find_split(f"{folder}/*.jsonl", RAW_SUFFIXES)) == ["train.jsonl"]
-    assert "passing over a.jsonl" in capsys.readouterr().err
+    assert "and not a.jsonl" in capsys.readouterr().err
 
 
 def test_hub_globs_follow_the_rules_of_glob(tmp_path):
@@ -140,7 +225,9 @@ def test_only_the_wanted_split_is_fetched_and_only_a_full_cache_works_offline(hu
     with pytest.raises(InputError, match=r"cannot fetch en/test\.txt"):
         find_files([f"{SET}/en"])
     constants.HF_ASSETS_CACHE = str(tmp_path / "none")  # as if another program had filled the cache
-    assert find_files([f"{SET}/de/a.txt", f"{SET}/en"]) == online[::-1]
+    assert find_files([f"{SET}/de/a.txt"]) == online[1:]
+    with pytest.raises(InputError, match="cannot list"):  # the cache lacks de/b.txt
+        find_files([f"{SET}/de"])
 
 
 @pytest.mark.parametrize("ending", paths.COMPRESSIONS)

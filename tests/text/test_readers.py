@@ -34,10 +34,7 @@ def read(path, content=None, **flags):
         ("a.jsonl", LINES.replace('"text"', '"Text "')),
         ("a.jsonl", LINES.replace('"text"', '"content"')),
         ("A.JSONL.GZ", gzip.compress(LINES.encode(), mtime=0)),
-        *(
-            ("a.jsonl", LINES.encode(e))
-            for e in ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-        ),
+        *(("a.jsonl", LINES.encode(e)) for e in ["utf-8-sig", "utf-16", "utf-32"]),
         ("a.json", LINES),
         ("a.json", json.dumps(RECORDS, indent=2)),
         ("a.json", json.dumps(TEXTS)),
@@ -49,7 +46,7 @@ def read(path, content=None, **flags):
         ("a.json", json.dumps({"text": dict(enumerate(TEXTS))})),
         ("a.json", json.dumps({f"row {record['id']}": record for record in RECORDS})),
     ],
-    ids=range(21),
+    ids=range(18),
 )
 def test_json_as_people_save_it(tmp_path, name, content):
     assert read(tmp_path / name, content) == TEXTS
