@@ -15,9 +15,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from lmsprint import hub
 from lmsprint.errors import InputError, clean_exit
 from lmsprint.files import locked
-from lmsprint.flags import Command, build, refuse_together, require_positive
+from lmsprint.flags import Command, Positive, build, refuse_together
+from lmsprint.hf import loading
 from lmsprint.shards import MOVING_IN, SHARD_PATTERN, SHARD_TOKENS, open_shard
 from lmsprint.tasks.classify import choose_labels
 from lmsprint.text.flags import DataFlags, ReadFlags
@@ -39,13 +41,12 @@ class Prepare(ReadFlags, TableFlags):
     label_field: str | None = None  # classify: the column of the label; by default guessed
     label_names: tuple[str, ...] = ()  # classify: the classes in order
     ignore_labels: tuple[str, ...] = ()  # classify: label values that mean that a row has no label
-    shard_tokens: int = SHARD_TOKENS  # tokens in each shard but the last
-    workers: int | None = None  # tokenizing threads; by default one for each core
+    shard_tokens: Positive[int] = SHARD_TOKENS  # tokens in each shard but the last
+    workers: Positive[int] | None = None  # tokenizing threads; by default one for each core
 
     def __post_init__(self) -> None:
         ReadFlags.__post_init__(self)
         TableFlags.__post_init__(self)
-        require_positive(self, "shard_tokens", "workers")
         if self.shard_tokens >= 2**31:
             raise InputError("--shard_tokens must be less than 2^31, for the header to hold it")
 
@@ -66,6 +67,13 @@ def find_input(flags: Prepare, output: Path) -> list[Path]:
     kinds = TABLE_SUFFIXES if labelled else RAW_SUFFIXES
     files = [path for name in flags.files for path in find_split(name, kinds, "train", is_output)]
     return files if labelled else each_file_once(files)
+
+
+def named_tokenizer(flags: Prepare) -> Tokenizer:
+    """Labelled rows are tokenized as tuning will, with the base model's own settings."""
+    if flags.task == "classify" and hub.model_file(flags.tokenizer, "config.json"):
+        return loading.load_own_tokenizer(flags.tokenizer, loading.load_config(flags.tokenizer))
+    return load_tokenizer(flags.tokenizer)
 
 
 def write_labelled(
@@ -125,7 +133,7 @@ def main(words: Sequence[str]) -> None:
         )
     files = find_input(flags, folder.resolve())
     if flags.train_bpe is None:
-        tokenizer = load_tokenizer(flags.tokenizer)
+        tokenizer = named_tokenizer(flags)
     else:
         tokenizer = train_bpe(sample_texts(files, flags), flags.train_bpe)
         report_short_vocabulary(tokenizer, flags.train_bpe)

@@ -139,6 +139,24 @@ def test_a_short_vocabulary_is_reported(tmp_path, capsys):
     assert json.loads(out)["documents"] == 1000 and "yields only" not in err
 
 
+def test_a_file_of_many_articles_is_told_of_split_on(tmp_path, shard_folder, capsys):
+    def prepared(*words):
+        flags = "--tokenizer", shard_folder, "--output_dir", tmp_path / "out"
+        run_main(prepare, tmp_path / "a.txt", *flags, "--overwrite_output_dir", *words)
+        out, err = capsys.readouterr()
+        return json.loads(out)["documents"], err
+
+    (tmp_path / "a.txt").write_text('<doc id="1">\nA fox.\n\nIt runs.\n</doc>\n' * 5)
+    assert prepared(*shlex.split(re.search(r"--split_on '.*'", prepared()[1])[0]))[0] == 5
+    (tmp_path / "a.txt").write_text("= A fox =\nIt runs.\n\n" * 5)
+    assert "--split_on" in prepared()[1] and prepared("--split_on", "blank")[0] == 5
+
+
+def test_an_absurd_vocabulary_is_refused(tmp_path, capsys):
+    words = write_jsonl(tmp_path / "a.jsonl", ["a fox"]), "--output_dir", tmp_path / "out"
+    assert "--train_bpe" in refusal(capsys, prepare, *words, "--train_bpe", 10**12)
+
+
 def test_spelled_marks_and_unused_fields_are_named_once_with_advice_that_works(
     tmp_path, shard_folder, tokenizer, capsys
 ):

@@ -41,8 +41,6 @@ class Arrays:
     def __init__(self, path: Path, dtype: str, ends: np.ndarray):
         self.dtype, self.ends, self.handle = np.dtype(dtype), ends, os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.handle)
-        if path.stat().st_size != ends[-1] * self.dtype.itemsize:
-            raise ValueError(f"{path.name} is cut short")
 
     def __getitem__(self, indices: np.ndarray) -> list[np.ndarray]:
         starts, stops = ((self.ends[indices + i] * self.dtype.itemsize).tolist() for i in (0, 1))
@@ -157,12 +155,9 @@ def cached(
 
     cache = DataFlags(cache_dir=cache_dir).cache
     folder = cached_folder(cache, "examples", _key(files, tokenizer, settings), write)
-    try:
-        index = json.loads((folder / "index.json").read_text())
-        listed = enumerate(index["sets"].items())
-        sets = {name: _open(folder / str(i), dtypes) for i, (name, dtypes) in listed}
-    except (FileNotFoundError, EOFError, ValueError) as error:
-        raise InputError(f"the cache {folder} is damaged ({error}); delete that folder") from None
+    index = json.loads((folder / "index.json").read_text())
+    listed = enumerate(index["sets"].items())
+    sets = {name: _open(folder / str(i), dtypes) for i, (name, dtypes) in listed}
     say(f"{'tokenized into' if filled else 'already tokenized in'} {folder}")
     return Cached(index["notes"], sets)
 

@@ -15,11 +15,10 @@ import numpy as np
 
 from lmsprint import hub
 from lmsprint.errors import InputError, say
-from lmsprint.shards import Shard, TokenStream, open_shard
-from lmsprint.text.flags import DataFlags
+from lmsprint.shards import SHARD_TOKENS, Shard, TokenStream, open_shard
+from lmsprint.text.earlier import base_folder, identity_of, resumed_identity
+from lmsprint.text.flags import HELD_OUT_FILE, HELD_OUT_SHARE, DataFlags
 from lmsprint.tokenizer import Tokenizer, load_tokenizer
-
-HELD_OUT_SHARE = 0.02
 
 
 class HubShards(NamedTuple):
@@ -81,10 +80,13 @@ def load_corpus(
 
         train_files, valid_files = corpus_files(flags)
     origin = " ".join(flags.train_data) or "the documentation strings of Python and torch"
+    place = {}  # in a published corpus
     if not train_files:
         source = HUB_CORPORA[flags.default_data]
-        train_files, valid_files = _download(source, tokens_needed, valid_files)
+        first = _first_shard(flags, source)
+        train_files, valid_files = _download(source, first, tokens_needed, valid_files)
         origin = f"{len(train_files)} shard(s) of {source.repo}"
+        place = {"published corpus": source.repo, "shards": f"{first}+{len(train_files)}"}
         published = load_tokenizer(source.tokenizer)
         tokenizer = tokenizer or published
         if flags.train_bpe is not None or tokenizer.fingerprint != published.fingerprint:
@@ -104,9 +106,8 @@ def load_corpus(
         "training data": train.scan(),
         "validation data": valid.scan(),
         "tokenizer": tokenizer.fingerprint,
+        **place,
     }
-    if not flags.train_data and flags.default_data in HUB_CORPORA:
-        digests["published corpus"] = HUB_CORPORA[flags.default_data].repo
     description = (
         f"training on {origin} ({len(train):,} tokens); validating on {held_out} "
         f"({min(len(valid), flags.valid_tokens):,} tokens); tokenizer: {tokenizer.name}"
@@ -114,14 +115,31 @@ def load_corpus(
     return Corpus(tokenizer, train, valid, description, digests)
 
 
+def _first_shard(flags: DataFlags, source: HubShards) -> int:
+    """How many shards to pass over: those of the base model's run, and of the runs before that."""
+    if resumed := resumed_identity(flags):
+        return int(resumed.get("the shards", "0").partition("+")[0])
+    was = identity_of(base) if (base := base_folder(flags)) else {}
+    if was.get("the published corpus") != source.repo or vars(flags).get("first_row") is not None:
+        return 0
+    if "the shards" in was:
+        first = sum(map(int, was["the shards"].split("+")))
+    else:  # earlier releases always began with the first
+        needed = -(-was["--num_steps"] * was["--batch_size"] // SHARD_TOKENS)
+        first = len(source.indices) if was["--epochs"] else min(needed, len(source.indices))
+    say(f"going on after the {first} shard(s) that {base} drew on; --first_row 0 starts again")
+    return first % len(source.indices)
+
+
 def _download(
-    source: HubShards, tokens_needed: int | None, valid_files: list[Path]
+    source: HubShards, first: int, tokens_needed: int | None, valid_files: list[Path]
 ) -> tuple[list[Path], list[Path]]:
     cure = "To train on your own files, give --train_data (and --tokenizer)"
     say(f"fetching shards of {source.repo}, unless they are cached")
     valid_files = valid_files or [hub.download(source.repo, source.valid, cure, "dataset")]
     files, tokens = [], 0
-    for index in source.indices:
+    # An epoch is the shards that are left. A run that needs more starts on the first ones again.
+    for index in [*source.indices[first:], *source.indices[: first if tokens_needed else 0]]:
         files.append(hub.download(source.repo, source.train.format(index), cure, "dataset"))
         tokens += open_shard(files[-1]).length
         if tokens_needed is not None and tokens >= tokens_needed:
@@ -182,8 +200,12 @@ def hold_out_documents(
     """The training stream, the validation stream, and a description of the latter.
 
     Validation gets 2% of the tokens, or more of a tiny corpus, and at most `most`. The cut moves to
-    the start of a document in the stream's second half: an earlier one if possible.
+    the start of a document in the stream's second half: an earlier one if possible. Raw text was
+    cut by its bytes as it was tokenized, so that every tokenizer holds out the same documents.
     """
+    by_bytes = stream.shards[0].path.with_name(HELD_OUT_FILE)
+    if by_bytes.exists() and stream.shards[-1].path.parent == by_bytes.parent:
+        return *stream.split(int(by_bytes.read_text())), "its last documents"
     if len(stream) < 4:
         raise InputError(
             f"{stream.shards[0].path} holds too few tokens to validate on some; add text"

@@ -10,6 +10,8 @@ from typing import Literal
 
 from lmsprint.errors import InputError
 
+HELD_OUT_SHARE = 0.02  # of a corpus that has no validation files
+HELD_OUT_FILE = "held_out.txt"  # beside cached shards: the token at which that share starts
 SPLIT_CHOICES = "file", "blank", "line"
 DefaultData = Literal["docstrings", "fineweb-edu", "kbert", "fineweb"]
 

@@ -11,6 +11,11 @@ from lmsprint.tasks.cache import cached, on_all_cores
 EXAMPLES = [
     (np.arange(i % 7, dtype=np.int32), np.arange(i % 7) % 2 == 0, i, i / 3) for i in range(600)
 ]
+DAMAGES = [
+    Path.unlink,
+    lambda path: path.write_bytes(path.read_bytes()[:-4]),
+    lambda path: path.write_bytes(b"\xff" * path.stat().st_size),
+]
 
 
 def plain(*example):
@@ -62,12 +67,16 @@ def test_no_change_meets_a_stale_cache(load, tmp_path, tokenizer, monkeypatch):
     assert load()[1] and not load()[1]
 
 
-def test_a_damaged_cache_names_the_folder_to_delete(load, tmp_path):
+def test_a_cache_that_has_lost_or_changed_any_file_is_made_again(load, tmp_path):
     load()
-    (path,) = tmp_path.glob("cache/*/0-0.bin")
-    path.write_bytes(path.read_bytes()[:-4])
-    with pytest.raises(InputError, match=f"{path.parent} is damaged"):
-        load()
+    for path in list(tmp_path.glob("cache/*/*")):
+        for damage in DAMAGES:
+            damage(path)
+            found, worked = load()
+            assert worked and list(found.examples("train", plain)) == [plain(*e) for e in EXAMPLES]
+    for path in tmp_path.glob("cache/*/*"):  # as people do to keep files on scratch disks
+        path.touch()
+    assert not load()[1]
 
 
 def test_all_cores_keep_the_order_and_a_refusals_words(monkeypatch):

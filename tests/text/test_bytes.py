@@ -93,6 +93,14 @@ def test_a_spreadsheets_million_empty_rows_are_within_the_limit(tmp_path):
     assert "".join(read_lines(path, None)).split() == ["a", "b"]
 
 
+@pytest.mark.parametrize("read", [read_lines, records])
+def test_an_endless_line_is_refused(tmp_path, monkeypatch, read):
+    monkeypatch.setattr("lmsprint.text.records.MAX_RECORD", 2**20)
+    (path := tmp_path / "a.jsonl").write_text('"fine"\n"' + "word" * 2**20)
+    with pytest.raises(InputError, match="line 2: over 1,048,576 characters"):
+        list(read(path, None))
+
+
 def test_nesting_has_a_limit(tmp_path):
     deepest = "[" * (MAX_DEPTH - 1) + "]" * (MAX_DEPTH - 1)
     (path := tmp_path / "a.jsonl").write_text(f'{{"a": {deepest}}}\n{{"a": [{deepest}]}}\n')

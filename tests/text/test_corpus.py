@@ -1,13 +1,16 @@
 import json
 import os
 import sys
+from pathlib import Path
 
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
 from helpers import documents, launch, result_of, run_main, write_jsonl, write_shard
+from store import STORED
 
+import prepare
 import train_mlm
 from lmsprint.errors import InputError
 from lmsprint.old_runs import resumes_0_1
@@ -36,6 +39,45 @@ def test_whole_documents_are_held_out(tmp_path, shard_folder, sizes):
     train, valid = (text_of(stream, loaded.tokenizer) for stream in (loaded.train, loaded.valid))
     assert train + valid == "".join(f"[CLS]{text}[SEP]" for text in texts)
     assert valid.startswith("[CLS]") and len(valid) < len(train)
+
+
+def test_every_tokenizer_holds_out_the_same_documents(tmp_path):
+    texts = [f"{i} " + ("the red fox " if i % 50 < 40 else "хитрая лиса ") * 20 for i in range(400)]
+    path, held = write_jsonl(tmp_path / "a.jsonl", texts), []
+    for i, sample in enumerate([texts[:10], texts[40:50]]):
+        (folder := tmp_path / str(i)).mkdir()
+        train_bpe(sample, 290).save(folder)
+        loaded = load(path, tokenizer=str(folder), valid_tokens=10 ** (3 + i))
+        held.append(text_of(loaded.valid, loaded.tokenizer))
+    assert held[0] == held[1] and held[0].endswith(f"[CLS]{texts[-1]}[SEP]")
+
+
+@pytest.mark.parametrize("role", ["output_dir", "base_model"])
+def test_after_a_run_of_0_2_the_same_tokens_are_held_out(tmp_path, shard_folder, role):
+    """That release cut raw text as shards are cut, and looked for no file beside train.jsonl."""
+    path = write_jsonl(tmp_path / "train.jsonl", documents(300))
+    run_main(prepare, path, "--tokenizer", shard_folder, "--output_dir", tmp_path / "shards")
+    flags = {"train_data": (str(path),), "tokenizer": str(shard_folder)}
+    then = load(tmp_path / "shards").digests
+    assert load(path, tokenizer=str(shard_folder)).digests != then
+    write_jsonl(tmp_path / "dev.jsonl", ["dev text"])
+    loaded = load(path, tokenizer=str(shard_folder))
+    assert text_of(loaded.valid, loaded.tokenizer) == "[CLS]dev text[SEP]"
+    assert (
+        load_corpus(PretrainFlags(**flags, **{role: str(STORED / "0.2/mlm")}), None).digests == then
+    )
+
+
+def test_each_kind_of_cache_entry_is_made_again_if_a_file_is_lost(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "_python_files", lambda: [Path(m.__file__) for m in (os, json)])
+    cache = {"cache_dir": str(tmp_path), "train_bpe": 300}
+    first = load(**cache).digests
+    files = sorted(tmp_path.glob("*/*"))
+    assert {file.parent.name.split("-")[0] for file in files} == {"docstrings", "bpe", "shards"}
+    for file in files:
+        for entry in tmp_path.glob(f"{file.parent.name.split('-')[0]}-*/{file.name}"):
+            entry.unlink()
+        assert load(**cache).digests == first
 
 
 def test_a_single_document_is_split_and_that_is_said(tmp_path, shard_folder):

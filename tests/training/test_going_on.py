@@ -4,7 +4,8 @@ import json
 import shutil
 
 import pytest
-from helpers import losses, refusal, result_of, run_main
+from helpers import documents, losses, refusal, result_of, run_main, write_jsonl, write_shard
+from stand_in_hub import hub_here as hub_here
 from store import STORED
 
 import data
@@ -14,8 +15,11 @@ import optim
 import train_mlm
 import train_mup
 import train_ul2
-from lmsprint.errors import RunError
+from lmsprint.errors import InputError, RunError
+from lmsprint.text.corpus import HUB_CORPORA, HubShards, load_corpus
+from lmsprint.text.flags import DataFlags
 from lmsprint.training import pretraining
+from lmsprint.training.going_on import require_same_validation
 
 
 @pytest.fixture
@@ -52,6 +56,49 @@ def test_a_run_on_a_base_reads_on_where_that_stopped(
         run_main(script, *last, "--output_dir", tmp_path / "e", "--seed", 1)
         assert steps_read[-2][0].start == steps_read[-1][0].start == 0
         assert "with --seed 0, this run goes on" in capsys.readouterr().err
+
+
+def test_going_on_from_the_default_corpus_takes_new_shards(
+    hub_here, shard_folder, tmp_path, monkeypatch
+):
+    source = HubShards("owner/set", "train_{}.bin", range(1, 6), "val.bin", str(shard_folder))
+    monkeypatch.setitem(HUB_CORPORA, "fineweb-edu", source)
+    for i, name in enumerate(["val", *(f"train_{i}" for i in source.indices)]):
+        shard = write_shard(tmp_path / "x", [1, *[50 + i] * 1198, 2])
+        hub_here.files[f"datasets/owner/set/{name}.bin"] = shard.read_bytes()
+
+    def fetched(name, steps, *more):
+        hub_here.downloads.clear()
+        flags = "--preset", "smoke", "--default_data", "fineweb-edu", "--num_steps", steps
+        assert run_main(train_mlm, *flags, "--output_dir", tmp_path / name, *more) == 0
+        return [name[-5] for name in hub_here.downloads if "train" in name]
+
+    assert fetched("a", 1) == ["1"]
+    assert fetched("b", 2, "--base_model", tmp_path / "a", "--exit_steps", 1) == ["2", "3"]
+    moved = shutil.move(tmp_path / "a/model", tmp_path / "moved")
+    assert fetched("b", 2, "--base_model", moved) == []
+    assert fetched("c", 1, "--base_model", tmp_path / "b", "--export", "false") == ["4"]
+
+
+def test_after_a_file_has_left_nothing_that_was_learned_validates(shard_folder, tmp_path, capsys):
+    (folder := tmp_path / "data").mkdir()
+    files = [write_jsonl(folder / f"{i}.jsonl", documents(60, i)) for i in range(3)]
+    flags = "--preset", "smoke", "--num_steps", 1, "--train_data", folder
+    run_main(train_mlm, *flags, "--tokenizer", shard_folder, "--output_dir", tmp_path / "a")
+    data_flags = DataFlags(train_data=(str(folder),), tokenizer=str(shard_folder))
+    require_same_validation(tmp_path / "a", load_corpus(data_flags, None).valid)
+    left = files[-1].rename(tmp_path / "left.jsonl")
+    with pytest.raises(InputError, match="has changed since it ran"):
+        require_same_validation(tmp_path / "a", load_corpus(data_flags, None).valid)
+    flags += "--base_model", tmp_path / "a", "--export", "false", "--output_dir"
+    for same_place in (folder, files[0], folder / "*.jsonl"):
+        words = *flags, tmp_path / "b", "--train_data", same_place
+        assert "give --valid_data" in refusal(capsys, train_mlm, *words)
+    new = write_jsonl(tmp_path / "new.jsonl", documents(60, 9))
+    assert run_main(train_mlm, *flags, tmp_path / "b", "--valid_data", new) == 0
+    assert run_main(train_mlm, *flags, tmp_path / "c", "--train_data", new) == 0
+    left.rename(files[-1])
+    assert run_main(train_mlm, *flags, tmp_path / "d") == 0
 
 
 def test_a_run_of_0_1_keeps_its_slower_ramps(tmp_path):
