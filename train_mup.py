@@ -20,10 +20,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from data import BatchShape, Rows, epochs_of, load, seed_dropout, share, weight_of
+from data import BatchShape, Rows, load, seed_dropout, share, weight_of
 from lmsprint.decoder_tokenizer import DecoderTokenizer
 from lmsprint.devices import World, start_world
-from lmsprint.errors import InputError, clean_exit, say
+from lmsprint.errors import InputError, clean_exit
 from lmsprint.flags import BelowOne, Command, Positive, build
 from lmsprint.hf.configs import KBERT
 from lmsprint.hf.families import FAMILIES
@@ -40,7 +40,7 @@ from lmsprint.tasks.next_token import (
     perplexity,
     validation_rows,
 )
-from lmsprint.tasks.validation import evaluate, validation_batches
+from lmsprint.tasks.validation import digest, evaluate, validation_batches
 from lmsprint.text.corpus import Corpus, load_corpus
 from lmsprint.training import pretraining
 from lmsprint.training.checkpoint import SingleFileStore
@@ -246,8 +246,7 @@ def train(run: Run, objective: Objective, shape: BatchShape, valid: list[Batch])
 def start(flags: Train, config: ModelConfig, world: World) -> tuple[Objective, Optimizer]:
     base, corpus = load_start(flags)
     objective = Objective(flags, corpus)
-    model = base or new_model(config, objective.tokenizer, objective.target_counts, flags.seed)
-    return objective, Optimizer(model.to(world.device), flags, len(objective.plan), world)
+    return objective, objective.start(base, config, world)
 
 
 def rehearse(flags: Train, config: ModelConfig, world: World) -> TakeSteps:
@@ -261,31 +260,25 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
     """Returns the exit status. Stopping at --exit_steps still gives a result and an export."""
     flags = with_chosen_steps(flags, config, world, lambda trial: rehearse(trial, config, world))
     objective, optimizer = start(flags, config, world)
-    corpus, model = objective.corpus, optimizer.model
-    tokenizer, plan, epoch = objective.tokenizer, objective.plan, objective.reader.rows_per_epoch
+    corpus, tokenizer, model = objective.corpus, objective.tokenizer, optimizer.model
     valid_rows = validation_rows(corpus.valid, tokenizer, flags.valid_tokens, flags.row_length)
 
     with Run(flags, objective.digests, SingleFileStore(optimizer)) as run:
         if run.finished:
             return run.report_finished()
-        say(corpus.description)
         if flags.preset == "speedrun":
             usual = settle({"preset": "speedrun"})
             objective.published = published_losses(corpus, (flags, config), usual)
         mup = f"muP at {config.width_ratio:g} times the base width of {config.hp_tune_base_width}"
-        run.announce(
-            f"{epochs_of(plan, epoch):.1%} of the corpus, {mup if config.use_mup else 'no muP'}"
-        )
+        objective.announce(run, f", {mup if config.use_mup else 'no muP'}")
         shape = setup(objective, optimizer)
         valid = validation_batches(valid_rows, shape.rows * shape.row_length, world)
         evaluate(model, valid[:1], world)  # compiles it
         run.start_or_resume()
         train(run, objective, shape, valid)
         if not run.interrupted:
-            epochs = epochs_of(plan[: run.progress.step], epoch)
-            flops = objective.flops_per_token(model, range(min(run.progress.step, len(plan))))
             loss = run.progress.val_loss or 0.0
-            run.conclude(tokenizer, flops, epochs=epochs, perplexity=perplexity(loss))
+            objective.conclude(run, digest(valid, world), perplexity=perplexity(loss))
         return run.report_stop() if run.stopping else 0
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data import RowReader, epochs_of, load, seed_dropout, share, weight_of
+from data import RowReader, load, seed_dropout, share, weight_of
 from lmsprint.devices import World, start_world
 from lmsprint.errors import InputError, clean_exit, say
 from lmsprint.flags import BelowOne, Command, Positive, build
@@ -37,7 +37,7 @@ from lmsprint.training import pretraining
 from lmsprint.training.checkpoint import SingleFileStore
 from lmsprint.training.minutes import TakeSteps, with_chosen_steps
 from lmsprint.training.optimizer_flags import widened_under_mup
-from lmsprint.training.pretraining import BaseObjective, PretrainFlags, load_start, new_model
+from lmsprint.training.pretraining import BaseObjective, PretrainFlags, load_start
 from lmsprint.training.run import Run, default_preset
 from lmsprint.training.sampled_softmax import SoftmaxSchedule
 from lmsprint.training.warmup import warm_up
@@ -245,9 +245,7 @@ def train(run: Run, objective: Objective, shape: PairShape, validation: Validati
 def start(flags: Train, config: ModelConfig, world: World) -> tuple[Objective, Optimizer]:
     base, corpus = load_start(flags)
     objective = Objective(flags, corpus)
-    model = base or new_model(config, objective.tokenizer, objective.target_counts, flags.seed)
-    model.task = None
-    return objective, Optimizer(model.to(world.device), flags, len(objective.plan), world)
+    return objective, objective.start(base, config, world)
 
 
 def rehearse(flags: Train, config: ModelConfig, world: World) -> TakeSteps:
@@ -266,9 +264,7 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
     with Run(flags, objective.digests, SingleFileStore(optimizer)) as run:
         if run.finished:
             return run.report_finished()
-        epochs = epochs_of(objective.plan, objective.reader.rows_per_epoch)
-        say(corpus.description)
-        run.announce(f"{epochs:.1%} of the corpus")
+        objective.announce(run)
         shape = setup(objective, optimizer)
         rows = min(flags.eval_sample, -(-flags.valid_tokens // flags.row_length))
         validation = Validation(corpus, objective.mixture, flags.row_length, rows, shape, world)
@@ -279,7 +275,7 @@ def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
         if run.stopping:
             return run.report_stop()
         scores = run.restore_best() if flags.load_best_model_at_end else run.progress.metrics
-        run.conclude(objective.tokenizer, objective.flops_per_token(model), epochs=epochs, **scores)
+        objective.conclude(run, validation.digest(), **scores)
     return 0
 
 

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import model as model_py
 from lmsprint.tasks.flops import flops_per_token
-from model import StepOptions, Transformer, unpadded_batch
+from model import ModelConfig, StepOptions, Transformer, unpadded_batch
 from ops import make_masks
 from optim import roles_of
 from train_mlm import configure
@@ -75,7 +75,9 @@ def test_a_fresh_global_layer_adds_the_tokens_that_it_sees(heads):
     for linear in (model.blocks[1].attention.query, model.blocks[1].attention.value):
         linear.weight.data.zero_()  # it looks everywhere alike, and has no values of its own
     own = F.rms_norm(model.embedding.weight, [32], eps=1e-6)
-    seen = own.mean(dim=0)[:16].repeat(2) if "kv_heads" in heads else own.mean(dim=0)
+    seen = own.mean(dim=0)
+    if "kv_heads" in heads:  # both heads hold the first 16 channels
+        seen = 2 * seen * (torch.arange(32) < 16)
     expected = F.rms_norm(own + seen / 4, [32], eps=1e-6) @ model.embedding.weight.T
     assert_close(logits(model, torch.arange(9)), 15 * torch.tanh(expected / 15))
 
@@ -230,3 +232,17 @@ def test_projecting_keeps_a_lone_bias_and_a_subclasss_forward():
     biased.bias.data.fill_(5.0)
     for other in (biased, Doubled(4, 2)):
         assert torch.equal(model_py.project(x, plain, other)[1], other(x))
+
+
+@pytest.mark.parametrize(("kv_heads", "head_size"), [(None, None), (2, None), (1, None), (2, 24)])
+def test_each_head_starts_out_copying_onto_the_embeddings_own_channels(kv_heads, head_size):
+    sizes = dict(model_dim=32, num_attention_heads=4, kv_heads=kv_heads, head_size=head_size)
+    config = ModelConfig(num_layers=1, layer_pattern="G", vocab_size=64, **sizes)
+    layer, embedding = Transformer(config).blocks[0].attention, torch.randn(1, 32)
+    embedding /= embedding.square().mean().sqrt()
+    size, group = config.head_dim, 4 // (kv_heads or 4)
+    values = layer.token_values(embedding, config).repeat_interleave(group, dim=1)
+    for head in range(4):
+        alone = values * (torch.arange(4) == head)[:, None]
+        own = torch.arange(32) // size == head // group
+        torch.testing.assert_close(layer.output(alone.flatten(1)), 0.5 * embedding * own)

@@ -1,6 +1,7 @@
 """UL2's mixture of denoisers (Tay et al., 2022), and its validation. Each row of text draws a
 denoiser, which splits it into sources and targets."""
 
+import hashlib
 import itertools
 import math
 import re
@@ -16,7 +17,7 @@ from data import DENOISER, RowReader, noise, share, to_device
 from lmsprint.devices import World
 from lmsprint.errors import InputError, say
 from lmsprint.tasks.pairs import Pairs, PairShape
-from lmsprint.tasks.validation import SEED, evaluate
+from lmsprint.tasks.validation import SEED, digest, evaluate
 from lmsprint.text.corpus import Corpus
 from lmsprint.tokenizer import Tokenizer
 from model import Batch, Extras, Transformer
@@ -224,6 +225,12 @@ class Validation:
     def _own_batches(self, pairs: Pairs) -> list[Batch]:
         own = share(range(pairs.rows[-1] + 1), self.world)
         return self.shape.batches(pairs.take(own.start, own.stop))
+
+    def digest(self) -> str:
+        """Of each denoiser's examples, and of its weight in the score."""
+        parts = [digest(batches, self.world) for batches in self.batches]
+        shares = (self.weights / self.weights.sum()).round(9).tolist()
+        return hashlib.sha256(repr((parts, shares)).encode()).hexdigest()[:16]
 
     def warm_up(self, model: Transformer) -> None:
         evaluate(model, self.shape.examples(), self.world)

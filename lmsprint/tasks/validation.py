@@ -1,5 +1,6 @@
 """The validation loss that speedruns are scored by. A recipe may change anything but this file."""
 
+import hashlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -81,6 +82,25 @@ def validation_batches(rows: Rows, tokens_per_batch: int, world: World) -> list[
     counts = [rows.weights[i : i + shape.rows].sum() for i in range(0, len(own), shape.rows)]
     targets_per_row = math.ceil(max([1, *counts]) / shape.rows)
     return replace(shape, targets_per_row=(targets_per_row,)).batches(rows)
+
+
+def digest(batches: Sequence[Batch], world: World) -> str:
+    """Of all that `evaluate` feeds and scores, so two losses compare only if their digests match.
+    It sums a hash for each scored document, which no division among ranks and batches changes."""
+    total = 0
+    for batch in batches:
+        tokens, positions, doc_start, doc_stop, *slots = (x.numpy() for x in batch[:7])
+        targets = np.stack(slots, axis=1)[slots[2] != 0].astype(np.float64)  # place, id, weight
+        starts, firsts = np.unique(doc_start[targets[:, 0].astype(int)], return_index=True)
+        for start, own in zip(starts, np.split(targets, firsts[1:]), strict=False):
+            inside = slice(start, doc_stop[start])
+            parts = [tokens[inside], positions[inside], own - [start, 0, 0]]
+            if source := batch.encoder_input:
+                its_source = slice(source.source_start[start], source.source_stop[start])
+                parts.append(source.source.tokens[its_source].numpy())
+            hashed = hashlib.sha256(b"|".join(x.astype(np.float64).tobytes() for x in parts))
+            total += int.from_bytes(hashed.digest()[:8], "little")
+    return f"{sum(world.gather(total)) % 2**64:016x}"
 
 
 @torch.no_grad()

@@ -4,13 +4,12 @@ unedited, if the kernel is right, and if it is faster than that code at the run'
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import ops
 from lmsprint.devices import World
@@ -24,6 +23,7 @@ from lmsprint.training.kernel_checks import (
     relative_error,
     use_flash,
 )
+from lmsprint.training.leaks import disturbed
 from model import Batch, Context, StepOptions, Transformer
 from optim import Optimizer, orthogonalise
 
@@ -108,16 +108,6 @@ def compare(name: str, trial: Trial, world: World, check: bool = True) -> Timing
     return result
 
 
-def _disturbed(block: nn.Module) -> Any:
-    """A copy with random weights, since a fresh block's zeros would hide a kernel's error."""
-    replaced = {}
-    for i, param in enumerate(block.parameters()):
-        noise = randn(*param.shape, like=param, seed=i)
-        values = noise / param.shape[1] ** 0.5 if param.ndim == 2 else param + noise / 4
-        replaced[id(param)] = nn.Parameter(values.detach())
-    return deepcopy(block, replaced)
-
-
 def with_kernel(backend: ops.Backend, name: str, on: bool = True) -> ops.Backend:
     others = tuple(kernel for kernel in backend.kernels if kernel != name)
     return backend._replace(kernels=(*others, name) if on else others)
@@ -133,7 +123,7 @@ def layer_trial(model: Transformer, batch: Batch, kinds: str, kernel: str) -> Tr
         randn(len(batch.tokens), model.config.model_dim, like=like, seed=i).requires_grad_()
         for i in (0, 1)
     )
-    blocks = [_disturbed(stack.blocks[stack.config.layer_kinds.index(kind)]) for kind in kinds]
+    blocks = [disturbed(stack.blocks[stack.config.layer_kinds.index(kind)]) for kind in kinds]
 
     without = model.backend._replace(flash="")
     with_it = with_kernel(without, kernel) if kernel != "flash" else without._replace(flash=kinds)

@@ -1,8 +1,14 @@
+import ctypes
 import json
+import re
 import shutil
+import sys
+import time
+from contextlib import contextmanager
+from types import ModuleType
 
 import pytest
-from helpers import refusal, result_of, run_main
+from helpers import losses, refusal, result_of, run_main
 
 import train_mlm
 from lmsprint.errors import InputError
@@ -50,14 +56,127 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
     assert not claim(tmp_path, {})
 
 
-def test_changed_source_is_reported(tmp_path, monkeypatch, capsys):
-    claim(tmp_path, {})
-    edited = folder_module.source_files() | {"model.py": "edited"}
-    monkeypatch.setattr(folder_module, "source_files", lambda: edited)
-    assert (
-        claim(tmp_path, {})
-        and "changed since this run began: model.py. " in capsys.readouterr().err
-    )
+def edit(monkeypatch, name="ops.py"):
+    usual = folder_module.source_files
+    monkeypatch.setattr(folder_module, "source_files", lambda: usual() | {name: "# edited"})
+
+
+def test_a_finished_run_is_refused_after_an_edit(
+    finished_run, smoke, tmp_path, monkeypatch, capsys
+):
+    words = train_mlm, *smoke, "--output_dir", shutil.copytree(finished_run, tmp_path / "run")
+    edit(monkeypatch)
+    said = refusal(capsys, *words)
+    assert "other code: ops.py changed" in said and "--overwrite_output_dir" in said
+    run_main(*words, "--overwrite_output_dir")
+    assert "resumed_from" not in result_of(tmp_path / "run")
+    assert run_main(*words) == 0 and "is finished" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_a_requeued_job_resumes_only_with_the_same_code(edited, smoke, tmp_path, monkeypatch):
+    words = train_mlm, *smoke, "--output_dir", tmp_path, "--overwrite_output_dir", "--export=false"
+    run_main(*words, "--exit_steps", 3)
+    if edited:
+        edit(monkeypatch)
+    run_main(*words)
+    assert result_of(tmp_path).get("resumed_from") == (None if edited else 3)
+    assert "source_changed" not in result_of(tmp_path)
+
+
+def test_a_run_of_two_codes_says_so_in_its_result(smoke, tmp_path, monkeypatch, capsys):
+    words = train_mlm, *smoke, "--output_dir", tmp_path, "--export=false"
+    run_main(*words, "--exit_steps", 3)
+    edit(monkeypatch)
+    run_main(*words, "--exit_steps", 6)
+    assert "changed since this run began: ops.py. " in capsys.readouterr().err
+    run_main(*words)
+    assert result_of(tmp_path)["source_changed"] == ["ops.py"]
+    assert run_main(*words) == 0
+    edit(monkeypatch, "model.py")
+    assert "other code: model.py changed" in refusal(capsys, *words)
+
+
+def test_a_run_that_never_saved_starts_again_after_an_edit(tmp_path, monkeypatch):
+    RunFolder(tmp_path, {}, False).close()
+    (tmp_path / "metrics.jsonl").touch()
+    edit(monkeypatch)
+    RunFolder(tmp_path, {}, False).close()
+    assert "source_changed" not in json.loads((tmp_path / "run.json").read_text())
+
+
+def test_an_upgrade_is_no_edit_but_a_later_edit_is(tmp_path, monkeypatch):
+    claim(tmp_path, {}, overwrite=True)
+    run = json.loads((tmp_path / "run.json").read_text())
+    del run["release"]
+    (tmp_path / "run.json").write_text(json.dumps(run | {"source": {"ops.py": "as in 0.2"}}))
+    assert claim(tmp_path, {}, overwrite=True) and claim(tmp_path, {}, overwrite=True)
+    edit(monkeypatch)
+    assert not claim(tmp_path, {}, overwrite=True)
+
+
+def test_the_source_has_the_users_own_modules_and_no_library(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder_module, "getfile", lambda _: str(tmp_path / "model.py"))
+    files = {"act": "act.py", "mine.act": "mine/act.py", "other": ".venv/lib/other.py"}
+    for name, file in files.items():
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).touch()
+        monkeypatch.setitem(sys.modules, name, ModuleType(name))
+        sys.modules[name].__file__ = str(tmp_path / file)
+    found = folder_module.source_files().keys()
+    assert found & {*files.values()} == {"act.py", "mine/act.py"} and "lmsprint/flags.py" in found
+
+
+@contextmanager
+def read_only(folder):
+    """Root ignores permissions, so this thread lays that capability aside meanwhile."""
+    modes = {path: path.stat().st_mode for path in (folder, *folder.rglob("*"))}
+    libc, header = ctypes.CDLL(None), (ctypes.c_uint32 * 2)(0x20080522, 0)
+    usual, cap_dac_override = (ctypes.c_uint32 * 6)(), 1 << 1
+    try:
+        for path, mode in modes.items():
+            path.chmod(mode & ~0o222)
+        if sys.platform == "linux":
+            libc.capget(header, usual)
+            libc.capset(header, (ctypes.c_uint32 * 6)(usual[0] & ~cap_dac_override, *usual[1:]))
+        with pytest.raises(PermissionError):
+            (folder / "new").touch()
+        yield
+    finally:
+        if sys.platform == "linux":
+            libc.capset(header, usual)
+        for path, mode in modes.items():
+            path.chmod(mode)
+
+
+def test_read_only_folders(smoke, tmp_path, capsys):
+    run, final = tmp_path / "run", tmp_path / "final"
+    words = train_mlm, *smoke, "--num_steps", 1, "--output_dir", run, "--final_output_dir", final
+    final.mkdir()
+    with read_only(final):
+        assert "cannot write --final_output_dir" in refusal(capsys, *words)
+    assert not run.exists()
+    run_main(*words)
+    printed = capsys.readouterr().out
+    with read_only(tmp_path):
+        assert run_main(*words) == 0 and capsys.readouterr().out == printed
+        assert "cannot write" in refusal(capsys, *words[:-2], "--overwrite_output_dir")
+        assert "cannot write" in refusal(capsys, *words[:-3], tmp_path / "other")
+    assert len(losses(run)) == 1
+
+
+def test_a_run_tells_its_time_near_its_start(smoke, tmp_path, monkeypatch, capsys):
+    now, step = [0.0], train_mlm.train_step
+
+    def taking_time(objective, optimizer, number, batches):
+        now[0] += 0.75 if number else 30
+        return step(objective, optimizer, number, batches)
+
+    monkeypatch.setattr(train_mlm, "train_step", taking_time)
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    run_main(train_mlm, *smoke, "--num_steps", 804, "--exit_steps", 6, "--output_dir", tmp_path)
+    told = re.findall("at this pace.*", capsys.readouterr().err)
+    assert told == ["at this pace, the other 800 steps will take about 10 minutes of training"]
 
 
 @pytest.mark.parametrize("base", ["run", "run/model", "link"])

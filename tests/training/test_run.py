@@ -32,7 +32,7 @@ import train_ul2
 from lmsprint.devices import World
 from lmsprint.errors import RunError
 from lmsprint.hf import exports, loading
-from lmsprint.training import checkpoint, run
+from lmsprint.training import checkpoint, pretraining, run
 
 
 def assert_same_run(folder, other):
@@ -257,14 +257,14 @@ def test_a_copy_leaves_nothing_of_an_earlier_export_that_would_load(tmp_path, sm
 
 def test_an_edit_that_adds_a_parameter_cannot_resume(tmp_path, smoke, monkeypatch, capsys):
     run_main(train_mlm, *smoke, "--exit_steps", 1, "--output_dir", tmp_path)
-    original = train_mlm.new_model
+    original = pretraining.new_model
 
     def edited(*arguments):
         model = original(*arguments)
         model.gate = torch.nn.Parameter(torch.ones(1))
         return model
 
-    monkeypatch.setattr(train_mlm, "new_model", edited)
+    monkeypatch.setattr(pretraining, "new_model", edited)
     said = refusal(capsys, train_mlm, *smoke, "--output_dir", tmp_path)
     assert "the set of parameters is not the same" in said
 
