@@ -10,7 +10,7 @@ from tokenizers import AddedToken, processors
 
 from lmsprint.errors import InputError
 from lmsprint.files import read_json
-from lmsprint.hub import model_file
+from lmsprint.hub import is_on_hub, model_file
 from lmsprint.tokenizer import Tokenizer, kept_settings, read_tokenizer
 
 TEMPLATE_FILE = "chat_template.jinja"
@@ -118,8 +118,7 @@ def _template_file(home: str, name: str = TEMPLATE_FILE) -> str | None:
 def _chat_template(home: str | None, listed: Any) -> str | None:
     """Where a model has a second template for conversations with tools, the two become one."""
     if home and (usual := _template_file(home)):
-        is_local = Path(home).expanduser().exists()  # offline, a Hub file's absence is unknown
-        second = _template_file(home, TOOL_TEMPLATE_FILE) if is_local else None
+        second = _template_file(home, TOOL_TEMPLATE_FILE)
     elif isinstance(listed, list):
         named = {entry["name"]: entry["template"] for entry in listed}
         usual, second = named["default"], named.get("tool_use")
@@ -137,7 +136,7 @@ def load_decoder_tokenizer(name: str, merges: str | None = None) -> DecoderToken
     tokens that the files beside it name."""
     path = Path(name).expanduser()
     inner, _ = read_tokenizer(name, merges)
-    folder_or_hub_id = name if path.exists() or "/" in name else None
+    folder_or_hub_id = name if "/" in name or not is_on_hub(name) else None
     home = str(path.parent.resolve()) if path.is_file() else folder_or_hub_id
 
     def beside(file: str) -> Any:

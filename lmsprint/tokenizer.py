@@ -238,7 +238,7 @@ def read_tokenizer(
     """The tokenizer as stored, with no tokens added, and tiktoken's encoder if `name` is one of
     tiktoken's. With `merges`, `name` is the path of a vocab.json."""
     path = Path(name).expanduser()
-    if not path.exists():
+    if hub.is_on_hub(name) or not path.exists():
         if name not in HUB_NAMES and name in tiktoken.list_encoding_names():
             return _from_tiktoken(name)
         if not hub.looks_like_repo(name):

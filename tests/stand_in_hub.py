@@ -40,13 +40,18 @@ class Handler(BaseHTTPRequestHandler):
         if action == "tree":
             return self.reply(
                 [
-                    {"type": "file", "path": path[len(repo) :], "size": len(data), "oid": COMMIT}
+                    {
+                        "type": "file",
+                        "path": path[len(repo) :],
+                        "size": len(data),
+                        "oid": hashlib.sha1(data).hexdigest(),
+                    }
                     for path, data in files.items()
                     if path.startswith(repo + name)
                 ]
             )
         if (name := repo + name) not in files:
-            headers = [("X-Error-Code", "EntryNotFound"), *commit]
+            headers = [("X-Error-Code", "EntryNotFound"), *commit] * (not self.server.is_mirror)
             return self.reply({"error": "no such file"}, 404, headers)
         if self.command == "GET":
             self.server.downloads.append(name)
@@ -91,6 +96,7 @@ class StandInHub(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files, self.downloads, self.breaks_off = {}, [], False
+        self.is_mirror = False  # whose 404 has no headers
         self.status = None  # with which every read fails
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.env = {

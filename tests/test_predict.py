@@ -101,3 +101,21 @@ def test_a_bad_conversation_spares_the_others(tmp_path, tokenizer):
     first, unknown, no_prompt, last = predict.predictions(model, own, flags)
     assert (first["text"], first["line"], last["line"]) == (last["text"], 1, 4)
     assert "line 2: " in unknown["error"] and "line 3: there is no prompt" in no_prompt["error"]
+
+
+def test_answers_name_their_file_when_there_are_several(finished_run, tmp_path, capsys):
+    (folder := tmp_path / "inputs").mkdir()
+    for name in "ab":
+        (folder / f"{name}.txt").write_text(f"{name} [MASK]\n")
+    found = predicted(capsys, "--model", finished_run, "--input", folder / "*.txt")
+    assert [(p["file"], p["line"], p["input"][0]) for p in found] == [
+        (str(folder / f"{name}.txt"), 1, name) for name in "ab"
+    ]
+    assert "file" not in predicted(capsys, "--model", finished_run, "--input", folder / "a.txt")[0]
+
+
+def test_an_absurd_max_new_tokens_is_refused(llama, capsys):
+    flags = "--model", llama, "--text", "The fox", "--max_new_tokens"
+    for number in ("1e12", 10**12):
+        assert "--max_new_tokens" in refusal(capsys, predict, *flags, number)
+    assert predicted(capsys, *flags, 2)

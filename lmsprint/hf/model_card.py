@@ -18,8 +18,6 @@ tags:
 
 {parameters:,} parameters, trained on {tokens:,} tokens.
 
-| On its validation data | |
-|---|---|
 {scores}
 
 ```python
@@ -40,6 +38,23 @@ inputs = tokenizer({example}, return_tensors="pt")
 """
 SPANS = BY_CLASS + "outputs = model(**inputs)\nprint(outputs.start_logits, outputs.end_logits)"
 GENERATION = BY_CLASS + "print(tokenizer.decode(model.generate(**inputs)[0]))"
+
+
+def _scores(result: Mapping[str, Any], names: Mapping[str, str]) -> str:
+    """The table of the figures that the run's choices and its training rows flatter least."""
+    shown, rows = (result["test"], "test data") if "test" in result else (result, "validation data")
+    trivial = shown.get("trivial") or result.get("trivial") or {}
+    if "unseen" in shown:
+        shown, trivial = shown["unseen"], shown["unseen"].get("trivial") or trivial
+        if not shown.keys() & names.keys():
+            return f"There is no score, as every row of its {rows} stands in its training data too."
+        rows += ", without the rows that stand in training too"
+    columns = {"This model": shown} | ({"A trivial answer": trivial} if trivial else {})
+    table = [[f"On its {rows}", *columns], ["---"] * (1 + len(columns))]
+    for key in (key for key in names if key in shown):
+        figures = (own.get(key) for own in columns.values())
+        table.append([names[key], *("" if x is None else f"{x:.4f}" for x in figures)])
+    return "\n".join(f"| {' | '.join(row)} |" for row in table)
 
 
 def model_card(
@@ -86,7 +101,7 @@ def model_card(
         tag=tag,
         parameters=result["parameters"],
         tokens=result["tokens"],
-        scores="\n".join(f"| {names[key]} | {result[key]:.4f} |" for key in names if key in result),
+        scores=_scores(result, names),
         usage=usage.format(tag=tag, example=example, head=head_class(model), trust=trust),
         architecture=f"The architecture is transformers' `{family}`."
         if family

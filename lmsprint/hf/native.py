@@ -8,9 +8,9 @@ import torch
 from lmsprint.hf.added import added_names, listed
 from lmsprint.hf.configs import head_class, task_fields
 from lmsprint.hf.families import to_theirs
-from lmsprint.hf.logits import document_logits, transformers_logits
+from lmsprint.hf.reload import transformers_logits
 from lmsprint.hf.weights import Naming
-from lmsprint.tasks.heads import with_head
+from lmsprint.tasks.heads import document_logits, with_head
 from model import Transformer
 from ops import Backend
 

@@ -5,6 +5,7 @@ import json
 import zlib
 from collections.abc import Mapping
 from dataclasses import fields
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
-from lmsprint.hf.logits import document_logits, one_document
+import model as model_py
+from lmsprint.tasks.heads import document_logits
 from lmsprint.tokenizer import Tokenizer
 from model import Transformer
 
@@ -44,13 +46,26 @@ def _sketch(values: Tensor) -> list[float]:
 
 
 @torch.no_grad()
-def _outputs(model: Transformer, tokens: list[int], length: int) -> dict[str, list[float]]:
-    """The short document tests the head too. The long one repeats its tokens in random order."""
+def _outputs(model: Any, tokens: list[int], length: int, code: Any = model_py) -> dict[str, Any]:
+    """The short document tests the head too. The long one repeats its tokens in random order.
+    `code` is the model.py that built the model: this copy's, or an earlier release's."""
+
+    def hidden(ids: Tensor) -> Tensor:
+        batch = code.unpadded_batch(ids, torch.tensor([len(ids)]))
+        batch = code.with_source(batch, batch, ids * 0) if model.encoder else batch
+        return model(batch) if code is model_py else model.encode(batch, model.geometry(batch))
+
+    short = torch.tensor(tokens)
+    logits = document_logits(model, short) if model.task else model.logits(hidden(short))
     long = torch.from_numpy(np.random.RandomState(0).choice(tokens, length))
-    return {
-        "logits": _sketch(document_logits(model, torch.tensor(tokens))),
-        "hidden": _sketch(model(one_document(model, long))),
-    }
+    return {"logits": _sketch(logits), "hidden": _sketch(hidden(long))}
+
+
+def _sizes(model: Transformer) -> tuple[int, int]:
+    """The lengths of the two documents."""
+    limit = model.config.learned_positions or LONG
+    affordable = MULTIPLY_ADDS // sum(param.numel() for param in model.blocks.parameters())
+    return min(SHORT, limit), min(LONG, limit, affordable + 1)
 
 
 def _errors(model: Transformer, probe: Mapping[str, Any]) -> dict[str, float]:
@@ -80,17 +95,29 @@ def record(
     stored: Mapping[str, Any],
 ) -> dict[str, Any]:
     """`model` holds the exported `weights`, and cannot be used again. `stored` is config.json."""
-    config, limit = model.config, model.config.learned_positions or LONG
     special: Any = [tokenizer.inner.token_to_id(token) for token in tokenizer.special.values()]
     ordinary = np.random.default_rng(0).choice(tokenizer.ordinary_ids, SHORT).tolist()
-    affordable = MULTIPLY_ADDS // sum(param.numel() for param in model.blocks.parameters())
-    tokens, length = [*special, *ordinary][: min(SHORT, limit)], min(LONG, limit, affordable + 1)
-    upcast, settings = _upcast_on_use(model), " ".join(field.name for field in fields(config))
+    (short, length), upcast = _sizes(model), _upcast_on_use(model)
+    tokens, settings = [*special, *ordinary][:short], " ".join(x.name for x in fields(model.config))
     probe = {"tokens": tokens, "length": length} | _outputs(model, tokens, length)
     upcast.scale += 2**-22  # changes every rounding, as another CPU might
     tolerance = {name: max(1e-5, 10 * error) for name, error in _errors(model, probe).items()}
     checksum = _checksum(weights, stored, settings)
     return probe | {"tolerance": tolerance, "settings": settings, "checksum": checksum}
+
+
+def of_release(code: ModuleType, weights: Mapping[str, Tensor], stored: Mapping[str, Any]) -> Any:
+    """The probe that an earlier release's model.py, `code`, would have recorded without a task."""
+    names = [field.name for field in fields(code.ModelConfig) if field.name in stored]
+    with torch.random.fork_rng(devices=[]):
+        model = code.Transformer(code.ModelConfig(**{name: stored[name] for name in names}))
+    model.load_state_dict(weights, assign=True, strict=False)
+    (short, length), _ = _sizes(model), _upcast_on_use(model)
+    tokens = list(range(short))
+    # Since then, sums are taken in other orders. A task's head is not compared.
+    tolerance = {"hidden": 1e-4, "logits": np.inf if stored.get("lmsprint_task") else 1e-4}
+    probe = {"tokens": tokens, "length": length, "tolerance": tolerance}
+    return probe | _outputs(model, tokens, length, code)
 
 
 def is_current(probe: Any, weights: Mapping[str, Tensor], stored: Mapping[str, Any]) -> bool:

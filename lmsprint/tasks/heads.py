@@ -10,7 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import INFERENCE, Batch, Extras, Linear, StepOptions, Transformer
+from model import (
+    INFERENCE,
+    Batch,
+    Extras,
+    Linear,
+    StepOptions,
+    Transformer,
+    unpadded_batch,
+    with_source,
+)
 from ops import upcast
 
 
@@ -72,6 +81,16 @@ def task_logits(
     head = upcast(head)
     hidden = F.dropout(hidden.to(head.dtype), dropout)
     return F.linear(hidden, head, None if bias is None else upcast(bias))
+
+
+def document_logits(model: Transformer, tokens: Tensor) -> Tensor:
+    """Whatever the head predicts for one document. An encoder-decoder gets it on both sides."""
+    batch = unpadded_batch(tokens, torch.tensor([len(tokens)]))
+    if model.encoder:
+        batch = with_source(batch, batch, torch.zeros_like(tokens))
+    elif model.task:
+        return task_logits(model, batch, torch.tensor([0]))
+    return model.logits(model(batch))
 
 
 def task_loss(

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
-from helpers import ROOT, losses, random_model, refusal, run_main
+from helpers import ROOT, launch, losses, random_model, refusal, run_main
 from released import DECODERS, in_transformers, save_decoder, save_encoder
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
@@ -190,6 +190,62 @@ def test_an_export_of_0_1_with_its_source(tmp_path, capsys):
     assert json.loads(out)["masks"] and "warning" not in err
     for file in ("model.py", "layers.py", "architecture.py", "ops.py"):
         (copy / file).write_text((code := (copy / file).read_text()) + "EDITED = True\n")
-        loading.load_model(str(copy))
-        assert f"trained with another {file}," in capsys.readouterr().err
+        with pytest.raises(InputError, match="may compute something else"):
+            loading.load_model(str(copy))
         (copy / file).write_text(code)
+
+
+def test_a_run_compares_its_model_with_the_family_once(llama, tmp_path, monkeypatch):
+    (model, tokenizer), compared = loading.load_model(str(llama)), []
+    monkeypatch.setattr("lmsprint.hf.native.objection", lambda *args: compared.append(args))
+    exports.prepare(model)
+    exports.write(tmp_path, model, tokenizer, {"parameters": 1, "tokens": 1}, {})
+    assert exports.native_family(model) == "llama" and len(compared) == 1
+
+
+def edited_copy(folder, imports, activation):
+    for path in ROOT.glob("*.py"):
+        shutil.copy(path, folder)
+    (folder / "my_helper.py").write_text("def act(x):\n    return x.sin()\n")
+    with (folder / "model.py").open("a") as file:
+        file.write(f"\n{imports}\n" + SINE.replace("x.sin()", activation))
+    return folder / "train_mlm.py"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from my_helper import act",
+        "import math, ops",
+        "def f():\n    import my_helper as mine",
+        "from lmsprint.errors import say",
+        "from optim import roles_of",
+    ],
+)
+def test_an_import_that_an_export_cannot_carry_is_refused(line, tmp_path, monkeypatch):
+    edited_copy(tmp_path, line, "x")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(model_py, "__file__", str(tmp_path / "model.py"))
+    with pytest.raises(InputError, match=f"model.py has `{line.splitlines()[-1].strip()}`"):
+        exports.prepare(random_model())
+
+
+@pytest.mark.slow
+def test_an_export_is_checked_where_the_checkout_is_out_of_sight(smoke, tmp_path):
+    def train(name, *edit, status):
+        flags = *smoke, "--num_steps", 1, "--output_dir", tmp_path / name
+        env = {"LMSPRINT_CHECK_IN_PROCESS": ""}
+        return launch(
+            edited_copy(tmp_path, *edit), *flags, env=env, cwd=tmp_path, status=status
+        ).stderr
+
+    assert "Move that code into ops.py" in train(
+        "a", "from my_helper import act", "act(x)", status=2
+    )
+    assert not (tmp_path / "a/metrics.jsonl").exists()
+    hidden = train("b", "import importlib", "importlib.import_module('my_helper').act(x)", status=1)
+    assert "loads only beside this checkout" in hidden and "my_helper" in hidden
+    imports = "import ops\nimport ops as o  # again\n"
+    imports += "def act(x):\n    from ops import relu2\n    return relu2(x)"
+    said = train("c", imports, "act(x) + ops.relu2(x) + o.relu2(x)", status=0)
+    assert "checked through transformers, away from the checkout" in said

@@ -8,13 +8,16 @@ import pytest
 import torch
 import transformers
 from helpers import launch, random_model, refusal, run_main
-from safetensors.torch import load_file
+from released import DECODERS, save_decoder, save_encoder
+from safetensors.torch import load_file, save_file
 from stand_in_hub import TOKEN
 from torch.testing import assert_close
 
 import predict
 from lmsprint.errors import RunError
 from lmsprint.hf import exports, families, loading
+from lmsprint.hf.model_card import model_card
+from lmsprint.tasks.heads import TaskHead, with_head
 from model import unpadded_batch
 
 RESULT = {"parameters": 1, "tokens": 1, "val_loss": 1.0}
@@ -191,6 +194,71 @@ def test_an_export_keeps_its_bases_settings(opinionated, tmp_path):
     model.config = replace(model.config, context_length=9999)
     longer = exports.prepare(model, str(opinionated))["tokenizer_config.json"]
     assert longer == {"model_max_length": 9999}
+
+
+@pytest.mark.parametrize("name", ["gpt", "qwen2", "bert", "roberta"])
+def test_every_setting_that_the_run_left_alone_is_kept(name, tokenizer, tmp_path):
+    if name in DECODERS:
+        settings = dict(resid_pdrop=0.0, attention_dropout=0.3, pad_token_id=0, my_note="kept")
+        save_decoder(tmp_path, name, tokenizer, **settings)
+        (tmp_path / "tokenizer_config.json").write_text('{"padding_side": "left"}')
+    else:
+        settings = dict(hidden_dropout_prob=0.0, classifier_dropout=0.3, initializer_range=0.05)
+        save_encoder(tmp_path, name, tokenizer, "ForTokenClassification", num_labels=5, **settings)
+    model, own = loading.load_model(str(tmp_path))
+    if model.task:
+        with_head(model, TaskHead("qa", 32))
+    exports.write(
+        tmp_path / "out", model, own, RESULT, {}, kept=exports.prepare(model, str(tmp_path))
+    )
+    base, ours = (transformers.AutoConfig.from_pretrained(x) for x in (tmp_path, tmp_path / "out"))
+    changed = {key for key, value in base.to_dict().items() if ours.to_dict().get(key) != value}
+    head = {"architectures", "id2label", "label2id"} if model.task else {"n_inner"}
+    assert changed <= {"_name_or_path", *head} and ours.num_labels == 2
+    side = transformers.AutoTokenizer.from_pretrained(tmp_path / "out").padding_side
+    assert side == ("right" if model.task else "left")
+
+
+def test_weights_with_nan_are_an_error_and_never_an_answer(exported, tokenizer, llama, capsys):
+    folder, model = exported
+    decoder, own = loading.load_model(str(llama))
+    exports.write(other := folder.with_name("llama"), decoder, own, RESULT, {})
+    for path, value in [(folder, float("nan")), (other, float("inf"))]:
+        weights = load_file(path / "model.safetensors")
+        weights[min(weights)].view(-1)[0] = value
+        save_file(weights, path / "model.safetensors")
+        assert "NaN or infinite" in refusal(capsys, predict, "--model", path, "--text", "[MASK]")
+    with_head(model, TaskHead("regress", 32, ("y",), fields=("text",)))
+    model.head.weight.data.fill_(3e38)
+    model.head_bias.data.fill_(3e38)
+    exports.write(folder, model, tokenizer, RESULT, {})
+    assert "error" in refusal(capsys, predict, "--model", folder, "--text", "The fox")
+
+
+def scored(accuracy, **more):
+    return {"accuracy": accuracy, "trivial": {"accuracy": accuracy / 2}, **more}
+
+
+@pytest.mark.parametrize(
+    ("result", "rows", "line"),
+    [
+        ({"accuracy": 0.9}, "validation data |", "0.9000 |\n"),
+        (scored(0.9), "validation data |", "0.9000 | 0.4500 |"),
+        (scored(0.9, unseen={"accuracy": 0.8}), "validation data, without", "0.8000 | 0.4500 |"),
+        (scored(0.9, unseen=scored(0.8), test=scored(0.7)), "test data |", "0.7000 | 0.3500 |"),
+        (
+            scored(0.9, test=scored(0.7, unseen=scored(0.6))),
+            "test data, without",
+            "0.6000 | 0.3000",
+        ),
+        (scored(0.9, unseen={"examples": 0}), "validation data stands in its training", None),
+    ],
+)
+def test_the_card_shows_the_least_flattered_score(result, rows, line, tokenizer):
+    model = with_head(random_model(), TaskHead("classify", 32, ("a", "b")))
+    card = model_card(model, tokenizer, RESULT | result, None)
+    assert f"its {rows}" in card
+    assert f"| Accuracy | {line}" in card if line else "Accuracy" not in card
 
 
 def test_a_model_of_no_family_needs_none_of_their_tables(tmp_path, tokenizer, monkeypatch):

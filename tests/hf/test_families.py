@@ -97,7 +97,7 @@ def test_modernbert_base_gives_transformers_logits(from_hub, monkeypatch):
         ({"mlp_bias": True}, "mlp_bias"),
         ({"hidden_activation": "silu"}, "hidden_activation"),
         ({"rope_parameters": {"full_attention": {"rope_type": "yarn"}}}, "yarn"),
-        ({"num_hidden_layers": 5}, "is damaged"),
+        ({"num_hidden_layers": 5}, "num_hidden_layers"),
         ({"vocab_size": 100}, "only 100"),
     ],
 )

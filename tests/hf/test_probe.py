@@ -25,6 +25,7 @@ import train_ul2
 from lmsprint.decoder_tokenizer import DecoderTokenizer
 from lmsprint.errors import InputError
 from lmsprint.hf import exports, loading
+from lmsprint.hf.source import as_exported
 from lmsprint.tasks.heads import TaskHead, with_head
 
 REFUSED = "computes something else"
@@ -156,13 +157,22 @@ def test_both_ways_to_go_on_work(tmp_path, smoke, capsys):
     assert best["score"] == pytest.approx(scores[best["id"]], rel=1e-4)
     assert "warning" not in followed.stderr
     code = (tmp_path / "again/model.py").read_text()
-    assert loading.as_exported(code) == code  # so that copy's exports work too
+    assert as_exported(code) == code  # so that copy's exports work too
 
     config = json.loads((path := run / "model/config.json").read_text())
-    del config[re.search(r"delete (\w+) from", message)[1]]
-    path.write_text(json.dumps(config))
+    path.write_text(
+        json.dumps(config | json.loads("{" + re.search(r'set (".*) in', message)[1] + "}"))
+    )
     run_main(predict, "--model", run, *ASK)
-    assert "trained with another model.py," in capsys.readouterr().err
+
+
+def test_an_edited_activation_in_ops_py_refuses_an_earlier_run(finished_run, tmp_path):
+    for path in ROOT.glob("*.py"):
+        shutil.copy(path, tmp_path)
+    with (tmp_path / "ops.py").open("a") as file:
+        file.write("\n\ndef relu2(x):\n    return torch.nn.functional.silu(x)\n")
+    done = launch(tmp_path / "predict.py", "--model", finished_run, *ASK, status=2)
+    assert REFUSED in done.stderr and not done.stdout
 
 
 def test_a_comment_or_a_rename_is_no_reason_to_warn(finished_run, tmp_path, capsys):
@@ -218,13 +228,17 @@ def test_a_model_that_fails_on_the_probe_is_still_exported(
     assert "gets no probe" in capsys.readouterr().err
 
 
-def test_an_export_of_0_2_with_its_source(tmp_path, capsys):
+@pytest.mark.parametrize("run", ["mlm", "cpu", "speedrun", "ul2", "classify", "tag"])
+def test_an_export_of_0_2_is_compared_with_its_source(run, tmp_path, monkeypatch):
     """The archive has the source that 0.2 put in its exports."""
-    folder = Path(shutil.copytree(ROOT / "tests/stored/0.2/mlm/model", tmp_path / "model"))
+    folder = Path(shutil.copytree(ROOT / f"tests/stored/0.2/{run}/model", tmp_path / "model"))
     with tarfile.open(ROOT / "tests/hf/source-0.2.tar.xz") as archive:
         archive.extractall(folder, filter="data")
-    run_main(predict, "--model", folder, *ASK)
-    assert "warning" not in capsys.readouterr().err
-    (folder / "model.py").write_text((folder / "model.py").read_text().replace("relu", "silu"))
-    run_main(predict, "--model", folder, *ASK)
-    assert "trained with another model.py," in capsys.readouterr().err
+    loading.load_model(str(folder))
+    with monkeypatch.context() as patch, pytest.raises(InputError, match=REFUSED):
+        scale_output(patch, model_py.Attention, "forward", 1.5)
+        loading.load_model(str(folder))
+    with (folder / "model.py").open("a") as file:
+        file.write("raise SystemExit('code that no release had must never run')\n")
+    with pytest.raises(InputError, match="it has another model"):
+        loading.load_model(str(folder))
