@@ -34,7 +34,6 @@ from lmsprint.devices import World, device_name, has_fast_bf16
 from lmsprint.errors import say
 from lmsprint.files import read_json, write_json
 from lmsprint.flags import require_positive
-from lmsprint.mup.reports import plot, require_installed
 from lmsprint.tasks import next_token
 from lmsprint.tasks.denoisers import validation_pairs
 from lmsprint.tasks.masked_lm import far_context
@@ -42,6 +41,7 @@ from lmsprint.tasks.validation import validation_rows
 from lmsprint.text.corpus import Corpus, load_corpus
 from lmsprint.text.flags import DataFlags
 from lmsprint.training.folder import source_files
+from lmsprint.training.reports import plot, require_installed
 
 Settings = dict[str, Any]
 Scorer = Callable[[Any], float]  # validation loss from a contestant's logits, alike for both sides

@@ -25,7 +25,7 @@ import ops
 from lmsprint.bench.h100 import build_stand_in
 from lmsprint.errors import InputError, RunError, say
 from lmsprint.files import read_json
-from lmsprint.flags import require_positive
+from lmsprint.flags import Positive
 from lmsprint.text.flags import DataFlags
 
 KNOWN_TORCH = "2.11", "2.13", "2.14"
@@ -42,13 +42,10 @@ HOST_WORKER = "import sys; from lmsprint.bench.host import main; main(*sys.argv[
 @dataclass(frozen=True)
 class Roofline:
     recipe: Literal["mlm", "ul2", "mup", "gpt", "finetune"] = "mlm"  # mup and gpt are the same
-    ranks: int = 8  # that share the step
+    ranks: Positive[int] = 8  # that share the step
     assemble: bool = True  # build each Triton kernel, to find spills; it takes a minute or two
     kernels_shown: int = 12  # of the costliest
     host: bool = False  # also time the Python of the masked LM's step, with kernels that do nothing
-
-    def __post_init__(self) -> None:
-        require_positive(self, "ranks")
 
 
 def roofline(flags: Roofline, words: Sequence[str]) -> list[dict[str, Any]]:
@@ -82,6 +79,7 @@ def roofline(flags: Roofline, words: Sequence[str]) -> list[dict[str, Any]]:
             status = subprocess.run(command, env=env, check=False).returncode
         if status == 0 and (rows := Path(folder, "rows.json")).exists():
             *tables, figures = read_json(rows)
+            say(f"estimates for one of {flags.ranks} H100s, from torch {torch.__version__}")
             return [*tables, figures | (read_json(Path(folder, "host.json")) if flags.host else {})]
     if status in (0, 2):  # it has given its help, or said what is wrong with the recipe's flags
         sys.exit(status)

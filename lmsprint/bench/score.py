@@ -8,7 +8,6 @@
 A run is scored on the text that it validated on, unless --valid_data names another.
 """
 
-import dataclasses
 import itertools
 import re
 import shutil
@@ -34,8 +33,9 @@ from data import Rows
 from lmsprint.bench.peers import require_transformers
 from lmsprint.devices import World
 from lmsprint.errors import InputError, say
-from lmsprint.flags import require_positive
+from lmsprint.flags import Positive
 from lmsprint.hf import loading
+from lmsprint.hf.weights import WeightFiles
 from lmsprint.hub import required_file
 from lmsprint.tasks.masked_lm import PIECE, ROWS_AT_ONCE, Logits, far_context, padded_logits
 from lmsprint.tasks.validation import validation_rows
@@ -43,9 +43,17 @@ from lmsprint.text.corpus import Corpus, load_corpus, token_stream
 from lmsprint.text.flags import DataFlags
 from lmsprint.text.paths import find_files
 from lmsprint.text.sources import find_corpus_files
-from lmsprint.text.tables import TABLE_SUFFIXES, TableFlags, find_tables, open_table, plain_name
+from lmsprint.text.tables import (
+    CONLL_SUFFIXES,
+    TABLE_SUFFIXES,
+    TableFlags,
+    find_tables,
+    open_table,
+    plain_name,
+)
 from lmsprint.tokenizer import Tokenizer
 from lmsprint.training.folder import logged_settings
+from lmsprint.training.going_on import require_same_validation
 from lmsprint.training.launcher import Job, each_gpu, launch
 
 MEAN_OF_TASKS = "mean_of_tasks"
@@ -55,16 +63,17 @@ MEAN_OF_TASKS = "mean_of_tasks"
 class Score(DataFlags):
     model: tuple[str, ...] = ()  # MODEL, which may also stand first without this flag
     blimp: str | None = None  # BLiMP's folder of .jsonl files, or one table of them all
-    blimp_pairs: int = 40  # sentence pairs to score, of the 1,000 in each BLiMP paradigm
+    blimp_pairs: Positive[int] = 40  # pairs to score, of the 1,000 in each BLiMP paradigm
     tasks: tuple[str, ...] = ()  # folders of labelled files to fine-tune on, or a GLUE folder
     valid_length: int | None = None  # tokens in a piece of text; by default the run's, or 128
     valid_tails: bool | None = None  # also score a document's last, shorter piece
-    seeds: int = 3  # fine-tuning runs of each task
+    seeds: Positive[int] = 3  # fine-tuning runs of each task
     output_dir: str | None = None  # for fine-tuning runs; by default in MODEL's run, or in runs/
 
     def __post_init__(self) -> None:
         DataFlags.__post_init__(self)
-        require_positive(self, "blimp_pairs", "seeds", "valid_tokens")
+        if not self.valid_tokens:
+            raise InputError("--valid_tokens must be greater than 0")
         if len(self.model) != 1:
             raise InputError("usage: python bench.py score MODEL [--blimp PATH] [--tasks PATH...]")
         if self.valid_length is not None and self.valid_length < 3:
@@ -98,6 +107,7 @@ def load_masked_lm(name: str, device: torch.device) -> tuple[Logits, Tokenizer]:
         if model.task or model.config.causal or model.encoder:
             raise InputError(f"{name} is no masked LM; give a model from train_mlm.py")
         return partial(padded_logits, model.to(device)), tokenizer
+    WeightFiles(name)  # refuses a folder that has only pickles
     transformers = require_transformers()
     try:
         theirs, report = transformers.AutoModelForMaskedLM.from_pretrained(
@@ -124,17 +134,33 @@ def their_logits(model: Any, ids: Tensor, real: Tensor, wanted: Tensor) -> Tenso
     return logits if logits.ndim == 2 else logits[wanted]
 
 
-def with_text(flags: Score, run: Path) -> Score:
-    """Fills in the flags about validation text from the run's settings, or else from defaults."""
+def validation_text(flags: Score, run: Path, tokenizer: Tokenizer) -> tuple[Score, Corpus]:
+    """The text that the flags name, or else the run's own. Unset flags take the run's values."""
     own, usual = logged_settings(run), DataFlags()
-    names = ["valid_length", "valid_tails"]
-    if own and not (flags.train_data or flags.valid_data):
-        say(f"scoring on the validation text of {run}; --valid_data names another")
-        names += [field.name for field in dataclasses.fields(usual)]
-        own |= {"tokenizer": None, "train_bpe": None}  # the model has its tokenizer
+    is_own = bool(own) and not (flags.train_data or flags.valid_data)
+    names = {"valid_length", "valid_tails", *(vars(usual) if is_own else ())}
+    names -= {"tokenizer", "train_bpe"}  # the model has its tokenizer
     known: dict[str, Any] = {"valid_length": PIECE, "valid_tails": False} | own
     unset = [n for n in names if n in known and getattr(flags, n) == getattr(usual, n, None)]
-    return replace(flags, **{name: known[name] for name in unset})
+    flags = replace(flags, **{name: known[name] for name in unset})
+    if flags.valid_data and not (is_own or flags.train_data):
+        text = token_stream(find_corpus_files(flags.valid_data, "valid"), tokenizer, flags)
+        return flags, Corpus(tokenizer, text, text, f"validating on {flags.valid_data[0]}", {})
+    if not is_own:
+        return flags, load_corpus(flags, 1, tokenizer)
+    say(f"scoring on the validation text of {run}; --valid_data names another")
+    as_it_ran = replace(flags, output_dir=str(run), valid_tokens=own["valid_tokens"])
+    corpus = load_corpus(as_it_ran, 1, tokenizer)
+    require_same_validation(run, corpus.valid)
+    return flags, corpus
+
+
+def no_context_loss(corpus: Corpus, valid: Rows) -> float:
+    """Of a model that knows only how often each token occurs in the training text."""
+    is_ordinary = corpus.tokenizer.is_ordinary
+    counts = np.bincount(corpus.train.read(0, 2**24), minlength=len(is_ordinary)) * is_ordinary
+    shares = (counts + 0.5) / (counts + 0.5).sum()
+    return float(-np.log(shares[valid.labels[valid.weights > 0]]).mean())
 
 
 # ------------------------------ BLiMP: is the grammatical sentence of a pair the likelier?
@@ -225,6 +251,8 @@ def task_flags(folder: Path) -> list[str]:
     words, name = ["--train_data", str(folder)], plain_name(folder.name)
     if name == "stsb":
         words += ["--task", "regress"]
+    if any(path.suffix in CONLL_SUFFIXES for path in folder.iterdir()):
+        words += ["--task", "tag"]
     if name == "cola" and find_tables(str(folder))[0].suffix == ".tsv":  # GLUE's has no header
         words += ["--text_field", "4", "--label_field", "2"]
     return words
@@ -247,20 +275,23 @@ def task_scores(
     with closing(launch(itertools.chain(*jobs.values()), each_gpu())) as ended:
         for name, own in jobs.items():
             while any(job.status is None for job in own):
-                (job := next(ended)).require_finished()
+                (job := next(ended)).result()  # raises if it failed
                 shutil.rmtree(job.folder / "checkpoints", ignore_errors=True)
-            yield task_row(name, [job.result() for job in own])
+            kind = logged_settings(own[0].folder)["task"]
+            yield task_row(name, kind, [job.result() for job in own])
 
 
-def task_row(name: str, results: list[dict[str, Any]]) -> dict[str, Any]:
-    own = next(metric for metric in ("accuracy", "spearman", "f1") if metric in results[0])
+def task_row(name: str, kind: str, results: list[dict[str, Any]]) -> dict[str, Any]:
+    own = "spearman" if kind == "regress" else finetune.TASKS[kind].metrics[0]
     metrics = [m for m in GLUE.get(plain_name(name), ()) if m in results[0]] or [own]
     scores = [statistics.fmean(result[metric] for metric in metrics) for result in results]
+    trivial = results[0].get("trivial", {})  # of the commonest class, say; a correlation's is 0
     return {
         "task": name,
         "metric": " and ".join(metrics),
         "score": statistics.fmean(scores),
         "its deviation": statistics.stdev(scores) if scores[1:] else None,
+        "chance": statistics.fmean(trivial.get(m, 0) for m in metrics) if trivial else None,
         "details": {"scores": scores, "results": results},
     }
 
@@ -279,21 +310,17 @@ def score(flags: Score, world: World, words: Sequence[str] = ()) -> Iterator[dic
     logits, tokenizer = load_masked_lm(name, world.device)
     path = Path(name).expanduser()
     run = path.parent if path.name == "model" else path
-    flags = with_text(flags, run)
-
-    if flags.valid_data:  # then no training text need be read
-        text = token_stream(find_corpus_files(flags.valid_data, "valid"), tokenizer, flags)
-        corpus = Corpus(tokenizer, text, text, f"validating on {' '.join(flags.valid_data)}", {})
-    else:
-        corpus = load_corpus(flags, 1, tokenizer)
+    flags, corpus = validation_text(flags, run, tokenizer)
     say(corpus.description)
     pieces = flags.valid_length or PIECE, bool(flags.valid_tails)
     valid = validation_rows(corpus, flags.valid_tokens, *pieces)
     row: dict[str, Any] = {"model": name, "val_loss": masked_loss(logits, valid, world)}
-    row |= far_context(logits, corpus, flags.valid_tokens, world)
+    row["no_context_loss"] = no_context_loss(corpus, valid)
+    if gain := far_context(logits, corpus, flags.valid_tokens, world):
+        row |= gain | {"far_context_chance": 0.0}
     if paradigms:
         means, each = blimp(logits, tokenizer, paradigms, world.device)
-        row |= means | {"details": each}
+        row |= means | {"blimp_chance": 0.5, "details": each}
     yield from (row, {})
 
     del logits  # the GPU is finetune.py's now

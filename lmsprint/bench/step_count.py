@@ -24,7 +24,7 @@ import train_ul2
 from data import plan_steps, to_device
 from lmsprint.bench.gpu import synthetic_corpus
 from lmsprint.bench.h100 import always
-from lmsprint.bench.ledger import Launch, Ledger, bytes_in, spilled_bytes
+from lmsprint.bench.launches import Launch, LaunchCounter, bytes_in, spilled_bytes
 from lmsprint.bench.roofline import Roofline
 from lmsprint.decoders.sharded_adamw import ShardedAdamW
 from lmsprint.decoders.steps import in_tokens
@@ -191,7 +191,7 @@ def decoder_tuning(words: Sequence[str], world: World) -> Start:
 
 
 def count(start: Start, world: CountedWorld) -> tuple[list[Launch], dict[str, Any]]:
-    ledger, tiles, make_mask = Ledger(KERNEL_COSTS), deque[int](), ops.BlockMask
+    counter, tiles, make_mask = LaunchCounter(KERNEL_COSTS), deque[int](), ops.BlockMask
 
     def counted_mask(*parts: Any) -> Any:
         """A fake mask has no values, so its tiles are counted on the host first."""
@@ -199,8 +199,8 @@ def count(start: Start, world: CountedWorld) -> tuple[list[Launch], dict[str, An
         if not mask.kv_num_blocks.is_cuda:
             tiles.append(int(mask.kv_num_blocks.sum() + mask.full_kv_num_blocks.sum()))
         elif tiles:
-            ledger.tiles[id(storage := mask.kv_num_blocks.untyped_storage())] = tiles.popleft()
-            weakref.finalize(storage, ledger.tiles.pop, id(storage))
+            counter.tiles[id(storage := mask.kv_num_blocks.untyped_storage())] = tiles.popleft()
+            weakref.finalize(storage, counter.tiles.pop, id(storage))
         return mask
 
     def our_kernels_win(name: str, trial: autotune.Trial, *_: Any) -> autotune.Timing:
@@ -214,7 +214,7 @@ def count(start: Start, world: CountedWorld) -> tuple[list[Launch], dict[str, An
     vars(ops).update(BlockMask=counted_mask)
     vars(autotune).update(compare=our_kernels_win)
     vars(kernel_checks).update(relative_error=always(0.0))
-    with ledger:
+    with counter:
         began = time.process_time()
         job = start()
         lowering = time.process_time() - began
@@ -228,16 +228,16 @@ def count(start: Start, world: CountedWorld) -> tuple[list[Launch], dict[str, An
         ops.make_masks(model.config, batch, uncompiled, job.windows)
         if model.encoder and batch.encoder_input:
             ops.make_masks(model.encoder.config, batch.encoder_input.source, uncompiled)
-    with ledger, torch.compiler.set_stance("fail_on_recompile"):
+    with counter, torch.compiler.set_stance("fail_on_recompile"):
         batches = [to_device(batch, GPU) for batch in batches]
         world.sent.clear()
-        with ledger.recording() as launches:
+        with counter.recording() as launches:
             job.step(batches)
     seconds = sum(launch.seconds for launch in launches)
     return launches, {
         "memory_bound_gb": sum(x.bytes for x in launches if x.kind == "memory-bound") / 1e9,
         "collective_gb": sum(world.sent) / 1e9,
-        "peak_gb": ledger.peak_bytes / 1e9,
+        "peak_gb": counter.peak_bytes / 1e9,
         "launches": len(launches),
         "roofline_ms": 1e3 * seconds,
         "roofline_mfu": job.flops / world.size / seconds / (peak_flops(GPU) or 1),

@@ -16,10 +16,16 @@ from typing import Any
 import numpy as np
 
 from lmsprint.errors import InputError, say
-from lmsprint.flags import Command, build, require_positive
-from lmsprint.mup.reports import plot, read_report, report_folder, require_installed, write_report
+from lmsprint.flags import Command, Positive, build
 from lmsprint.mup.sweep import RATE_FLAGS, REPORT
 from lmsprint.text.tables import TableFlags, read_table
+from lmsprint.training.reports import (
+    plot,
+    read_report,
+    report_folder,
+    require_installed,
+    write_report,
+)
 
 MIN_SIZES = 4  # three constants, and one point more to say how well they fit
 EXPONENTS = 0.005, 3.0  # the range of -b
@@ -30,11 +36,8 @@ LEVEL = 0.95  # of the prediction interval
 @dataclass(frozen=True)
 class Fit:
     input: tuple[str, ...] = ()  # a sweep's folder, or a table
-    at: float | None = None  # the number of parameters to predict for
+    at: Positive[float | None] = None  # the number of parameters to predict for
     output_dir: str | None = None  # for fit.json and fit.png; by default a new folder in runs/
-
-    def __post_init__(self) -> None:
-        require_positive(self, "at")
 
 
 def _from_sweep(path: Path) -> list[tuple[float, float]]:
@@ -141,7 +144,7 @@ def main(words: Sequence[str]) -> int:
     law = fit(sizes, losses, flags.at)
     if not sizes[0] / 10 <= flags.at <= 1000 * sizes[-1]:
         say(f"warning: the sizes run from {sizes[0]:g} to {sizes[-1]:g}; is --at in their units?")
-    folder = report_folder(Path(flags.output_dir).expanduser() if flags.output_dir else None)
+    folder = report_folder(flags.output_dir)
     write_report(folder / "fit.json", law | {"points": points})
     with plot(folder / "fit.png", xscale="log") as (axes,):
         n = np.geomspace(min(sizes[0], flags.at), max(sizes[-1], flags.at), 200)

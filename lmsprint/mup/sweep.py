@@ -3,22 +3,31 @@
 The flags of training apply too. The same command resumes a sweep, and a larger grid extends it.
 """
 
-import itertools
 import json
 import math
+import shlex
 import sys
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lmsprint.errors import InputError, say
-from lmsprint.files import locked, read_json, write_json
+from lmsprint.files import locked, write_json
 from lmsprint.flags import Command
-from lmsprint.mup.reports import plot, read_report, report_folder, write_report
 from lmsprint.originals import mu_scaling, trainer
-from lmsprint.training.launcher import Job, each_gpu, launch
+from lmsprint.training.grid import Point, draw_curves, edges, points_of, run_name, run_points
+from lmsprint.training.launcher import Job, each_gpu
+from lmsprint.training.reports import (
+    add_to_ledger,
+    changes,
+    logged,
+    plot,
+    read_report,
+    report_folder,
+    write_report,
+)
 from lmsprint.training.run import run_identity
 from model import ModelConfig
 
@@ -37,7 +46,6 @@ REFUSED = {
 ADAMW_RATES = tuple(1e-3 * 2.0**k for k in range(-1, 5))
 MUON_RATES = tuple(0.0025 * 2.0**k for k in range(6))
 RATE_FLAGS = "learning_rate", "lr_hidden"
-Point = dict[str, Any]  # one point of the grid: the flags that it sets
 
 
 @dataclass(frozen=True)
@@ -69,80 +77,33 @@ class Sweep:
         return {flag: sorted(set(values)) for flag, values in axes.items() if values}
 
 
-def run_name(point: Point) -> str:
-    return "-".join(f"{flag}_{value}".lower() for flag, value in point.items())
-
-
-def run_points(
-    points: Sequence[Point], script: Path, given: Mapping[str, Any], home: Path
-) -> Generator[Point, None, None]:
-    """Yields each point with its outcome, as its run ends."""
-    jobs, by_folder = [], {home / run_name(point): point for point in points}
-    for folder, point in by_folder.items():
-        if (folder / "result.json").exists():  # it ended just before the sweep was stopped
-            yield point | outcome(folder)
-            continue
-        config = folder.with_name(f"{folder.name}.json")
-        write_json(config, {"export": False, **given, **point, "overwrite_output_dir": True})
-        jobs.append(Job([sys.executable, str(script), str(config)], folder))
-    with closing(launch(jobs, each_gpu())) as ended:
-        for job in ended:
-            if job.diverged:
-                yield by_folder[job.folder] | {"diverged": True, "val_loss": None}
-            else:
-                job.require_finished()
-                yield by_folder[job.folder] | outcome(job.folder)
-
-
-def outcome(folder: Path) -> dict[str, Any]:
+def outcome(folder: Path, result: dict[str, Any] | None) -> dict[str, Any]:
     """A run that ends worse than it began has diverged too, though its loss is finite."""
-    result = read_json(folder / "result.json")
-    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    first = next((line["train_loss"] for line in lines if "train_loss" in line), math.inf)
+    if result is None:
+        return {"diverged": True, "val_loss": None}
+    first = next((loss for _, loss in logged(folder, "train_loss")), math.inf)
     kept = {name: result[name] for name in ("val_loss", "parameters", "steps", "train_seconds")}
     return kept | {"diverged": result["val_loss"] > first}
 
 
-def best_runs(runs: Sequence[Point], axes: Sequence[str]) -> list[Point]:
+def by_width(runs: Sequence[Point], use_mup: bool) -> dict[str, list[Point]]:
+    widths: dict[str, list[Point]] = {}
+    for run in sorted(runs, key=lambda run: run["model_dim"]):
+        if run["use_mup"] == use_mup:
+            name = f"width {run['model_dim']}{'' if use_mup else ' without muP'}"
+            widths.setdefault(name, []).append(run)
+    return widths
+
+
+def best_runs(runs: Sequence[Point], axes: Sequence[str]) -> Iterator[Point]:
     """For each width, with and without muP. `edges` names the flags that are at the grid's end."""
-    best = []
-    for use_mup, width in sorted({(run["use_mup"], run["model_dim"]) for run in runs}):
-        tried = [r for r in runs if (r["use_mup"], r["model_dim"]) == (use_mup, width)]
-        own = [run for run in tried if not run["diverged"]]
-        what = f"width {width}{'' if use_mup else ' without muP'}"
-        if not own:
-            say(f"warning: every run of {what} diverged; try lower learning rates")
+    for name, tried in (by_width(runs, False) | by_width(runs, True)).items():
+        if not (finite := [run for run in tried if not run["diverged"]]):
+            say(f"warning: every run of {name} diverged; try lower learning rates")
             continue
-        run = min(own, key=lambda run: run["val_loss"])
-        grids = {flag: sorted({run[flag] for run in tried}) for flag in axes}
-        edges = [f for f, grid in grids.items() if grid[1:] and run[f] in (grid[0], grid[-1])]
-        say(f"{what}: loss {run['val_loss']:.4f}" + "".join(f", --{f} {run[f]:g}" for f in axes))
-        for flag in edges:
-            say(f"warning: the best --{flag} lies at the edge of the grid; extend the grid")
-        best.append(run | {"edges": edges})
-    return best
-
-
-def draw(runs: Sequence[Point], axis: str, path: Path) -> None:
-    """Each point is the best over the other axes. A cross at the top is a diverged run."""
-    kinds = sorted({run["use_mup"] for run in runs}, reverse=True)
-    finite = sorted(run["val_loss"] for run in runs if not run["diverged"]) or [0.0]
-    with plot(path, len(kinds), xscale="log") as panels:
-        for axes, use_mup in zip(panels, kinds, strict=True):
-            for width in sorted({run["model_dim"] for run in runs}):
-                own = [r for r in runs if (r["use_mup"], r["model_dim"]) == (use_mup, width)]
-                ranked = sorted((r for r in own if not r["diverged"]), key=lambda r: -r["val_loss"])
-                losses = dict(sorted({run[axis]: run["val_loss"] for run in ranked}.items()))
-                (line,) = axes.plot([*losses], [*losses.values()], ".-", label=f"width {width}")
-                for run in ranked[-1:]:
-                    axes.plot(run[axis], run["val_loss"], "o", color=line.get_color())
-                for value in {run[axis] for run in own} - set(losses):
-                    axes.plot(value, finite[-1], "x", color=line.get_color())
-            grid = sorted({run[axis] for run in runs})
-            axes.set_xticks(grid, [f"{value:g}" for value in grid])
-            axes.set_xticks([], minor=True)
-            axes.set(xlabel=axis, title="muP" if use_mup else "standard")
-        panels[0].set(ylabel="validation loss")
+        run = min(finite, key=lambda run: run["val_loss"])
+        say(f"{name}: loss {run['val_loss']:.4f}" + "".join(f", --{f} {run[f]:g}" for f in axes))
+        yield run | {"edges": edges(run, tried, axes)}
 
 
 def earlier_runs(path: Path, identity: Mapping[str, Any], overwrite: bool) -> list[Point] | None:
@@ -180,31 +141,40 @@ def sweep(
         "model_dim": [config.model_dim for config in configs],
         **axes,
     }
-    points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
-    folder = report_folder(flags.output_path)
+    points, folder = points_of(grid), report_folder(flags.output_path)
+    diff = changes(script.parent)
     identity = run_identity(given, digests) | {
         "--preset": flags.preset,
         "--exit_steps": flags.exit_steps,
         "the axes": list(axes),
     }
+
+    def job_of(point: Point) -> Job:
+        config = folder / f"{run_name(point)}.json"
+        write_json(config, {"export": False, **given, **point, "overwrite_output_dir": True})
+        return Job([sys.executable, str(script), str(config)], folder / run_name(point))
+
     with locked(folder):
         runs = earlier_runs(folder / REPORT, identity, flags.overwrite_output_dir)
-        for name in ("result.json", "run.json") if runs is None else ():
-            for stale in folder.glob(f"use_mup_*/{name}"):
-                stale.unlink()
+        for stale in folder.glob("use_mup_*/run.json") if runs is None else ():
+            stale.unlink()  # or an unfinished run of the replaced sweep would resume
         runs = runs or []
         write_report(folder / REPORT, {"identity": identity, "runs": runs})
         waiting = [p for p in points if not any(p.items() <= run.items() for run in runs)]
         say(f"{len(waiting)} of {len(points)} runs are to do, {len(each_gpu())} at a time")
-        with closing(run_points(waiting, script, given, folder)) as ended:
-            for run in ended:
-                runs.append(run)
+        with closing(run_points(waiting, job_of, each_gpu())) as ended:
+            for point, place, result in ended:
+                runs.append(point | outcome(place, result))
                 write_report(folder / REPORT, {"identity": identity, "runs": runs})
-                loss = "diverged" if run["diverged"] else f"{run['val_loss']:.4f}"
-                say(f"{run_name({flag: run[flag] for flag in grid})}: {loss}")
-    best = best_runs(runs, list(axes))
+    best = list(best_runs(runs, list(axes)))
     write_report(folder / REPORT, {"identity": identity, "runs": runs, "best": best})
-    draw(runs, next(iter(axes), "model_dim"), folder / "sweep.png")
+    kinds = sorted({run["use_mup"] for run in runs}, reverse=True)
+    with plot(folder / "sweep.png", len(kinds)) as panels:
+        for panel, use_mup in zip(panels, kinds, strict=True):
+            draw_curves(panel, by_width(runs, use_mup), next(iter(axes), "model_dim"), "val_loss")
+    verdict = ", ".join(run_name({flag: run[flag] for flag in grid}) for run in best) or "none"
+    entry = dict(commands=[shlex.join(sys.argv)], figures={"best": best}, folder=str(folder))
+    add_to_ledger(script.parent, "HEAD", diff, verdict=f"best: {verdict}", **entry)
     say(f"wrote {REPORT} and sweep.png in {folder}")
     print(json.dumps({"best": best}))
     return 0 if best else 1

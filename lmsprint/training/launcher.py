@@ -1,5 +1,5 @@
-"""Runs a list of training commands, each in a process of its own. Recipes resume by themselves, so
-launching the same list again continues where it stopped."""
+"""Runs training commands, each in a process of its own. Recipes resume by themselves, so launching
+the same list again continues where it stopped."""
 
 import os
 import signal
@@ -16,7 +16,10 @@ import torch
 
 from lmsprint.errors import InputError, RunError, say
 from lmsprint.files import read_json
-from lmsprint.training.folder import SOURCE_CHANGED
+
+
+class Diverged(RunError):
+    """A run's loss or weights stopped being finite."""
 
 
 @dataclass
@@ -29,28 +32,17 @@ class Job:
     def log(self) -> Path:
         return self.folder.with_name(f"{self.folder.name}.log")
 
-    @property
-    def error(self) -> str:
-        """The recipe's own message, or else the last line of the log."""
+    def result(self) -> dict[str, Any]:
+        """Raises the run's own error, if it did not finish."""
+        if self.status == 0 and (path := self.folder / "result.json").exists():
+            return read_json(path)
         lines = self.log.read_text(errors="replace").strip().splitlines() or [""]
         messages = [line for line in lines if line.startswith("error: ")]
-        return (messages or lines)[-1].removeprefix("error: ")
-
-    @property
-    def diverged(self) -> bool:
-        return self.status == 1 and self.error.startswith("non-finite")
-
-    def require_finished(self) -> None:
-        if self.status or not (self.folder / "result.json").exists():
-            failure = InputError if self.status == 2 else RunError
-            raise failure(f"the run in {self.folder} did not finish ({self.error}); see {self.log}")
-
-    def result(self) -> dict[str, Any]:
-        """result.json, if the run has finished and the code has not changed since it began."""
-        self.require_finished()
-        if SOURCE_CHANGED in self.log.read_text(errors="replace"):
-            raise InputError(f"{self.folder} was run with other code; choose another --output_dir")
-        return read_json(self.folder / "result.json")
+        error = (messages or lines)[-1].removeprefix("error: ")
+        failure: type[Exception] = Diverged if error.startswith("non-finite") else RunError
+        if self.status == 2:
+            failure = InputError
+        raise failure(f"the run in {self.folder} did not finish ({error}); see {self.log}")
 
 
 def each_gpu() -> list[dict[str, str]]:
@@ -77,7 +69,7 @@ def launch(jobs: Iterable[Job], environments: list[dict[str, str]]) -> Generator
                 command = [*job.command, "--output_dir", str(job.folder)]
                 with job.log.open("wb") as log:
                     running[subprocess.Popen(command, stdout=log, stderr=log, env=env)] = job, env
-            time.sleep(0.05)
+            time.sleep(0.02)
             for process in [process for process in running if process.poll() is not None]:
                 job, env = running.pop(process)
                 job.status = process.returncode

@@ -2,10 +2,9 @@ import json
 import math
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
-from helpers import CPU, ROOT, launch, refusal, reviews, run_main, write_tsv
+from helpers import CPU, launch, refusal, reviews, run_main, write_tsv
 
 import bench
 import ops
@@ -16,7 +15,6 @@ from lmsprint.bench import gpu as bench_gpu
 from lmsprint.bench import peers
 from lmsprint.bench import race as bench_race
 from lmsprint.bench import speed as bench_speed
-from lmsprint.bench.compare import seeds_needed, welch
 from lmsprint.bench.measure import peak_bytes
 from lmsprint.bench.ours import Ours, OursGpt, OursUl2
 from lmsprint.bench.peers import (
@@ -50,94 +48,6 @@ def corpus(shard_folder):
 def rows_of(tmp_path, *words, status=0):
     assert run_main(bench, *words, "--json", tmp_path / "out.json") == status
     return json.loads((tmp_path / "out.json").read_text())["rows"]
-
-
-@pytest.mark.parametrize(("freedom", "t"), [(1, 63.657), (4, 4.604), (120, 2.617)])
-def test_the_interval_and_p_follow_the_printed_tables_of_students_t(freedom, t):
-    spread = np.linspace(-1, 1, freedom + 1)
-    spread *= math.sqrt(freedom + 1) / spread.std(ddof=1)  # a standard error of 1
-    _, margin, p = welch([0.0, 0.0], list(spread - t))
-    assert margin == pytest.approx(t, rel=3e-4) and p == pytest.approx(0.01, rel=2e-3)
-
-
-def test_sides_with_no_variance_are_equal_or_differ_for_certain():
-    assert welch([1, 1], [1, 1]) == (0, 0, 1) and welch([1, 1], [2, 2]) == (1, 0, 0)
-
-
-def test_compare_asks_for_scipy_before_it_runs_anything(monkeypatch, capsys):
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    assert "pip install scipy" in refusal(capsys, bench, "compare", "absent", "absent")
-
-
-def test_welchs_test_equals_scipys():
-    assert welch([4.70, 4.72, 4.69], [4.60, 4.66, 4.63, 4.59]) == pytest.approx(
-        (-0.083333, 0.077325, 0.007532), rel=1e-3
-    )
-    assert seeds_needed([-1, 0, 1], [-1, 0, 1], 1.0) in (25, 26)  # power tables: 26 at d = 1
-
-
-def fake_runs(folder, losses, **more):
-    for seed, loss in enumerate(losses):
-        (folder / str(seed)).mkdir(parents=True)
-        identity = {"--seed": seed, "the validation data": more.get("data", "same")}
-        result = {
-            "val_loss": loss,
-            "far_context": loss - 4,
-            "train_seconds": more.get("seconds", 10),
-            "hardware": more.get("hardware", "cpu"),
-        }
-        (folder / f"{seed}/run.json").write_text(json.dumps({"identity": identity}))
-        (folder / f"{seed}/result.json").write_text(json.dumps(result))
-    return folder
-
-
-@pytest.mark.parametrize(
-    ("losses", "more", "verdict"),
-    [
-        ([4.70, 4.72, 4.69], {}, "equal within noise"),
-        ([3.70, 3.80], {}, "equal within noise"),
-        ([4.60, 4.61, 4.59], {}, "B is better"),
-        ([4.80, 4.81, 4.79], {}, "A is better"),
-        (
-            [4.60, 4.61, 4.59],
-            {"data": "other", "hardware": "gpu"},
-            "void: the runs differ in the validation data, hardware",
-        ),
-    ],
-)
-def test_compare_judges_folders(tmp_path, losses, more, verdict, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    a = fake_runs(tmp_path / "a", [4.70, 4.72, 4.69])
-    b = fake_runs(tmp_path / "b", losses, seconds=5, **more)
-    row = rows_of(tmp_path, "compare", a, f"{b}/*")[-1]
-    assert (row["verdict"], row["time, B / A"]) == (verdict, 0.5)
-    assert (row["more seeds needed"] > 0) == (verdict == "equal within noise")
-
-
-def test_compare_knows_which_way_a_figure_is_better(tmp_path, capsys):
-    a, b = fake_runs(tmp_path / "a", [4.7, 4.72, 4.69]), fake_runs(tmp_path / "b", [5, 5.01, 4.99])
-    words = "compare", a, b, "--output_dir", tmp_path, "--figure"
-    row = rows_of(tmp_path, *words, "far_context")[-1]
-    assert row["verdict"] == "B is better"
-    assert row["far_context, B - A"] == pytest.approx(0.29667, abs=1e-4)
-    assert "it has val_loss, far_context" in refusal(capsys, bench, *words, "accuracy")
-
-
-@pytest.mark.slow
-def test_compare_runs_a_command_with_each_seed(tmp_path, smoke, capsys):
-    command = f"{ROOT / 'train_mlm.py'} {' '.join(map(str, smoke))} --export false"
-    a = fake_runs(tmp_path / "a", [4.70, 4.72])
-    _, b, verdict = rows_of(tmp_path, "compare", a, command, "--seeds", 2, "--output_dir", tmp_path)
-    results = [
-        json.loads(path.read_text())["val_loss"] for path in tmp_path.glob("B/*/result.json")
-    ]
-    assert len(set(results)) == 2 and b["loss"] == pytest.approx(sum(results) / 2)
-    assert verdict["verdict"].startswith("void")
-    assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
-    capsys.readouterr()
-    assert "two or more" in refusal(capsys, bench, "compare", a, a / "0")
-    assert "neither a command nor" in refusal(capsys, bench, "compare", a, tmp_path / "absent")
-    assert "sets --seed" in refusal(capsys, bench, "compare", a, f"{command} --seed 1")
 
 
 def test_the_one_scorer_agrees_with_each_sides_own_loss(corpus):

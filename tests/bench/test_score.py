@@ -1,4 +1,6 @@
 import json
+import math
+import shutil
 import statistics
 
 import pytest
@@ -11,9 +13,11 @@ from helpers import (
     result_of,
     reviews,
     run_main,
+    write_jsonl,
     write_records,
     write_tsv,
 )
+from safetensors.torch import load_file
 
 import bench
 import finetune
@@ -46,6 +50,9 @@ def test_a_run_scores_what_it_reported(tmp_path):
     own, figures = result_of(tmp_path / "run"), scored(tmp_path, tmp_path / "run")
     for name in ("val_loss", "far_context"):
         assert figures[name] == pytest.approx(own[name], abs=1e-5) and own[name]
+    zipf = [math.log((i + 1) / i, 900) for i in range(1, 900)]  # each token's share of that text
+    entropy = -sum(share * math.log(share) for share in zipf)
+    assert figures["no_context_loss"] == pytest.approx(entropy, abs=0.1)
 
 
 def test_any_model_of_transformers_is_scored_as_we_would_run_it(tmp_path, modernbert, smoke):
@@ -80,42 +87,157 @@ def test_blimp_is_a_plain_loop_of_masks_from_a_folder_or_a_table(
         assert figures["blimp_distractors"] == distractors
 
 
-def test_a_glue_folder_gets_each_tasks_own_metric(tmp_path, finished_run, monkeypatch):
-    def in_this_process(jobs, environments):
+@pytest.fixture
+def in_this_process(monkeypatch):
+    def launch(jobs, environments):
         for job in jobs:
             job.status = run_main(finetune, *job.command[2:], "--output_dir", job.folder)
-            job.log.touch()
             yield job
 
-    monkeypatch.setattr("lmsprint.bench.score.launch", in_this_process)
-    for seed, split in enumerate(["train", "dev"]):
-        rows = [(text, int(label == "wet")) for text, label in reviews(40, seed)]
-        for name in ("CoLA", "MRPC", "STS-B"):
-            (tmp_path / "glue" / name).mkdir(parents=True, exist_ok=True)
-        cola = "".join(f"gj04\t{label}\t{'' if label else '*'}\t{text}\n" for text, label in rows)
-        (tmp_path / f"glue/CoLA/{split}.tsv").write_text(cola)
-        mrpc = [(label, i, i, text, "The fox.") for i, (text, label) in enumerate(rows)]
-        header = "Quality", "#1 ID", "#2 ID", "#1 String", "#2 String"
-        write_tsv(tmp_path / f"glue/MRPC/{split}.tsv", mrpc, header)
-        stsb = [(i, text, "The fox.", len(text) / 13) for i, (text, _) in enumerate(rows)]
-        header = "index", "sentence1", "sentence2", "score"
-        write_tsv(tmp_path / f"glue/STS-B/{split}.tsv", stsb, header)
+    monkeypatch.setattr("lmsprint.bench.score.launch", launch)
+
+
+NLI = [
+    "index",
+    "promptID",
+    "pairID",
+    "genre",
+    "sentence1_binary_parse",
+    "sentence2_binary_parse",
+    "sentence1_parse",
+    "sentence2_parse",
+    "sentence1",
+    "sentence2",
+    "label1",
+    "gold_label",
+]
+ENTAILS = "entailment", "not_entailment"
+GLUE = {  # as its download script leaves it: the header, a row from (i, text, 0 or 1), the metrics
+    "CoLA": (None, lambda i, a, y: ("gj04", y, "" if y else "*", a), ["matthews"]),
+    "MNLI": (
+        NLI,
+        lambda i, a, y: (
+            i,
+            i,
+            f"{i}e",
+            "fiction",
+            *4 * ["( a )"],
+            a,
+            "The fox.",
+            *2 * [ENTAILS[y]],
+        ),
+        ["accuracy"],
+    ),
+    "MRPC": (
+        ["Quality", "#1 ID", "#2 ID", "#1 String", "#2 String"],
+        lambda i, a, y: (y, i, i, a, "The fox."),
+        ["accuracy", "binary_f1"],
+    ),
+    "QNLI": (
+        ["index", "question", "sentence", "label"],
+        lambda i, a, y: (i, "The fox?", a, ENTAILS[y]),
+        ["accuracy"],
+    ),
+    "QQP": (
+        ["id", "qid1", "qid2", "question1", "question2", "is_duplicate"],
+        lambda i, a, y: (i, i, i, a, "The fox?", y),
+        ["accuracy", "binary_f1"],
+    ),
+    "RTE": (
+        ["index", "sentence1", "sentence2", "label"],
+        lambda i, a, y: (i, a, "The fox.", ENTAILS[y]),
+        ["accuracy"],
+    ),
+    "SST-2": (["sentence", "label"], lambda i, a, y: (a, y), ["accuracy"]),
+    "STS-B": (
+        [
+            "index",
+            "genre",
+            "filename",
+            "year",
+            "old_index",
+            "source1",
+            "source2",
+            "sentence1",
+            "sentence2",
+            "score",
+        ],
+        lambda i, a, y: (i, "news", "MSRvid", 2012, i, "none", "none", a, "The fox.", len(a) / 13),
+        ["pearson", "spearman"],
+    ),
+    "WNLI": (
+        ["index", "sentence1", "sentence2", "label"],
+        lambda i, a, y: (i, a, "The fox.", y),
+        ["accuracy"],
+    ),
+}
+
+
+def write_glue(home):
+    """Test files have no labels, and most folders hold a copy of the data in `original`."""
+    for name, (header, row, _) in GLUE.items():
+        (home / name / "original").mkdir(parents=True)
+        (home / name / "original/train.txt").write_text("another layout\n")
+        kinds = ["_matched", "_mismatched"] if name == "MNLI" else [""]
+        for seed, split in enumerate(["train", *(f"dev{kind}" for kind in kinds)]):
+            examples = enumerate(reviews(8 if seed else 24, seed))
+            rows = [row(i, f'"{text}', i % 2) for i, (text, _) in examples]
+            header_, *rest = [header, *rows] if header else rows
+            write_tsv(home / name / f"{split}.tsv", rest, header_)
+        for kind in kinds:
+            write_tsv(home / name / f"test{kind}.tsv", [(0, "The fox.")], ("index", "sentence"))
+    (home / "diagnostic").mkdir()
+
+
+@pytest.mark.slow
+def test_all_of_glue_gets_each_tasks_own_metric(tmp_path, finished_run, in_this_process):
+    write_glue(tmp_path / "glue")
     words = "--tasks", tmp_path / "glue", "--seeds", 2, "--output_dir", tmp_path / "tuned"
-    words += "--json", tmp_path / "out.json", "--", "--preset", "smoke", "--num_steps", 4
+    words += "--json", tmp_path / "out.json", "--", "--preset", "smoke", "--num_steps", 2
     run_main(bench, "score", finished_run, *words)
     figures = json.loads((tmp_path / "out.json").read_text())
-    expected = {
-        "CoLA": ["matthews"],
-        "MRPC": ["accuracy", "binary_f1"],
-        "STS-B": ["pearson", "spearman"],
-    }
-    for row, (name, metrics) in zip(figures["rows"][1:], expected.items(), strict=True):
+    for row, (name, (*_, metrics)) in zip(figures["rows"][1:], GLUE.items(), strict=True):
         runs = [result_of(tmp_path / f"tuned/{name}/seed_{seed}") for seed in (0, 1)]
         scores = [statistics.fmean(run[metric] for metric in metrics) for run in runs]
-        assert row["metric"] == " and ".join(metrics)
+        assert (row["metric"], runs[0]["examples"]) == (" and ".join(metrics), 8)
         assert figures[name] == pytest.approx(statistics.fmean(scores))
         assert row["its deviation"] == pytest.approx(statistics.stdev(scores))
-    assert figures["mean_of_tasks"] == pytest.approx(statistics.fmean(map(figures.get, expected)))
+    assert figures["mean_of_tasks"] == pytest.approx(statistics.fmean(map(figures.get, GLUE)))
+
+
+def test_tags_are_scored_by_their_entities(tmp_path, finished_run, in_this_process):
+    (tmp_path / "names").mkdir()
+    for split, first in [("train", 0), ("dev", 50)]:
+        lines = (f"red B-PER\nfox I-PER\nhides O\n{first + i} O\n\n" for i in range(20))
+        (tmp_path / f"names/{split}.conll").write_text("".join(lines))
+    words = "--tasks", tmp_path / "names", "--seeds", 1, "--output_dir", tmp_path / "tuned"
+    words += "--json", tmp_path / "out.json", "--", "--preset", "smoke", "--num_steps", 1
+    run_main(bench, "score", finished_run, *words)
+    result = result_of(tmp_path / "tuned/names/seed_0")
+    assert json.loads((tmp_path / "out.json").read_text())["names"] == result["f1"]
+    assert result["f1"] != result["accuracy"]
+
+
+def test_a_run_whose_data_lost_a_file_is_refused(tmp_path, shard_folder, capsys):
+    (tmp_path / "text").mkdir()
+    for seed, name in enumerate("ab"):
+        write_jsonl(tmp_path / f"text/{name}.jsonl", documents(60, seed))
+    flags = "--preset", "smoke", "--train_data", tmp_path / "text", "--tokenizer", shard_folder
+    run_main(train_mlm, *flags, "--num_steps", 1, "--output_dir", tmp_path / "run")
+    assert scored(tmp_path, tmp_path / "run")["val_loss"] > 0
+    (tmp_path / "text/b.jsonl").unlink()
+    assert "--valid_data" in refusal(capsys, bench, "score", tmp_path / "run")
+    unseen = write_jsonl(tmp_path / "unseen.jsonl", documents(20, 9))
+    assert scored(tmp_path, tmp_path / "run", "--valid_data", unseen)["val_loss"] > 0
+
+
+def test_a_pickle_is_never_opened(tmp_path, modernbert, shard_folder, capsys):
+    folder = shutil.copytree(modernbert, tmp_path / "pickled")
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    for more in ([], ["--tasks", tmp_path]):
+        words = "score", folder, "--valid_data", shard_folder, *more
+        assert "pickles are never opened" in refusal(capsys, bench, *words)
 
 
 def test_bad_input_is_refused_before_any_scoring(tmp_path, finished_run, llama, capsys):

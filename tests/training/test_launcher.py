@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from lmsprint.errors import InputError, RunError
-from lmsprint.training.folder import SOURCE_CHANGED
-from lmsprint.training.launcher import Job, each_gpu, launch
+from lmsprint.training.launcher import Diverged, Job, each_gpu, launch
 
 START = """import os, pathlib, signal, sys, time
 folder, gpu = pathlib.Path(sys.argv[-1]), os.environ["CUDA_VISIBLE_DEVICES"]
@@ -44,16 +43,15 @@ def test_each_gpu_takes_one_run_at_a_time(tmp_path, two_gpus):
     [
         ("print('error: bad flag\\nmore'); sys.exit(2)", InputError, r"\(bad flag\); see .*a.log"),
         ("1 / 0", RunError, "ZeroDivisionError"),
-        ("sys.exit('error: non-finite loss')", RunError, "non-finite"),
+        ("sys.exit('error: non-finite loss')", Diverged, "non-finite"),
         ("pass", RunError, "did not finish"),
-        (f"print('{SOURCE_CHANGED}'); {FINISH}", InputError, "other code"),
     ],
 )
 def test_a_run_with_no_valid_result_says_why(tmp_path, two_gpus, code, failure, message):
     (ended,) = launch([job(tmp_path / "a", code)], two_gpus)
-    assert ended.diverged == (message == "non-finite")
-    with pytest.raises(failure, match=message):
+    with pytest.raises(failure, match=message) as raised:
         ended.result()
+    assert raised.type is failure
 
 
 def test_stopping_lets_running_jobs_save_and_starts_no_other(tmp_path, two_gpus):

@@ -8,9 +8,9 @@ from helpers import refusal
 import train_mup
 import train_ul2
 from lmsprint.errors import InputError
-from lmsprint.mup.reports import write_report
 from lmsprint.mup.sweep import earlier_runs
 from lmsprint.originals import rot5
+from lmsprint.training.reports import write_report
 
 # Those of transformers 4.25, 4.36 and 4.57 that later releases dropped.
 DROPPED = """overwrite_output_dir per_gpu_train_batch_size per_gpu_eval_batch_size warmup_ratio
