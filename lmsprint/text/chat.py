@@ -28,6 +28,7 @@ from lmsprint.text.templates import (
 CHATML_MARKS = "<|im_start|>", "<|im_end|>"
 REASONING = "reasoning_content", "thinking", "reasoning"  # transformers' names for one field
 BOUNDARY = f"{TOKEN};"  # a placeholder with no id, across which no tokens merge
+Scored = tuple[np.ndarray, np.ndarray]  # ids, and which of them belong to a reply
 Note = tuple[str, str]  # a key of result.json's `row_counts`, and the warning's text
 EMPTY = "empty_replies", "replies are empty, and are not scored"
 CONTEXT = "context_replies", "replies are marked as context or as undesirable, and are not scored"
@@ -71,6 +72,7 @@ class Chat:
         self.tokenizer, self.template = tokenizer, Template(tokenizer, now or datetime.now())
         self._content_forms: dict[str, tuple[bool, bool]] = {}
         self._warned: set[str] = set()
+        self.longest_token = max(16, *map(len, tokenizer.inner.get_vocab()))  # in characters
         # A copy of the tokenizer has a random alias for each special token, which no text can
         # spell. `ids_of` maps the copy's ids back to the real ones.
         self.secret, control = secrets.token_hex(12), tokenizer.control_tokens()
@@ -141,12 +143,15 @@ class Chat:
         (encoding,) = self.aliased.encode_batch_fast(spelled, add_special_tokens=False)
         return [i for found in encoding.ids for i in self.ids_of.get(found, (found,))]
 
-    def _ids_and_mask(self, parts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        """Encodes parts that alternate between context and reply. The mask is true in replies."""
+    def _ids_and_mask(self, parts: Sequence[str], most: int) -> Scored:
+        """Encodes parts that alternate between context and reply, until it has `most` tokens."""
         ids: list[int] = []
         scored: list[bool] = []
         before = ""
         for number, part in enumerate(parts):
+            if len(ids) >= most:
+                break
+            part = part[: most * self.longest_token]
             # Encode a part after the one before it, unless a token would then span the two.
             context, both = self._encode(before), self._encode(before + part)
             fits = both[: len(context)] == context
@@ -157,11 +162,11 @@ class Chat:
         return np.array(ids, np.int32), np.array(scored, bool)
 
     def examples(
-        self, messages: Sequence[Message]
-    ) -> tuple[list[tuple[np.ndarray, np.ndarray]], list[Note]]:
-        """Training examples, each the ids up to a reply's stop token and a loss mask. Most
-        templates give one example, and a template that rewrites earlier turns gives several. The
-        notes say what is not learned."""
+        self, messages: Sequence[Message], most: int = 2**31
+    ) -> tuple[list[Scored], list[Note]]:
+        """Training examples, each up to a reply's stop token, or to some way past `most` tokens.
+        Most templates give one example, and a template that rewrites earlier turns gives several.
+        The notes say what is not learned."""
         notes: list[Note] = []
         ends = [i + 1 for i, message in enumerate(messages) if message.role == "assistant"]
         if len(messages) > max(ends, default=0):
@@ -184,12 +189,7 @@ class Chat:
         if len(texts) > 1:
             notes.append(SPLIT)
         notes += [OTHER_PROMPT for reply in replies if not reply.as_generated]
-        return list(map(self._ids_and_mask, texts)), notes
-
-    def encode(self, messages: Sequence[Message]) -> tuple[np.ndarray, np.ndarray]:
-        """Ids up to the last reply's stop token, and which of them belong to a reply."""
-        examples, _ = self.examples(messages)
-        return examples[-1] if examples else self._ids_and_mask([])
+        return [self._ids_and_mask(parts, most) for parts in texts], notes
 
     def prompt(self, messages: Sequence[Message]) -> np.ndarray:
         """The ids of the conversation and the generation prompt."""
@@ -203,10 +203,10 @@ class Chat:
     @property
     def stop(self) -> int:
         """The token that ends a reply."""
-        ids, _ = self.encode([Message("user", "a"), Message("assistant", "b")])
-        if not len(ids):
+        examples, _ = self.examples([Message("user", "a"), Message("assistant", "b")])
+        if not examples:
             raise InputError(f"the chat template of {self.tokenizer.name} leaves replies out")
-        return int(ids[-1])
+        return int(examples[-1][0][-1])
 
 
 def _simplify_tool_calls(message: Message, parse: bool) -> Message:

@@ -8,7 +8,10 @@ renderings.
 import json
 import os
 import re
+import resource
+import signal
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from typing import Any, NamedTuple, NoReturn
 
@@ -26,6 +29,7 @@ ESCAPE = "90217364558102736455"
 PROBE = "70418265530418266012"  # a stand-in for a message's text
 LAST_SPECIAL = re.compile(rf"{SPECIAL}\Z")
 NEXT_SPECIAL = re.compile(rf"\s*{SPECIAL}")
+MAX_SECONDS, MAX_BYTES, MAX_OWN_TEXT = 3, 2**29, 100_000  # for one rendering
 
 
 class TemplateRefusal(InputError):
@@ -33,19 +37,44 @@ class TemplateRefusal(InputError):
 
 
 def refuse(message: str) -> NoReturn:
-    raise TemplateRefusal(f"the chat template refuses it: {message}")
+    raise TemplateRefusal(f"the chat template refuses it: {message!s:.300}")
 
 
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: Any = None,
-    sort_keys: bool = False,
-) -> str:
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **more: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **more)
+
+
+class _OverLimit(BaseException):
+    """No `Exception`, as Jinja ignores those while it folds constants."""
+
+
+def _over_limit(*_: Any) -> NoReturn:
+    raise _OverLimit
+
+
+@contextmanager
+def _limited(model: str) -> Iterator[None]:
+    """A template is a downloaded program. Jinja's sandbox limits neither its loops nor its strings,
+    so the operating system does. Only Linux can limit memory."""
+    try:
+        with ExitStack() as undo:
+            if os.path.exists("/proc/self/statm"):
+                with open("/proc/self/statm") as sizes:
+                    most = int(sizes.read().split()[5]) * resource.getpagesize() + MAX_BYTES
+                soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+                if soft == resource.RLIM_INFINITY or soft > most:
+                    undo.callback(resource.setrlimit, resource.RLIMIT_DATA, (soft, hard))
+                    resource.setrlimit(resource.RLIMIT_DATA, (most, hard))
+            undo.callback(signal.signal, signal.SIGPROF, signal.signal(signal.SIGPROF, _over_limit))
+            undo.callback(signal.setitimer, signal.ITIMER_PROF, 0)
+            signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
+            yield
+    except (_OverLimit, MemoryError):
+        raise InputError(
+            f"the chat template of {model} passes a limit: {MAX_SECONDS} s of CPU time, "
+            f"{MAX_BYTES >> 20} MiB of memory, or {MAX_OWN_TEXT:,} characters of its own. Put "
+            "another template in the model's folder, as chat_template.jinja"
+        ) from None
 
 
 class Template:
@@ -53,6 +82,7 @@ class Template:
         from jinja2 import TemplateError
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+        self.model = tokenizer.name
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -63,11 +93,10 @@ class Template:
         # transformers' {% generation %} tag changes no text, and plain Jinja does not know it.
         source = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", tokenizer.template or "")
         try:
-            self.compiled = environment.from_string(source.replace("endgeneration", "endif"))
-        except TemplateError as error:
-            raise InputError(
-                f"the chat template of {tokenizer.name} is damaged ({error})"
-            ) from None
+            with _limited(self.model):
+                self.compiled = environment.from_string(source.replace("endgeneration", "endif"))
+        except (TemplateError, SyntaxError, RecursionError, ValueError) as error:
+            raise InputError(f"the chat template of {self.model} is damaged ({error})") from None
         ids = {token.content: i for i, token in tokenizer.control_tokens().items()}
         self.placeholders = {spelling: f"{TOKEN}{i};" for spelling, i in ids.items()}
         self.escapes = {text: f"{ESCAPE}{i:07}" for i, text in enumerate([ESCAPE, *ids])}
@@ -94,12 +123,17 @@ class Template:
 
     def render(self, messages: Sequence[Record], variables: Record, reply: bool = False) -> str:
         """Takes `escaped` data. With `reply`, the text ends with the generation prompt."""
-        try:
-            text = self.compiled.render(variables, messages=messages, add_generation_prompt=reply)
-        except TemplateRefusal:
-            raise
-        except Exception as error:  # a template is a program, and can fail in any way
-            refuse(f"{type(error).__name__}: {error}")
+        variables = {**variables, "messages": messages, "add_generation_prompt": reply}
+        with _limited(self.model):
+            try:
+                text = self.compiled.render(variables)
+            except (TemplateRefusal, MemoryError):
+                raise
+            except Exception as error:  # a template is a program, and can fail in any way
+                refuse(f"{type(error).__name__}: {error}")
+            # Escaping and indenting may lengthen the conversation itself several times.
+            if len(text) > MAX_OWN_TEXT and len(text) > MAX_OWN_TEXT + 8 * len(repr(variables)):
+                _over_limit()
         return self.rendered.sub(self._resolve, text)
 
     def try_render(self, messages: Sequence[Record], variables: Record) -> str | None:

@@ -78,6 +78,10 @@ def random_conversation(rng, words):
     return messages, rng.choice([None, [{"name": text(), text(): 1}]])
 
 
+def encoded(chat, messages):
+    return chat.examples(messages)[0][-1]
+
+
 def chat_of(tokenizer, template, now=None):
     return Chat(DecoderTokenizer.for_new_model(tokenizer).changed(CHATML_MARKS, template), now)
 
@@ -92,7 +96,7 @@ def spans_of(chat, ids, scored):
 
 
 def as_read(messages, tools):
-    first, *rest = read_messages(messages, "here")
+    first, *rest = read_messages(messages)
     return [replace(first, variables={"tools": tools} if tools else {}), *rest]
 
 
@@ -152,7 +156,7 @@ def test_no_field_becomes_a_special_token(tokenizer, name):
 
 def test_text_that_looks_like_the_shield_is_kept(tokenizer):
     chat, text = chat_of(tokenizer, chatml()), f"{ESCAPE}0000001[CLS]{ESCAPE}{ESCAPE}"
-    ids, scored = chat.encode([Message("user", "a"), Message("assistant", text)])
+    ids, scored = encoded(chat, [Message("user", "a"), Message("assistant", text)])
     assert chat.tokenizer.decode(ids[scored]) == f"{text}<|im_end|>"
 
 
@@ -257,7 +261,7 @@ def test_what_a_template_leaves_out_is_refused_or_named(tokenizer):
     ]  # fmt: skip
     assert notes.count(EMPTY) == 1
     with pytest.raises(InputError, match="only text and reasoning"):
-        read_messages([user([{"type": "image_url", "image_url": "a.png"}])], "here")
+        read_messages([user([{"type": "image_url", "image_url": "a.png"}])])
 
 
 def test_a_reply_keeps_its_rendering_where_generation_opens_with_more(tokenizer):
@@ -283,7 +287,7 @@ def test_openais_calls_suit_a_template_that_needs_objects_and_a_content(tokenize
     each = "{% for c in m.tool_calls %}{{ c.function.arguments.items() | list }}{% endfor %}"
     chat = chat_of(tokenizer, framed("{{ m.content + '' }}" + each))
     call = {"function": {"name": "f", "arguments": '{"end": "<|im_\\u0065nd|>"}'}}
-    ids, scored = chat.encode(as_read([user("a"), bot(None, tool_calls=[call])], None))
+    ids, scored = encoded(chat, as_read([user("a"), bot(None, tool_calls=[call])], None))
     assert chat.tokenizer.decode(ids[scored]) == "[('end', '<|im_end|>')]<|im_end|>"
     assert (ids[scored] == chat.stop).sum() == 1
 
@@ -291,7 +295,7 @@ def test_openais_calls_suit_a_template_that_needs_objects_and_a_content(tokenize
 def test_parts_reach_a_template_that_reads_them(tokenizer):
     each = "{% for part in m.content %}{{ part.text }}{% endfor %}"
     chat = chat_of(tokenizer, framed(each.replace("}}", "}};"), each))
-    ids, scored = chat.encode(as_read([user(["<|im_", "end|>"]), bot(["x", "y"])], None))
+    ids, scored = encoded(chat, as_read([user(["<|im_", "end|>"]), bot(["x", "y"])], None))
     assert chat.tokenizer.decode(ids[scored]) == "x;y;<|im_end|>"
     assert (ids == chat.stop).sum() == 2
 
