@@ -164,7 +164,7 @@ def test_cut_and_dropped_conversations_are_counted_and_shown(tune, tmp_path, cap
         {"input": long, "output": "a"},
         {"input": "a", "output": " "},
     ]
-    data = write_records(tmp_path / "a.jsonl", records + chats(30))
+    data = write_records(tmp_path / "a.jsonl", records + [{"input": "a", "output": "b"}] * 30)
     flags = *tune, "--train_data", data, "--row_length", 32, "--output_dir", tmp_path / "run"
     run_main(finetune, *flags, "--valid_data", data, "--show_example")
     shown = capsys.readouterr().out
@@ -239,7 +239,7 @@ def test_megatron_llms_documented_command_runs(tokenizer, tmp_path, capsys, monk
     small = "--tensor_model_parallel_size 1 --train_iters 4 --lr_warmup_iters 2 --eval_interval 2"
     assert run_main(finetune, *words, *small.split()) == 0
     said = capsys.readouterr().err
-    assert "--sequence_parallel has no effect" in said and "97 to train, 3 to validate" in said
+    assert "--sequence_parallel has no effect" in said and "validation data: 3 conv" in said
 
     run = tmp_path / "weights/finetuned"
     exported = auto_tokenizer(run / "model")

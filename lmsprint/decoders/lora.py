@@ -3,7 +3,6 @@ low-rank update. The updates are exported merged into the weights, and as an ada
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,11 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmsprint.decoders.stage import VOCAB_ROWS, Stage
-from lmsprint.errors import InputError
-from lmsprint.files import save_tensors, write_json
+from lmsprint.flags import Positive
 from lmsprint.hf.added import added_names
 from lmsprint.hf.weights import Naming
-from lmsprint.hub import required_file
 from model import Linear
 
 PEFT_PREFIX = "base_model.model."  # PEFT puts this before the base model's parameter names
@@ -24,11 +21,7 @@ PEFT_PREFIX = "base_model.model."  # PEFT puts this before the base model's para
 @dataclass(frozen=True)
 class LoraFlags:
     lora_rank: int = 0  # LoRA: train only updates of this rank; 0 trains all weights
-    lora_alpha: float | None = None  # LoRA's scale is this over the rank; by default the scale is 2
-
-    def __post_init__(self) -> None:
-        if self.lora_alpha is not None and not (self.lora_alpha and self.lora_rank):
-            raise InputError("--lora_alpha must be greater than 0, and needs --lora_rank")
+    lora_alpha: Positive[float | None] = None  # over the rank, LoRA's scale; by default that is 2
 
     @property
     def lora_scale(self) -> float:
@@ -117,13 +110,3 @@ def gather_adapter(
         "trainable_token_indices": {name: list(stage.tuned_ids) for name in tuned} or None,
     }
     return {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, settings
-
-
-def write_adapter(
-    folder: Path, base_model: str, tensors: dict[str, Tensor], settings: dict[str, Any]
-) -> None:
-    if Path(base_model).expanduser().exists():  # which may be a run's folder
-        base_model = str(required_file(base_model, "config.json").parent.resolve())
-    folder.mkdir(exist_ok=True)
-    save_tensors(folder / "adapter_model.safetensors", tensors, {"format": "pt"})
-    write_json(folder / "adapter_config.json", settings | {"base_model_name_or_path": base_model})

@@ -151,6 +151,7 @@ def architecture(sizes: SizeFlags, base_model: str | None, row_length: int) -> M
 def settle(preset: dict[str, Any], given: dict[str, Any]) -> tuple[dict[str, Any], ModelConfig]:
     """The flags' values, and the architecture."""
     refuse_together(given, "num_steps", "epochs")
+    refuse_together(given, "minutes", "num_steps", "epochs", "min_epochs", "train_samples")
     refuse_together(given, "warmup_steps", "warmup_fraction")
     refuse_together(given, "global_batch_size", "batch_size")
     refuse_together(given, "micro_batch_size", "grad_accum_per_device")
@@ -163,14 +164,15 @@ def settle(preset: dict[str, Any], given: dict[str, Any]) -> tuple[dict[str, Any
             raise InputError(f"--{name} is for --task {task}")
     given |= megatron.translate(given, preset)
     values, base = dict(preset), given.get("base_model")
-    if {"num_steps", "epochs"} & set(given):
-        values |= {"epochs": None, "max_epochs": None}
+    if {"num_steps", "epochs", "minutes"} & set(given):
+        values |= dict.fromkeys(["epochs", "min_epochs", "max_epochs"])
     values |= earlier_settings(given)
     held = given.get("valid_data") or given.get("test_data")
     if not given.get("train_data") and (given.get("num_steps") != 0 or not held):
         raise InputError("give --train_data, or --valid_data with --num_steps 0 to evaluate only")
-    if given.get("lora_rank") and not base:
-        raise InputError("--lora_rank needs a --base_model to adapt")
+    for name, needed in [("lora_alpha", "lora_rank"), ("lora_rank", "base_model")]:
+        if given.get(name) and not given.get(needed):
+            raise InputError(f"--{name} needs --{needed}")
 
     smoke = given["preset"] == "smoke" and not base
     sizes = {name: values.get(name, size) for name, size in SMOKE_SIZES.items() if smoke}

@@ -1,5 +1,6 @@
 """AdamW on a rank's shards of a decoder, with Megatron-LLM's learning rate schedules."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,36 +9,26 @@ from torch import Tensor
 
 from lmsprint.decoders.parallel import Engine
 from lmsprint.decoders.stage import local
-from lmsprint.errors import InputError
-from lmsprint.flags import require_fraction, require_positive
-from optim import OptimFlags, adamw_update, lr_and_decay, rate_factor, roles_of
+from lmsprint.flags import BelowOne, Fraction, Positive
+from optim import OptimFlags, adamw_update, lr_and_decay, roles_of
 
 DecayStyle = Literal["cosine", "linear", "constant", "inverse-square-root"]
+SLOTS = "", "/mean", "/mean_square"  # after a parameter's name: itself, and its two moments
 
 
 @dataclass(frozen=True)
 class AdamFlags:
-    learning_rate: float = 2e-5  # the peak learning rate; by default it follows the model's size
+    learning_rate: Positive[float] = 2e-5  # the peak learning rate; by default by the model's size
     min_lr: float = 0.0  # the learning rate at which the decay ends
     lr_decay_style: DecayStyle = "linear"  # cosine, linear, constant or inverse-square-root
-    lr_decay_iters: int | None = None  # the step at which the decay ends; by default the last
-    warmup_fraction: float = 0.0  # learning rate warm-up, as a share of --lr_decay_iters
+    lr_decay_iters: Positive[int | None] = None  # the step that ends the decay; by default the last
+    warmup_fraction: Fraction[float] = 0.0  # learning rate warm-up, as a share of --lr_decay_iters
     warmup_steps: int | None = None  # learning rate warm-up in steps, in place of the share
-    adam_beta1: float = 0.9  # AdamW's decay of the mean gradient
-    adam_beta2: float = 0.999  # AdamW's decay of the mean squared gradient
-    adam_epsilon: float = 1e-8  # AdamW's epsilon
+    adam_beta1: BelowOne[float] = 0.9  # AdamW's decay of the mean gradient
+    adam_beta2: BelowOne[float] = 0.999  # AdamW's decay of the mean squared gradient
+    adam_epsilon: Positive[float] = 1e-8  # AdamW's epsilon
     weight_decay: float = 0.01  # AdamW's weight decay, on all matrices and the embedding
     max_grad_norm: float = 1.0  # clip the gradient to this norm; 0 turns clipping off
-
-    def __post_init__(self) -> None:
-        require_positive(self, "learning_rate", "adam_epsilon", "lr_decay_iters")
-        require_fraction(self, "warmup_fraction")
-        if max(self.adam_beta1, self.adam_beta2) >= 1:
-            raise InputError("--adam_beta1 and --adam_beta2 must be less than 1")
-        if self.min_lr > self.learning_rate:
-            raise InputError(
-                f"--min_lr {self.min_lr} is above --learning_rate {self.learning_rate}"
-            )
 
     def lr_at(self, step: int, num_steps: int) -> float:
         """`step` counts from 0. Warm-up is a step ahead of Megatron-LLM's, which starts at 0."""
@@ -50,10 +41,9 @@ class AdamFlags:
             return self.min_lr
         if self.lr_decay_style == "inverse-square-root":
             return max(self.min_lr, self.learning_rate * (max(1, warmup) / max(1, step)) ** 0.5)
-        decay = OptimFlags(
-            warmup_steps=1, cooldown_steps=end - warmup, cooldown=self.lr_decay_style
-        )
-        return self.min_lr + rate_factor(decay, step, end) * (self.learning_rate - self.min_lr)
+        left = (end - step) / (end - warmup)
+        factor = left if self.lr_decay_style == "linear" else math.sin(left * math.pi / 2) ** 2
+        return self.min_lr + factor * (self.learning_rate - self.min_lr)
 
 
 class ShardedAdamW:
@@ -61,9 +51,10 @@ class ShardedAdamW:
         self.engine, self.flags, self.num_steps = engine, flags, num_steps
         self.params = {k: p for k, p in engine.stage.named_parameters() if p.requires_grad}
         self.moments = {
-            f"{name}/{slot}": torch.zeros_like(param)
+            name + slot: torch.zeros_like(param)
             for name, param in self.params.items()
-            for slot in ("mean", "mean_square")
+            for slot in SLOTS[1:]
+            if num_steps
         }
         # So that the gradient's norm counts each element once, however many ranks hold it.
         shares = [1 / engine.copies_of(name) for name in self.params]
@@ -90,15 +81,9 @@ class ShardedAdamW:
             square = engine.world.sum(norms.square() @ self._shares)
             divisor = torch.maximum(divisor, square.sqrt() / flags.max_grad_norm)
         for (factor, decays), names in self._groups.items():
-            names = [name for name in names if grads[name].numel()]
-            weights, means, squares = (
-                [local(state[name + slot]) for name in names]
-                for slot in ("", "/mean", "/mean_square")
-            )
-            scales = (
-                flags.lr_at(step, self.num_steps) * factor,
-                flags.weight_decay / factor * decays,
-            )
-            own = [grads[name] for name in names]
-            adamw_update([weights, own, means, squares], step, *scales, divisor, flags)
+            names = [name for name in names if grads[name].numel()]  # a shard may be empty
+            weights, *moments = ([local(state[name + slot]) for name in names] for slot in SLOTS)
+            lr, decay = factor * flags.lr_at(step, self.num_steps), flags.weight_decay / factor
+            tensors = weights, [grads[name] for name in names], *moments
+            adamw_update(tensors, step, lr, decay * decays, divisor, flags)
         engine.stage.zero_grad()

@@ -1,4 +1,4 @@
-"""Checkpoints and the export of a model that is sharded over ranks."""
+"""Checkpoints, the export and the PEFT adapter of a model that is sharded over ranks."""
 
 import itertools
 import shutil
@@ -6,6 +6,7 @@ import time
 import warnings
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,15 @@ import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch import Tensor
 
-from data import BatchShape, Rows, share, to_device
-from lmsprint.decoders.lora import LoraLinear, gather_adapter, write_adapter
+from data import BatchShape, Rows, share
+from lmsprint.decoder_tokenizer import TEMPLATE_FILE
+from lmsprint.decoders.lora import LoraLinear, gather_adapter
 from lmsprint.decoders.sharded_adamw import ShardedAdamW
 from lmsprint.decoders.stage import local
 from lmsprint.decoders.steps import host_memory
 from lmsprint.errors import InputError, refuse_newer, say
-from lmsprint.files import cannot_write, read_json, write_json
-from lmsprint.hf import exports
+from lmsprint.files import cannot_write, read_json, save_tensors, write_json
+from lmsprint.hf import exports, loading
 from lmsprint.hf.weights import Naming
 from lmsprint.tokenizer import Tokenizer
 from lmsprint.training import checkpoint
@@ -32,6 +34,9 @@ FORMAT_VERSION = 1
 SHARED_FOLDER_SECONDS = 60  # a network file system takes a moment to show a new file
 FILE_BYTES = 2**30  # roughly; writing a file takes twice its size in memory
 MANIFEST = "manifest.json"  # written last, so a folder without one is no checkpoint
+ADAPTER = "adapter"
+ALSO_IN_ADAPTER = "tokenizer.json", "tokenizer_config.json", TEMPLATE_FILE, "generation_config.json"
+LEFT_TO_THE_USER = "vocab_size", "context_length"  # settings in which an adapter's base may differ
 
 
 class ShardedStore:
@@ -133,34 +138,55 @@ class ShardedStore:
                 fetch(name)
         self._check(folder, tokenizer)
         if any(isinstance(module, LoraLinear) for module in self.engine.stage.modules()):
-            self._export_adapter(folder.with_name("adapter"), naming)
+            self._export_adapter(folder, naming)
 
-    def _export_adapter(self, folder: Path, naming: Naming) -> None:
+    def _export_adapter(self, export: Path, naming: Naming) -> None:
+        base, folder = str(self.base_model), export.with_name(ADAPTER)
+        was, now = vars(loading.load_config(base)), vars(self.model.config)
+        changed = [name for name in now if now[name] != was[name] and name not in LEFT_TO_THE_USER]
         if naming.family is None:
             say("there is no adapter for PEFT, as transformers has no class for this model")
-            return
-        self.world.gather(None)  # NCCL would not wait as long as the check may take
-        adapter = gather_adapter(self.engine.stage, naming, self.engine.fetch)
-        if self.world.rank == 0:
-            write_adapter(folder, self.base_model or "", *adapter)
+        elif changed:
+            say(f"there is no adapter for PEFT, as one cannot change its base's {changed[0]}")
+        else:
+            self.world.gather(None)  # NCCL would not wait as long as the check may take
+            tensors, settings = gather_adapter(self.engine.stage, naming, self.engine.fetch)
+            if self.world.rank > 0:
+                return
+            is_run = (Path(base).expanduser() / "run.json").exists()
+            settings["base_model_name_or_path"] = str(Path(base, "model")) if is_run else base
+            folder.mkdir(exist_ok=True)
+            for path in (path for pattern in ALSO_IN_ADAPTER for path in export.glob(pattern)):
+                shutil.copy(path, folder)
+            save_tensors(folder / "adapter_model.safetensors", tensors, {"format": "pt"})
+            write_json(folder / "adapter_config.json", settings)
             say(f"wrote the same change as an adapter for PEFT, in {folder}")
+
+    @property
+    def fits_again(self) -> bool:
+        """Whether rank 0 has the memory to load the export."""
+        return 8 * sum(param.numel() for param in self.model.parameters()) <= host_memory()
 
     def _check(self, folder: Path, tokenizer: Tokenizer) -> None:
         """No rank has all the logits, so each token's loss is compared."""
-        engine, tokens = self.engine, exports.check_tokens(self.model, tokenizer)
-        ids, in_bf16 = tokens.numpy()[None], engine.stage.backend.dtype != torch.float32
-        rows = Rows(ids[:, :-1], ids[:, 1:] < 0, ids[:, 1:], np.ones(ids[:, 1:].shape))
-        (batch,) = BatchShape(1, len(tokens) - 1, (len(tokens) - 1,)).batches(rows)
+        stage, tokens = self.engine.stage, exports.check_tokens(self.model, tokenizer)
+        ids, length = tokens.numpy()[None], len(tokens) - 1
+        rows = Rows(ids[:, :-1], ids[:, 1:] < 0, ids[:, 1:], np.ones((1, length)))
         # Activations in fp32. The weights may still be in bf16, here or in the export.
-        engine.stage.backend = engine.stage.backend._replace(dtype=torch.float32)
-        scores = engine.scores(to_device(batch, self.world.device))
-        found = self.world.gather(None if scores is None else scores[0, : len(tokens) - 1].cpu())
-        if self.world.rank > 0:
-            return
-        if 8 * sum(param.numel() for param in self.model.parameters()) > host_memory():
+        tolerance = 1e-3 if stage.backend.dtype == torch.float32 else 0.2
+        stage.backend = stage.backend._replace(dtype=torch.float32)
+        live, _ = self.engine.scores(rows, BatchShape(1, length, (length,)))
+        if not self.fits_again:
             say(f"exported to {folder}, unchecked, as it is too large to load again here")
-            return
-        logits, through = exports.reloaded_logits(folder, self.model, tokens)
-        reloaded = F.cross_entropy(logits[:-1], tokens[1:], reduction="none")
-        error = (reloaded - next(live for live in found if live is not None)).abs().mean().item()
-        exports.require_close(folder, error, 0.2 if in_bf16 else 1e-3, through)
+        elif self.world.rank == 0:
+            logits, through = exports.reloaded_logits(folder, self.model, tokens)
+            reloaded = F.cross_entropy(logits[:-1], tokens[1:], reduction="none").numpy()
+            exports.require_close(folder, np.abs(reloaded - live).mean(), tolerance, through)
+
+
+def remove_adapter(run_folder: Path) -> None:
+    """One from --exit_steps would pass for the final one. Its configuration goes first."""
+    for name in ("adapter_config.json", "adapter_model.safetensors", *ALSO_IN_ADAPTER):
+        (run_folder / ADAPTER / name).unlink(missing_ok=True)
+    with suppress(OSError):  # there is none, or it holds the user's own files too
+        (run_folder / ADAPTER).rmdir()

@@ -1,56 +1,25 @@
-"""Before a decoder's first step: its tokenizer, its initial weights, and warm-up."""
+"""Before a decoder's first step: its initial weights, and warm-up."""
 
 import gc
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from data import BatchShape, to_device
-from lmsprint.decoder_tokenizer import DecoderTokenizer, load_decoder_tokenizer
-from lmsprint.decoders.base import DecoderDataFlags
 from lmsprint.decoders.lora import LoraFlags, add_lora
 from lmsprint.decoders.parallel import Engine
 from lmsprint.decoders.stage import VOCAB_ROWS, Stage
 from lmsprint.devices import collecting_rarely
-from lmsprint.errors import InputError, say
+from lmsprint.errors import InputError
 from lmsprint.hf import loading
 from lmsprint.hf.added import added_names, partly_built
 from lmsprint.hf.weights import Weights
-from lmsprint.text.corpus import default_tokenizer
-from lmsprint.text.megatron import prefix_of, weighted_sources
-from lmsprint.text.sources import find_corpus_files
 from lmsprint.training.warmup import rows_that_work
 from model import Batch, ModelConfig, Transformer, gpt2_values
 from ops import uncompiled
-
-
-def initial_tokenizer(
-    flags: DecoderDataFlags, base_model: str | None, config: ModelConfig, raw_text: bool
-) -> DecoderTokenizer:
-    """The tokenizer before the task adds any token."""
-    name = flags.tokenizer
-    if name and name.endswith(".model"):  # SentencePiece's own format, which is not read
-        beside = Path(name).expanduser().with_name("tokenizer.json")
-        if base_model or beside.is_file():
-            say(f"in place of {name}, reading the tokenizer.json of {base_model or beside.parent}")
-            name = None if base_model else str(beside)
-    given = load_decoder_tokenizer(name, flags.merge_file) if name else None
-    if base_model:
-        own = loading.load_own_tokenizer(base_model, config)
-        own.require_same(given or own)
-        assert isinstance(own, DecoderTokenizer)
-        return own
-    if given:
-        return given
-    paths = [path for _, some in weighted_sources(flags.train_data) for path in some]
-    if not raw_text or any(map(prefix_of, paths)):
-        raise InputError("a new model needs a --tokenizer (or --vocab_file) for this data")
-    files = find_corpus_files(paths, "train", flags)
-    return DecoderTokenizer.for_new_model(default_tokenizer(files, flags))
 
 
 def meta_model(config: ModelConfig) -> Transformer:

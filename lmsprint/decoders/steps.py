@@ -11,11 +11,11 @@ from typing import TypeVar
 import torch
 
 from data import StepFlags
-from lmsprint.decoders.base import DecoderDataFlags
 from lmsprint.decoders.parallel import ROUND, Grid
+from lmsprint.decoders.sources import DecoderDataFlags
 from lmsprint.devices import World
 from lmsprint.errors import InputError, say
-from lmsprint.flags import require_positive
+from lmsprint.flags import Positive
 from model import ModelConfig
 from ops import LOGITS_AT_ONCE, LOGITS_AT_ONCE_CPU
 
@@ -27,16 +27,11 @@ SUGGESTED_LORA_RANK = 16
 
 @dataclass(frozen=True)
 class DecoderStepFlags(StepFlags, DecoderDataFlags):
-    global_batch_size: int | None = None  # --batch_size in rows, or in conversations
-    micro_batch_size: int | None = None  # rows or conversations in a pass; by default all that fit
+    global_batch_size: Positive[int | None] = None  # --batch_size in rows, or in conversations
+    micro_batch_size: Positive[int | None] = None  # rows or conversations a pass; else all that fit
     eval_iters: int | None = None  # --valid_tokens in batches; 0 turns validation off
-    memory_gib: float | None = None  # memory a rank may use; by default what the machine reports
+    memory_gib: Positive[float | None] = None  # memory a rank may use; by default the device's
     rampup_batch_size: tuple[int, ...] = ()  # first batch size, increment, samples in the ramp
-
-    def __post_init__(self) -> None:
-        StepFlags.__post_init__(self)
-        DecoderDataFlags.__post_init__(self)
-        require_positive(self, "global_batch_size", "micro_batch_size", "memory_gib")
 
 
 Flags = TypeVar("Flags", bound=DecoderStepFlags)
@@ -214,7 +209,7 @@ def micro_batch_rows(flags: DecoderStepFlags, one_row: Footprint, world: World) 
         fitting = [n for n in range(1, most + 1) if replace(one_row, rows=n).total <= available]
         rows = math.ceil(own / math.ceil(own / max(fitting, default=1)))
     footprint = replace(one_row, rows=rows)
-    if flags.num_steps:
+    if flags.num_steps or footprint.parts()["state"] / 4 > available:  # the weights alone
         footprint.require_fit(available)
     say(f"estimated memory: {footprint}")
     return rows

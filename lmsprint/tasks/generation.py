@@ -11,29 +11,31 @@ import torch
 from torch import Tensor
 
 from lmsprint.decoder_tokenizer import DecoderTokenizer
-from lmsprint.errors import InputError
-from lmsprint.flags import require_fraction, require_positive
+from lmsprint.errors import InputError, say
+from lmsprint.flags import Fraction, Positive
 from lmsprint.tasks.denoisers import Control
 from lmsprint.tasks.examples import packed
-from lmsprint.text.chat import Chat
+from lmsprint.text.chat import Chat, Scored
 from lmsprint.tokenizer import Tokenizer
 from model import Batch, Extras, Transformer, with_source
 from ops import upcast
 
 AT_ONCE = 16  # prompts in a batch
+SHOWN_TOKENS = 48  # of each prompt and reply, at the end of a run
 
 
 @dataclass(frozen=True)
 class Sampling:
-    max_new_tokens: int | None = None  # default: 64; in a chat 256; seq2seq's --max_target_length
+    max_new_tokens: Positive[int | None] = None  # default: 64; in a chat 256; seq2seq's own limit
     temperature: float = 0.0  # of sampling; 0 is greedy decoding
-    top_k: int | None = None  # sample among the k likeliest tokens; for a mask, show this many
-    top_p: float = 1.0  # nucleus sampling: among the likeliest tokens that sum to this probability
+    top_k: Positive[int | None] = None  # sample among the k likeliest; for a mask, show this many
+    top_p: Positive[Fraction[float]] = (
+        1.0  # sample among the likeliest that sum to this probability
+    )
     seed: int = 0  # random seed for sampling
 
     def __post_init__(self) -> None:
-        require_positive(self, "max_new_tokens", "top_k", "top_p")
-        require_fraction(self, "top_p")
+        """predict.py calls this."""
 
     def picker(self, model: Transformer, tokenizer: Tokenizer) -> Callable[[Tensor], Tensor]:
         """A function from logits to tokens. It never picks from the vocabulary's padding."""
@@ -134,6 +136,24 @@ def write(
         for ids in continue_ids(model, some, max_new, stops, pick):
             text = as_text(ids, tokenizer, continues=chat is None)
             yield {"text": text.strip() if chat else text, "stopped": int(ids[-1]) in stops}
+
+
+def show_replies(
+    model: Transformer, tokenizer: DecoderTokenizer, examples: Sequence[Scored], chat: Chat | None
+) -> None:
+    """Prints the model's answer to each example's opening, beside the example's own."""
+
+    def shown(text: str) -> str:  # on one line, and with nothing that a terminal would obey
+        return "".join(c if c.isprintable() else "\ufffd" for c in " ".join(text.split()))
+
+    cuts = [scored.argmax() if chat else min(32, len(ids) // 2) for ids, scored in examples]
+    prompts = [ids[:cut].astype(np.int64) for (ids, _), cut in zip(examples, cuts, strict=True)]
+    replies = write(model, tokenizer, prompts, Sampling(SHOWN_TOKENS), chat)
+    for (ids, scored), cut, reply in zip(examples, cuts, replies, strict=True):
+        expected = ids[cut:][np.logical_and.accumulate(scored[cut:])][:SHOWN_TOKENS]
+        say(f"prompt:   {shown(as_text(ids[:cut][-SHOWN_TOKENS:], tokenizer))}")
+        say(f"reply:    {shown(reply['text'])}{'' if reply['stopped'] else ' ...'}")
+        say(f"expected: {shown(as_text(expected, tokenizer))}")
 
 
 def as_text(ids: np.ndarray, tokenizer: Tokenizer, continues: bool = False) -> str:

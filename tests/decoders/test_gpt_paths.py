@@ -18,7 +18,7 @@ def test_a_folder_of_splits_means_what_it_does_in_pretraining(llama, tmp_path):
         texts = ["".join(task.tokenizer.decode(s.read(0, len(s))) for s in own) for own in sets]
         return [[w for w in ("train", "valid", "test", "endof") if w in text] for text in texts]
 
-    assert words_in_each_set("--train_data", data) == [["train"], ["valid"], []]
+    assert words_in_each_set("--train_data", data) == [["train"], ["valid"], ["test"]]
     each = "--train_data", data, "--valid_data", data, "--test_data", data
     assert words_in_each_set(*each) == [["train"], ["valid"], ["test"]]
     begun_by_0_1 = {"source": {"corpus.py": ""}, "finished": False, "overwrite": False}

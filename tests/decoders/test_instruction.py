@@ -13,7 +13,7 @@ import finetune
 import finetune_decoder
 from lmsprint.decoder_tokenizer import DecoderTokenizer
 from lmsprint.decoders import instruction
-from lmsprint.decoders.base import DecoderDataFlags
+from lmsprint.decoders.sources import DecoderDataFlags
 from lmsprint.errors import InputError
 from lmsprint.text.chat import CHATML_MARKS, Chat, Message, chatml
 
@@ -28,14 +28,13 @@ def task_of(tokenizer, template, **flags):
     return instruction.Instruction(DecoderDataFlags(**flags), own, 128, 0)
 
 
-def test_a_second_start_tokenizes_and_reads_nothing(tokenizer, tmp_path, monkeypatch, capsys):
+def test_a_second_start_tokenizes_nothing(tokenizer, tmp_path, monkeypatch, capsys):
     empty = [{"role": "user", "content": "a"}, {"role": "assistant", "content": ""}]
     records = [{"messages": empty + record["messages"][-2:]} for record in chats(30)]
     data = (str(write_records(tmp_path / "a.jsonl", records)),)
     first = task_of(tokenizer, None, train_data=data)
     with monkeypatch.context() as patch:
-        patch.setattr(instruction, "ConversationEncoder", None)
-        patch.setattr(instruction, "digest", None)
+        patch.setattr(instruction, "read_conversations", None)
         second = task_of(tokenizer, None, train_data=data)
     assert second.digests == first.digests
     assert second.counts == {"dropped": 0, "truncated": 0, "empty_replies": 30}
@@ -58,6 +57,22 @@ def test_the_examples_of_one_conversation_stay_on_one_side(tokenizer, tmp_path, 
         texts = [tokenizer.decode(c.ids) for c in task.sets[name][0][1]]
         numbers = [text.removeprefix("Rule.").partition(":")[0] for text in texts]
         assert texts and numbers[::2] == numbers[1::2] and all("Rule." in text for text in texts)
+
+
+@pytest.mark.parametrize("split", [None, "3,1"])
+def test_what_is_held_out_depends_on_neither_the_template_nor_what_fits(tokenizer, tmp_path, split):
+    records = [{"prompt": f"{i}:{' mill' * 90 * (i % 2)}", "output": "a"} for i in range(80)]
+    data = (str(write_records(tmp_path / "a.jsonl", records)),)
+
+    plain = "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
+
+    def held_out(start):
+        task = task_of(tokenizer, start + plain, train_data=data, split=split)
+        texts = [tokenizer.decode(ids) for ids, _ in task.sets["valid"][0][1]]
+        return {int(text.partition(":")[0].split()[-1]) for text in texts}, task.counts["dropped"]
+
+    (all_fit, none), (short, half) = held_out(""), held_out("red " * 45)
+    assert (none, half) == (0, 40) and short == {i for i in all_fit if i % 2 == 0} != all_fit
 
 
 def test_a_run_resumes_on_another_day(llama, chat_file, tmp_path, monkeypatch):
