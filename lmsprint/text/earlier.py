@@ -25,15 +25,3 @@ def base_folder(flags: Any) -> Path | None:
         return None
     path = Path(name).expanduser()
     return path if (path / "run.json").exists() else path.parent
-
-
-def follows_old_release(flags: Any) -> bool:
-    """Whether release 0.1 or 0.2 began this run, its sweep or its base's run. Those held out other
-    text, which must stay held out."""
-    runs = [kept_run(base / "run.json", {})] if (base := base_folder(flags)) else []
-    if name := vars(flags).get("output_dir"):
-        folder = Path(name).expanduser()
-        sweeps = [home for home in (folder, folder.parent) if (home / "sweep.json").exists()]
-        paths = [folder / "run.json", *(run for home in sweeps for run in home.glob("*/run.json"))]
-        runs += [kept_run(path, vars(flags)) for path in paths]
-    return any(run and "release" not in run for run in runs)

@@ -118,8 +118,10 @@ def held_out_beside(pattern: str, suffixes: Sequence[str], split: Split) -> list
     """The validation or test split that goes with a pattern's training data, if there is one. For
     a local file such as train.tsv, named outright or by a glob, it lies in that file's folder."""
     splits = _by_split(pattern, _data_at(pattern, suffixes))
-    if "train" not in splits or len(splits) > 1 or pattern.startswith(DATASET_PREFIX):
-        return _local_paths(pattern, splits.get(split, []) if "train" in splits else [])
+    if "train" not in splits:
+        return []
+    if len(splits) > 1 or pattern.startswith(DATASET_PREFIX):
+        return _local_paths(pattern, splits.get(split, []))
     train = {entry.path: _file_name(entry.path) for entry in splits["train"]}
     # One file of each name is enough to find the others by: a corpus may have thousands.
     kinds = {(n.home, n.before, *n.rest): path for path, n in train.items() if n.split == "train"}
@@ -198,38 +200,40 @@ def _split_names(data: Sequence[Entry]) -> dict[Entry, Name]:
     return files | folders if several else folders | files
 
 
-def _by_split(pattern: str, data: list[Entry]) -> dict[Split, list[Entry]]:
-    """Where there is a training split, files of no split are left out. Otherwise they train."""
+def _by_split(pattern: str, data: list[Entry]) -> dict[Split | None, list[Entry]]:
+    """Beside a training split, files of no split are left out. Without one, they train."""
     names = _split_names(data)
     unsplit = [entry for entry in data if entry not in names]
     train = [name for name in names.values() if name.split == "train"]
+    held = [name for name in names.values() if name.split != "train"]
+    # With more plain text outside the splits than in them, last-train.txt is only a title.
     is_prose = all(suffix(entry.path) in TEXT_SUFFIXES for entry in names)
-    # With more text outside the splits than in them, last-train.txt is only a title.
     is_collection = is_prose and _total_size(unsplit) > _total_size(names)
-    has_train = 0 < len(train) < len(names) and not is_collection
-    if has_train or not unsplit or any(name.is_plain_train for name in train):
+    has_train = (train and held) or any(name.is_plain_train for name in train)
+    if unsplit and (is_collection or not has_train):
+        titles = {e for e, name in names.items() if is_prose and not name.ends_in_split}
+        rest = unsplit + [e for e, name in names.items() if e in titles or name.split == "train"]
+        names |= dict.fromkeys(rest, Name("train", (), (), Path()))
+    else:
+        # Where there are several splits, other folders and the Hub's numbered parts are set apart.
+        homes = {entry.path.parent for entry in names}
+        beside = [e for e in unsplit if e.path.parent in homes and "-of-" not in e.path.name]
+        if _total_size(lost := beside if held else unsplit) > _total_size(names):
+            raise InputError(
+                f"{pattern}: most of its bytes are in {_names(lost)}, of no split, beside "
+                f"{_names(names)}. Name the files or the folders to use, one by one"
+            )
         # A folder with several splits is a whole data set. Those below it, such as GLUE's
-        # original/, hold its sources.
-        whole = {n.home for n in train} & {n.home for n in names.values() if n.split != "train"}
+        # original/, hold its sources. So does msr_train.txt beside train.tsv.
+        whole = {name.home for name in train} & {name.home for name in held}
         names = {e: n for e, n in names.items() if whole.isdisjoint(n.home.parents)}
-        _refuse_mostly_unsplit(pattern, unsplit, list(names))
-        # Beside train.tsv, a longer name in another format, msr_train.txt, is such a source too.
         if formats := {suffix(e.path) for e, n in names.items() if n.is_plain_train}:
             names = {e: n for e, n in names.items() if not n.rest or suffix(e.path) in formats}
-    else:
-        held = {e: n for e, n in names.items() if n.ends_in_split or not is_prose}
-        held = {entry: name for entry, name in held.items() if name.split != "train"}
-        names = {entry: held.get(entry, Name("train", (), (), Path())) for entry in data}
-    splits: dict[Split, dict[Entry, Name]] = {split: {} for split in SPLIT_WORDS}
-    for entry in data:
-        if entry in names:
-            splits[names[entry].split or "train"][entry] = names[entry]
-    train = list(splits["train"].values())
-    return {
-        split: list(own) if split == "train" else _closest(own, train)
-        for split, own in splits.items()
-        if own
-    }
+    splits: dict[Split | None, dict[Entry, Name]] = {}
+    for entry in filter(names.get, data):
+        splits.setdefault(names[entry].split, {})[entry] = names[entry]
+    train = list(splits.get("train", {}).values())
+    return {s: list(own) if s == "train" else _closest(own, train) for s, own in splits.items()}
 
 
 def _closest(held_out: dict[Entry, Name], train: Sequence[Name]) -> list[Entry]:
@@ -241,17 +245,6 @@ def _closest(held_out: dict[Entry, Name], train: Sequence[Name]) -> list[Entry]:
     return same or alike or list(held_out)
 
 
-def _refuse_mostly_unsplit(pattern: str, unsplit: list[Entry], named: list[Entry]) -> None:
-    """Files in another folder, or in the Hub's numbered parts, were plainly set apart."""
-    folders = {entry.path.parent for entry in named}
-    beside = [e for e in unsplit if e.path.parent in folders and "-of-" not in e.path.name]
-    if _total_size(beside) > _total_size(named):
-        raise InputError(
-            f"{pattern}: most of its bytes are in {_names(beside)}, of no split, beside "
-            f"{_names(named)}. Name the files to use, one by one"
-        )
-
-
 def _refuse_copies(pattern: str, entries: Sequence[Entry]) -> None:
     """Two files may hold the same rows if one is the other compressed, or if they are one split's
     in two formats. Nor is it clear what a train_small.csv is beside a train.csv."""
@@ -261,8 +254,8 @@ def _refuse_copies(pattern: str, entries: Sequence[Entry]) -> None:
     for entry, name in names.items():
         unpacked = entry.path.with_name(unpacked_name(entry.path))
         twin = seen.setdefault(unpacked.stem if name.split else unpacked, entry)
-        if name.rest and (name.split, name.home) in plain:
-            twin = plain[name.split, name.home]
+        if name.split and name.rest:
+            twin = plain.get((name.split, name.home), twin)
         if twin.path.name != entry.path.name:
             raise InputError(
                 f"{pattern}: {_names([twin])} and {_names([entry])} may hold the same rows. Move "
@@ -297,7 +290,7 @@ def _data_at(
     if passed := set(usable).difference(data):
         taken = sum(e.size * (SHARD_WEIGHT if suffix(e.path) == ".bin" else 1) for e in data)
         if _total_size(passed) > taken and not _has_plain_train(data):
-            raise _mostly_passed_over(pattern, data, passed, suffixes)
+            raise _mostly_passed_over(pattern, data, passed)
         report(f"{pattern}: passing over {len(passed):,} other file(s): {_names(passed)}")
     if not data:
         cure = "; * stays in one folder, and **/ crosses any number" * ("*" in pattern)
@@ -337,27 +330,18 @@ def _is_incidental(entry: Entry) -> bool:
     return bool(NOT_DATA.fullmatch(entry.path.name)) or any(part[0] == "." for part in below)
 
 
-def _mostly_passed_over(
-    pattern: str, data: list[Entry], lost: set[Entry], suffixes: Sequence[str]
-) -> InputError:
-    """The error for a folder in which the files that are left out outweigh those that are read."""
-    readable, largest = dict.fromkeys([*suffixes, *DATA_SUFFIXES]), max(lost, key=lambda e: e.size)
-
+def _mostly_passed_over(pattern: str, data: list[Entry], lost: set[Entry]) -> InputError:
     def glob_for(entry: Entry) -> str:
         ending = entry.path.name[len(Path(unpacked_name(entry.path)).stem) :]
         return shlex.quote(f"{pattern.rstrip('/')}/**/*{ending}")
 
-    if suffix(largest.path) in readable:
+    cure = f"Unpack, convert or rename them to one of {', '.join(DATA_SUFFIXES)}"
+    if suffix((largest := max(lost, key=lambda entry: entry.size)).path) in DATA_SUFFIXES:
         cure = f"To read them, give {glob_for(largest)}"
-    else:
-        cure = f"Unpack, convert or rename them to one of {', '.join(readable)}"
     if data:
-        cure += f". To read {_names(data)} alone, " + (
-            f"give {glob_for(data[0])}" if data[0].path != data[0].match else "name only those"
-        )
-    return InputError(
-        f"{pattern}: most of its bytes would be passed over, in {_names(lost)}. {cure}"
-    )
+        how = "name only those" if data[0].path == data[0].match else f"give {glob_for(data[0])}"
+        cure += f". To read {_names(data)} alone, {how}"
+    return InputError(f"{pattern}: most of its bytes go unread, in {_names(lost)}. {cure}")
 
 
 def _local_entries(
@@ -402,6 +386,8 @@ def _files_under(
     elif path.is_dir() and os.access(path, os.R_OK) and (real := path.resolve()) not in above:
         for child in path.iterdir():
             yield from _files_under(child, report, (*above, real, *real.parents))
+    elif not path.exists() and suffix(path) in (".bin", *DATA_SUFFIXES) and path.name[0] != ".":
+        raise InputError(f"{path} is a link to nothing; restore its file, or remove the link")
     else:
         report(f"warning: passing over {path}, which cannot be read or links to a folder above it")
 

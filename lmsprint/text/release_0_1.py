@@ -1,4 +1,5 @@
-"""How release 0.1 chose files and a BPE's sample. Its runs resume only on the same data."""
+"""How earlier releases chose files, a BPE's sample and held-out text. Their runs resume only on
+the same data."""
 
 import glob
 import itertools
@@ -7,8 +8,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from lmsprint.errors import InputError
+from lmsprint.old_runs import kept_run
+from lmsprint.text.earlier import base_folder
 from lmsprint.text.paths import (
     DATASET_PREFIX,
     RAW_SUFFIXES,
@@ -22,6 +26,18 @@ NOT_DATA = re.compile(
     r"\..*|(readme|licen[sc]e)\.\w+|merges\.txt|(tokenizer.*|vocab|config|dataset_infos?|labels)\.json",
     re.IGNORECASE,
 )
+
+
+def follows_old_release(flags: Any) -> bool:
+    """Whether release 0.1 or 0.2 began this run, its sweep or its base's run. Those held out other
+    text, which must stay held out."""
+    runs = [kept_run(base / "run.json", {})] if (base := base_folder(flags)) else []
+    if name := vars(flags).get("output_dir"):
+        folder = Path(name).expanduser()
+        sweeps = [home for home in (folder, folder.parent) if (home / "sweep.json").exists()]
+        paths = [folder / "run.json", *(run for home in sweeps for run in home.glob("*/run.json"))]
+        runs += [kept_run(path, vars(flags)) for path in paths]
+    return any(run and "release" not in run for run in runs)
 
 
 def find_files(pattern: str) -> list[Path]:

@@ -6,6 +6,7 @@ import lzma
 import random
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 from stand_in_hub import hub_here as hub_here
@@ -118,6 +119,7 @@ def test_glue_as_it_is_downloaded(place, task):
         ("reviews.csv", "", "reviews_test.csv", ""),
         ("corpus.txt test-drive.txt", "valid.txt", "test_data.txt", ""),
         ("a.csv b.csv training_manuals.csv", "", "", ""),
+        ("hr/a.txt sales/a.txt training/a.txt", "", "", ""),
         ("de/train.csv en/train.csv", "de/dev.csv en/dev.csv", "", ""),
         ("Train/a.csv", "Validation/a.csv", "imdb_test/a.csv", ""),
         ("eng.train.txt", "eng.testa.txt", "eng.testb.txt", ""),
@@ -175,6 +177,11 @@ def test_a_large_file_of_no_split_is_refused_and_a_small_one_named(place, capsys
     assert "and not a.jsonl" in capsys.readouterr().err
 
 
+def test_a_lone_training_file_does_not_push_out_a_corpus(place):
+    with pytest.raises(InputError, match=r"web/a\.jsonl, of no split"):
+        find_split(place({"train.jsonl": 50, "web/a.jsonl": 99}), RAW_SUFFIXES)
+
+
 def test_hub_globs_follow_the_rules_of_glob(tmp_path):
     rng = random.Random(0)
     folders = ["", "en/", "en/2023.en/", "de/", ".hidden/", "de/en/"]
@@ -230,6 +237,25 @@ def test_only_the_wanted_split_is_fetched_and_only_a_full_cache_works_offline(hu
         find_files([f"{SET}/de"])
 
 
+def test_offline_another_programs_download_counts_only_if_it_is_whole(hub_here):
+    import huggingface_hub as client
+
+    commit = "1" * 40
+    for name in ("en/a.txt", "de/a.txt"):
+        hub_here.files[f"datasets/owner/set@{commit}/{name}"] = name.encode()
+    if not hasattr(client, "get_cached_repo_tree"):
+        pytest.skip("this huggingface-hub keeps no listing")
+    client.snapshot_download(
+        "owner/set", repo_type="dataset", revision=commit, allow_patterns="en/*"
+    )
+    (snapshot,) = Path(client.constants.HF_HUB_CACHE).glob("*/snapshots/*/en")
+    snapshot.parent.rename(snapshot.parent.with_name(commit))  # the stand-in makes up its own
+    client.constants.HF_HUB_OFFLINE = True
+    assert names(find_files([f"{SET}@{commit}/en"])) == ["en/a.txt"]
+    with pytest.raises(InputError, match=r"cannot fetch de/a\.txt"):
+        find_files([f"{SET}@{commit}"])
+
+
 @pytest.mark.parametrize("ending", paths.COMPRESSIONS)
 def test_compressed_files_are_read_whole_or_refused(tmp_path, ending):
     module = {".gz": gzip, ".bz2": bz2, ".xz": lzma}.get(ending)
@@ -260,3 +286,6 @@ def test_output_is_not_data_and_links_are_followed(tmp_path, capsys):
     said = capsys.readouterr().err
     assert "own output" in said and "data/up" in said
     assert names(find_files([f"{folder}/[!u]*/**/*.json*"])) == mine[2:]
+    (tmp_path / "elsewhere/c.txt").symlink_to("lost.txt")
+    with pytest.raises(InputError, match=r"c\.txt is a link to nothing"):
+        find_files([str(folder)])
