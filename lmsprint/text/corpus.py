@@ -15,8 +15,7 @@ import numpy as np
 
 from lmsprint import hub
 from lmsprint.errors import InputError, say
-from lmsprint.shards import SHARD_TOKENS, Shard, TokenStream, open_shard
-from lmsprint.text.earlier import base_folder, identity_of, resumed_identity
+from lmsprint.shards import Shard, TokenStream, open_shard
 from lmsprint.text.flags import HELD_OUT_FILE, HELD_OUT_SHARE, DataFlags
 from lmsprint.tokenizer import Tokenizer, load_tokenizer
 
@@ -82,8 +81,11 @@ def load_corpus(
     origin = " ".join(flags.train_data) or "the documentation strings of Python and torch"
     place = {}  # in a published corpus
     if not train_files:
-        source = HUB_CORPORA[flags.default_data]
-        first = _first_shard(flags, source)
+        source, first = HUB_CORPORA[flags.default_data], 0
+        if vars(flags).get("base_model"):
+            from lmsprint.text.earlier import first_shard
+
+            first = first_shard(flags, source.repo, len(source.indices))
         train_files, valid_files = _download(source, first, tokens_needed, valid_files)
         origin = f"{len(train_files)} shard(s) of {source.repo}"
         place = {"published corpus": source.repo, "shards": f"{first}+{len(train_files)}"}
@@ -113,22 +115,6 @@ def load_corpus(
         f"({min(len(valid), flags.valid_tokens):,} tokens); tokenizer: {tokenizer.name}"
     )
     return Corpus(tokenizer, train, valid, description, digests)
-
-
-def _first_shard(flags: DataFlags, source: HubShards) -> int:
-    """How many shards to pass over: those of the base model's run, and of the runs before that."""
-    if resumed := resumed_identity(flags):
-        return int(resumed.get("the shards", "0").partition("+")[0])
-    was = identity_of(base) if (base := base_folder(flags)) else {}
-    if was.get("the published corpus") != source.repo or vars(flags).get("first_row") is not None:
-        return 0
-    if "the shards" in was:
-        first = sum(map(int, was["the shards"].split("+")))
-    else:  # earlier releases always began with the first
-        needed = -(-was["--num_steps"] * was["--batch_size"] // SHARD_TOKENS)
-        first = len(source.indices) if was["--epochs"] else min(needed, len(source.indices))
-    say(f"going on after the {first} shard(s) that {base} drew on; --first_row 0 starts again")
-    return first % len(source.indices)
 
 
 def _download(

@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from lmsprint.errors import say
 from lmsprint.old_runs import kept_run
+from lmsprint.shards import SHARD_TOKENS
 
 
 def identity_of(run: Path) -> dict[str, Any]:
@@ -25,3 +27,19 @@ def base_folder(flags: Any) -> Path | None:
         return None
     path = Path(name).expanduser()
     return path if (path / "run.json").exists() else path.parent
+
+
+def first_shard(flags: Any, repo: str, count: int) -> int:
+    """How many of a published corpus's `count` shards the base, and its own bases, have taken."""
+    if resumed := resumed_identity(flags):
+        return int(resumed.get("the shards", "0").partition("+")[0])
+    was = identity_of(base) if (base := base_folder(flags)) else {}
+    if was.get("the published corpus") != repo or vars(flags).get("first_row") is not None:
+        return 0
+    if "the shards" in was:
+        first = sum(map(int, was["the shards"].split("+")))
+    else:  # earlier releases always began with the first
+        needed = -(-was["--num_steps"] * was["--batch_size"] // SHARD_TOKENS)
+        first = count if was["--epochs"] else min(needed, count)
+    say(f"going on after the {first} shard(s) that {base} drew on; --first_row 0 starts again")
+    return first % count

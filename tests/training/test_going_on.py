@@ -17,6 +17,7 @@ import train_mup
 import train_ul2
 from lmsprint.errors import InputError, RunError
 from lmsprint.text.corpus import HUB_CORPORA, HubShards, load_corpus
+from lmsprint.text.earlier import first_shard
 from lmsprint.text.flags import DataFlags
 from lmsprint.training import pretraining
 from lmsprint.training.going_on import require_same_validation
@@ -78,6 +79,14 @@ def test_going_on_from_the_default_corpus_takes_new_shards(
     moved = shutil.move(tmp_path / "a/model", tmp_path / "moved")
     assert fetched("b", 2, "--base_model", moved) == []
     assert fetched("c", 1, "--base_model", tmp_path / "b", "--export", "false") == ["4"]
+
+
+def test_the_shards_that_a_run_of_0_2_took_follow_from_its_length(tmp_path):
+    was = {"--num_steps": 4000, "--batch_size": 2**18, "--epochs": None}  # 1.05e9 tokens
+    run = {"identity": was | {"the published corpus": "owner/set"}}
+    (tmp_path / "run.json").write_text(json.dumps(run))
+    flags = pretraining.PretrainFlags(base_model=str(tmp_path / "model"))
+    assert [first_shard(flags, repo, 99) for repo in ("owner/set", "owner/other")] == [11, 0]
 
 
 def test_after_a_file_has_left_nothing_that_was_learned_validates(shard_folder, tmp_path, capsys):
