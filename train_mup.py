@@ -8,11 +8,11 @@ python train_mup.py sweep --output_dir runs/sweep  # which learning rate is best
 python train_mup.py fit runs/sweep --at 1e8  # what would a larger model score?
 """
 
+import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import starmap
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
@@ -20,10 +20,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from data import BatchShape, Rows, load, seed_dropout, share, weight_of
+from data import BatchShape, Rows, seed_dropout, weight_of
 from lmsprint.decoder_tokenizer import DecoderTokenizer
 from lmsprint.devices import World, start_world
-from lmsprint.errors import InputError, clean_exit
+from lmsprint.errors import InputError, clean_exit, say
 from lmsprint.flags import BelowOne, Command, Positive, build
 from lmsprint.hf.configs import KBERT
 from lmsprint.hf.families import FAMILIES
@@ -41,13 +41,12 @@ from lmsprint.tasks.next_token import (
     validation_rows,
 )
 from lmsprint.tasks.validation import digest, evaluate, validation_batches
-from lmsprint.text.corpus import Corpus, load_corpus
+from lmsprint.text.corpus import HUB_CORPORA, Corpus, load_corpus
 from lmsprint.training import pretraining
 from lmsprint.training.checkpoint import SingleFileStore
-from lmsprint.training.minutes import TakeSteps, with_chosen_steps
-from lmsprint.training.pretraining import BaseObjective, PretrainFlags, load_start, new_model
-from lmsprint.training.public_track import published_losses, resized
-from lmsprint.training.run import Run, default_preset
+from lmsprint.training.optimizer_flags import LRS
+from lmsprint.training.pretraining import BaseObjective, PretrainFlags, new_model
+from lmsprint.training.run import Run, default_preset, run_identity
 from lmsprint.training.sampled_softmax import SoftmaxSchedule
 from lmsprint.training.warmup import warm_up
 from model import Batch, Dropout, ModelConfig, StepOptions, Transformer
@@ -110,16 +109,28 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
 }
 # fmt: on
+# Record 12's validation losses by step, from its one log.
+PUBLISHED = {0: 10.8258, 125: 4.4503, 250: 4.0085, 375: 3.8399, 500: 3.7415, 1875: 3.2783}
 GROUPS = {"train": Train, "model": ModelConfig}
 ORIGINALS = mu_scaling.ORIGINAL, trainer.ORIGINAL
 COMMAND = Command(__doc__, GROUPS, originals=ORIGINALS, common=pretraining.COMMON)
 
 
 def preset_values(given: dict[str, Any]) -> dict[str, Any]:
+    """The speedrun's settings follow the batch size, the width and the data that are given."""
     preset = PRESETS[given["preset"]]
-    return KBERT | (
-        preset | resized(preset, given) if given["preset"] == "speedrun" else GPT2 | preset
-    )
+    if given["preset"] != "speedrun":
+        return KBERT | GPT2 | preset
+    batch, width = (given.get(name, preset[name]) for name in ("batch_size", "model_dim"))
+    share = batch / preset["batch_size"]
+    values = KBERT | preset | {name: preset[name] * share ** (1 / 6) for name in LRS}
+    if batch <= 8192:  # so small a batch wants little momentum, as in the masked LM's cpu preset
+        values |= {"adam_beta1": 0.7, "adam_beta2": 0.99}
+    values["row_length"] = min(preset["row_length"], batch // math.gcd(batch, 8))  # 8 rows a step
+    values["size_per_head"] = math.gcd(width, preset["size_per_head"])
+    if given.get("train_data") or share < 1:  # in order, a step might see only a few documents
+        values |= {"shuffle": True, "target_loss": None}
+    return values
 
 
 def parse(words: Sequence[str], command: Command = COMMAND) -> dict[str, Any]:
@@ -160,7 +171,7 @@ class Objective(BaseObjective):
         self.softmax = SoftmaxSchedule(flags, self.tokenizer, counts, end, len(self.plan))
         self.published: dict[int, float] = {}  # validation losses by step, to show beside ours
 
-    def rows(self, rows: range) -> Rows:
+    def rows(self, rows: range, done: float = 0.5) -> Rows:
         return documents_apart(self.reader.read(rows), self.tokenizer)
 
     def shape(self, rows: int) -> BatchShape:
@@ -172,13 +183,6 @@ class Objective(BaseObjective):
             vocab_sample=self.softmax.draw(step),
             dropout=Dropout(flags.embd_pdrop, flags.resid_pdrop, attention=flags.attn_pdrop),
         )
-
-    def steps(
-        self, first: int, shape: BatchShape, world: World
-    ) -> Iterator[tuple[int, list[Batch]]]:
-        """From step `first` on: its number, and this rank's micro-batches."""
-        rows = (self.rows(share(rows, world)) for rows in self.plan[first:])
-        return enumerate(load(rows, shape, world.device), first)
 
     def flops_by_step(self, model: Transformer) -> Callable[[int], float]:
         lengths = self.reader.document_lengths()
@@ -243,32 +247,30 @@ def train(run: Run, objective: Objective, shape: BatchShape, valid: list[Batch])
                     validate()
 
 
-def start(flags: Train, config: ModelConfig, world: World) -> tuple[Objective, Optimizer]:
-    base, corpus = load_start(flags)
-    objective = Objective(flags, corpus)
-    return objective, objective.start(base, config, world)
-
-
-def rehearse(flags: Train, config: ModelConfig, world: World) -> TakeSteps:
-    """For --minutes to time: training from any step on, with a model of its own."""
-    objective, optimizer = start(flags, config, world)
-    shape, take = setup(objective, optimizer), partial(train_step, objective, optimizer)
-    return lambda first: starmap(take, objective.steps(first, shape, world))
+def published_losses(corpus: Corpus, flags: Train, config: ModelConfig) -> dict[int, float]:
+    """For the speedrun, if the files' names show that this is the public track's data."""
+    track = HUB_CORPORA["fineweb"]
+    first_files = [stream.shards[0].path.name for stream in (corpus.train, corpus.valid)]
+    if flags.preset != "speedrun" or first_files != [track.train.format(1), track.valid]:
+        return {}
+    runs = (flags, config), settle({"preset": "speedrun"})
+    own, theirs = (run_identity(vars(a) | vars(b), {}) for a, b in runs)
+    if changed := [f"{k} {v}" for k, v in theirs.items() if own[k] != v and k != "--seed"]:
+        say(f"warning: the published losses are of other settings: {' '.join(changed)}")
+    return PUBLISHED
 
 
 def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
     """Returns the exit status. Stopping at --exit_steps still gives a result and an export."""
-    flags = with_chosen_steps(flags, config, world, lambda trial: rehearse(trial, config, world))
-    objective, optimizer = start(flags, config, world)
-    corpus, tokenizer, model = objective.corpus, objective.tokenizer, optimizer.model
+    objective, optimizer = pretraining.start(flags, config, world, Objective, setup, train_step)
+    flags, corpus, model = objective.flags, objective.corpus, optimizer.model
+    tokenizer = objective.tokenizer
     valid_rows = validation_rows(corpus.valid, tokenizer, flags.valid_tokens, flags.row_length)
 
     with Run(flags, objective.digests, SingleFileStore(optimizer)) as run:
         if run.finished:
             return run.report_finished()
-        if flags.preset == "speedrun":
-            usual = settle({"preset": "speedrun"})
-            objective.published = published_losses(corpus, (flags, config), usual)
+        objective.published = published_losses(corpus, flags, config)
         mup = f"muP at {config.width_ratio:g} times the base width of {config.hp_tune_base_width}"
         objective.announce(run, f", {mup if config.use_mup else 'no muP'}")
         shape = setup(objective, optimizer)

@@ -6,17 +6,15 @@ python train_ul2.py --train_data 'my/*.jsonl' --num_experts 4 --aux_loss --outpu
 """
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import starmap
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from data import RowReader, load, seed_dropout, share, weight_of
+from data import RowReader, seed_dropout, weight_of
 from lmsprint.devices import World, start_world
 from lmsprint.errors import InputError, clean_exit, say
 from lmsprint.flags import BelowOne, Command, Positive, build
@@ -35,9 +33,8 @@ from lmsprint.tasks.router_loss import routers_gradient
 from lmsprint.text.corpus import Corpus
 from lmsprint.training import pretraining
 from lmsprint.training.checkpoint import SingleFileStore
-from lmsprint.training.minutes import TakeSteps, with_chosen_steps
 from lmsprint.training.optimizer_flags import widened_under_mup
-from lmsprint.training.pretraining import BaseObjective, PretrainFlags, load_start
+from lmsprint.training.pretraining import BaseObjective, PretrainFlags
 from lmsprint.training.run import Run, default_preset
 from lmsprint.training.sampled_softmax import SoftmaxSchedule
 from lmsprint.training.warmup import warm_up
@@ -142,15 +139,17 @@ class Objective(BaseObjective):
         self.mixture = Mixture(parse_denoisers(flags.denoisers), self.control, flags.row_length)
         reader = RowReader(corpus.train, self.tokenizer, flags.row_length, flags.seed)
         super().__init__(flags, corpus, reader)  # sets `plan`: the range of rows of each step
-        self.sample = self.pairs(range(max(4, SAMPLED_TOKENS // flags.row_length)))
+        self.sample = self.rows(range(max(4, SAMPLED_TOKENS // flags.row_length)))
         self.target_counts = np.bincount(self.sample.target, None, self.tokenizer.padded_size) + 0.5
         self.softmax = SoftmaxSchedule(
             flags, self.tokenizer, self.target_counts, self.control.start, len(self.plan)
         )
 
-    def pairs(self, rows: range) -> Pairs:
+    def rows(self, rows: range, done: float = 0.5) -> Pairs:
         chosen = self.mixture.choose(self.flags.seed, rows)
         return self.mixture.corrupt(self.reader.read(rows), chosen, self.flags.seed, rows)
+
+    pairs = rows
 
     def shape(self, rows: int) -> PairShape:
         # Documents of one token triple at the most, with BOS, EOS, prefixes and sentinels.
@@ -162,13 +161,6 @@ class Objective(BaseObjective):
             vocab_sample=self.softmax.draw(step),
             dropout=Dropout(flags.dropout, flags.dropout, flags.dropout),
         )
-
-    def steps(
-        self, first: int, shape: PairShape, world: World
-    ) -> Iterator[tuple[int, list[Batch]]]:
-        """From step `first` on: its number, and this rank's micro-batches."""
-        pairs = (self.pairs(share(rows, world)) for rows in self.plan[first:])
-        return enumerate(load(pairs, shape, world.device), first)
 
     def flops_by_step(self, model: Transformer) -> Callable[[int], float]:
         """Per token of text. Examples count at their mean lengths."""
@@ -206,7 +198,7 @@ def compile_part(function: Any) -> Any:
 
 def setup(objective: Objective, optimizer: Optimizer, timings: Any = None) -> PairShape:
     """Before the clock starts: chooses precision, kernels and micro-batch size, and compiles."""
-    inputs = objective.shape, objective.pairs, objective.stages()
+    inputs = objective.shape, objective.rows, objective.stages()
     return warm_up(optimizer, objective.flags, *inputs, training_loss, compile_part, timings)
 
 
@@ -242,24 +234,10 @@ def train(run: Run, objective: Objective, shape: PairShape, validation: Validati
                     validate(run, flags, validation)
 
 
-def start(flags: Train, config: ModelConfig, world: World) -> tuple[Objective, Optimizer]:
-    base, corpus = load_start(flags)
-    objective = Objective(flags, corpus)
-    return objective, objective.start(base, config, world)
-
-
-def rehearse(flags: Train, config: ModelConfig, world: World) -> TakeSteps:
-    """For --minutes to time: training from any step on, with a model of its own."""
-    objective, optimizer = start(flags, config, world)
-    shape, take = setup(objective, optimizer), partial(train_step, objective, optimizer)
-    return lambda first: starmap(take, objective.steps(first, shape, world))
-
-
 def pretrain(flags: Train, config: ModelConfig, world: World) -> int:
     """Returns the exit status."""
-    flags = with_chosen_steps(flags, config, world, lambda trial: rehearse(trial, config, world))
-    objective, optimizer = start(flags, config, world)
-    corpus, model = objective.corpus, optimizer.model
+    objective, optimizer = pretraining.start(flags, config, world, Objective, setup, train_step)
+    flags, corpus, model = objective.flags, objective.corpus, optimizer.model
 
     with Run(flags, objective.digests, SingleFileStore(optimizer)) as run:
         if run.finished:

@@ -204,6 +204,22 @@ def usable_cores() -> int:
     return cores or 1
 
 
+def host_memory() -> int:
+    """The machine's memory in bytes, or the container's if that is less."""
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            total = min(total, int(Path("/sys/fs/cgroup", limit).read_text()))
+    return total
+
+
+def device_memory(device: torch.device) -> float:
+    """What a rank may use. A tenth of a GPU's goes to CUDA's context, NCCL and fragmentation."""
+    if device.type == "cuda":
+        return 0.9 * torch.cuda.get_device_properties(device).total_memory
+    return host_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def tune_cpu() -> None:
     torch.set_flush_denormal(True)
     # Else compiled code sums an embedding's gradient in any order, and a resume is not exact.

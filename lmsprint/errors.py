@@ -36,6 +36,11 @@ def without_secrets(text: str) -> str:
     return re.sub(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^\s/@:]+:[^\s/@]+(?=@)", "[secret]", text)
 
 
+def printable(text: str) -> str:
+    """Messages quote users' files, whose escape codes a terminal would obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: f"\\x{ord(code[0]):02x}", text)
+
+
 def summary(error: BaseException) -> str:
     """On one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
@@ -44,7 +49,7 @@ def summary(error: BaseException) -> str:
 def say(message: str) -> None:
     """Progress and warnings go to standard error, from rank 0 only."""
     if os.environ.get("RANK", "0") == "0":
-        tqdm.write(message, file=sys.stderr)
+        tqdm.write(printable(message), file=sys.stderr)
     unlogged.append(message)  # on any rank, since any may be the one that fills a cache
 
 
@@ -69,7 +74,8 @@ def clean_exit() -> Iterator[None]:
         if _first_rank_to_fail():
             full = isinstance(error, OSError) and error.errno in FULL_DISK
             advice = "; free some space and run the same command" if full else ""
-            print(without_secrets(f"error: {error}{advice}"), file=sys.stderr, flush=True)
+            message = printable(without_secrets(f"error: {error}{advice}"))
+            print(message, file=sys.stderr, flush=True)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -147,3 +147,9 @@ def test_a_ramp_grows_the_batch_as_megatron_does():
     assert [len(rows) for rows in plan] == [2, 2, 2, 5, 5, 8, 8]
     plan = plan_steps(StepFlags(epochs=1, batch_ramp_tokens=48, **sizes), 27)
     assert [len(rows) for rows in plan] == [2, 2, 2, 5, 5, 8, 3]
+
+
+@pytest.mark.parametrize(("num_steps", "rows"), [(0, 0), (2, 30), (9, 36), (99, 60)])
+def test_a_run_is_lengthened_to_its_least_epochs(num_steps, rows):
+    flags = StepFlags(num_steps, min_epochs=1, max_epochs=2, row_length=8, batch_size=32)
+    assert sum(map(len, plan_steps(flags, rows_per_epoch=30))) == rows

@@ -10,16 +10,17 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import ROOT, write_shard
+from helpers import ROOT, refusal, result_of, run_main, write_shard
 
 import finetune
 import finetune_decoder
+import predict
+import prepare
 import train_mlm
 import train_mup
 import train_ul2
 from lmsprint.errors import InputError
 from lmsprint.shards import TokenStream, open_shard
-from lmsprint.text import records
 from lmsprint.text.documents import read_documents
 from lmsprint.text.flags import ReadFlags
 from lmsprint.text.tables import MAX_COLUMNS, TableFlags, read_table
@@ -53,7 +54,7 @@ def test_a_line_of_gigabytes_is_refused_under_a_memory_cap(tmp_path):
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31)),
         capture_output=True, text=True, cwd=ROOT,
     )  # fmt: skip
-    assert done.stdout.count(f"line 2: over {records.MAX_RECORD:,} characters") == 3, done.stderr
+    assert done.stdout.count("over 64 MiB in a row") == 3, done.stderr
 
 
 def test_deep_nesting_and_too_many_columns_are_refused(tmp_path):
@@ -86,6 +87,36 @@ def test_a_damaged_shard_is_refused_or_reads_ids_in_range(tmp_path):
         except InputError:
             refused += 1
     assert 100 < refused < 450
+
+
+@pytest.mark.parametrize(
+    ("script", "flag", "value"),
+    [
+        *((train_mlm, flag, 1e12) for flag in ("num_steps", "epochs", "batch_size", "max_length")),
+        *((train_mlm, flag, 1e12) for flag in ("train_bpe", "minutes", "depth", "row_length")),
+        *((script, "model_dim", 1_000_000) for script in (train_mlm, train_ul2, train_mup)),
+        *((finetune, flag, 1e12) for flag in ("num_steps", "epochs", "batch_size", "max_length")),
+        (finetune_decoder, "train_iters", 1e12),
+        (predict, "max_new_tokens", 1e12),
+        (prepare, "train_bpe", 1e12),
+    ],
+)
+def test_a_huge_number_is_refused_before_anything_is_read(script, flag, value, capsys):
+    assert "past the limit of" in refusal(capsys, script, f"--{flag}", value)
+
+
+def test_sizes_that_are_too_large_together_are_refused(smoke, tmp_path, capsys, monkeypatch):
+    words = train_mlm, *smoke, "--output_dir", tmp_path, "--export", "false"
+    assert "raise --batch_size" in refusal(capsys, *words, "--epochs", 65_000, "--batch_size", 64)
+    assert "lower --model_dim" in refusal(
+        capsys, *words, "--model_dim", 65_536, "--num_layers", 999
+    )
+    run_main(*words, "--epochs", 0.05)
+    assert result_of(tmp_path)["epochs"] == pytest.approx(0.05, abs=0.01)
+
+
+def test_escape_codes_in_a_message_reach_the_terminal_as_text(capsys):
+    assert "--\\x1b[2J" in refusal(capsys, train_mlm, "--\x1b[2J")
 
 
 VALUES = [

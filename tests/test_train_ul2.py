@@ -127,7 +127,7 @@ def test_a_full_width_gpu_step_traces_whole(shard_folder, monkeypatch, layers, r
 
     compiler = cache(partial(torch.compile, backend=backend, fullgraph=True, dynamic=False))
     model.backend = Backend(torch.bfloat16, "flex", "", ("loss", "experts"), recompute, compiler)
-    batch = objective.shape(64).batches(objective.pairs(range(64)))[0]
+    batch = objective.shape(64).batches(objective.rows(range(64)))[0]
     loss_of(model, to_device(batch, torch.device("meta")), objective.options(0), 0.001).backward()
     # Layers that are alike share a graph. A decoder's block attends twice.
     blocks = [code for code in graphs if "higher_order.flex_attention(" in code]
