@@ -5,6 +5,7 @@ import shutil
 import sys
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 from types import ModuleType
 
 import pytest
@@ -13,7 +14,9 @@ from helpers import losses, refusal, result_of, run_main
 import train_mlm
 from lmsprint.errors import InputError
 from lmsprint.training import folder as folder_module
+from lmsprint.training.final_copy import FinalCopy
 from lmsprint.training.folder import RunFolder
+from lmsprint.training.run import RunFlags
 
 
 def claim(path, identity, overwrite=False):
@@ -185,10 +188,10 @@ def test_the_final_copy_never_replaces_the_base_model(tmp_path, base, final):
     (tmp_path / "run/model").mkdir(parents=True)
     (tmp_path / "run/model/config.json").write_text('{"lmsprint_format_version": 1}')
     (tmp_path / "link").symlink_to(tmp_path / "run/model")
-    arguments = str(tmp_path / final), tmp_path / "new", True
-    folder_module.refuse_other_export(*arguments, "owner/another")
+    flags = RunFlags(output_dir="new", overwrite_output_dir=True, final_output_dir=tmp_path / final)
+    FinalCopy(replace(flags, base_model="owner/another"))
     with pytest.raises(InputError, match="holds the --base_model"):
-        folder_module.refuse_other_export(*arguments, str(tmp_path / base))
+        FinalCopy(replace(flags, base_model=str(tmp_path / base)))
 
 
 def test_more_steps_are_refused_with_advice_that_works(finished_run, smoke, tmp_path, capsys):

@@ -4,7 +4,6 @@ import shutil
 import signal
 import subprocess
 import time
-from dataclasses import replace
 
 import pytest
 import torch
@@ -271,20 +270,23 @@ def test_an_edit_that_adds_a_parameter_cannot_resume(tmp_path, smoke, monkeypatc
 
 def votes_of_a_second_rank(monkeypatch):
     """As if there were one. Returns, for each vote that is read, the steps taken since it began."""
-    taken, ages = [], []
-    count, agree = run.Run.count_step, run.Run._agree_on_stopping
+    taken, ages, count = [], [], run.Run.count_step
 
     def vote(_, *conditions):
         began = len(taken)
         return lambda: ages.append(len(taken) - began) or list(conditions)
 
-    def among_two(self):
-        alone, self.world = self.world, replace(self.world, size=2)
-        agree(self)
-        self.world = alone
+    class OneOfTwo(World):
+        gather = staticmethod(lambda value: [value])
+
+    training = run.Run.training
+
+    def among_two(self, steps):
+        self.world = OneOfTwo(self.world.device, size=2)
+        return training(self, steps)
 
     monkeypatch.setattr(World, "vote", vote)
-    monkeypatch.setattr(run.Run, "_agree_on_stopping", among_two)
+    monkeypatch.setattr(run.Run, "training", among_two)
     monkeypatch.setattr(run.Run, "count_step", lambda *a, **k: taken.append(count(*a, **k)))
     return ages
 
@@ -298,7 +300,7 @@ def test_no_quick_step_waits_for_its_own_vote(
     after_step(monkeypatch, 4, lambda _: os.kill(os.getpid(), signal.SIGUSR1))
     run_main(train_mlm, *smoke, "--output_dir", tmp_path)
     assert saved_steps(tmp_path) == [stopped_at]
-    assert ages[:2] == [0, 0] and set(ages[2:]) == ({1} if slow_seconds else {0, 1})
+    assert ages[:2] == [1, 0] and set(ages[2:]) == ({1} if slow_seconds else {0, 1})
 
 
 def test_a_late_vote_does_not_save_twice(tmp_path, smoke, monkeypatch):
