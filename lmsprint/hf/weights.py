@@ -2,6 +2,7 @@
 process needs room for a whole model."""
 
 import zlib
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from itertools import product
 from pathlib import Path
@@ -30,8 +31,8 @@ ALSO_SPELLED = [  # in the first BERTs, and where transformers gave one of our m
 Weights = Iterator[tuple[str, Tensor]]
 
 
-class WeightFiles(Mapping[str, Tensor]):
-    """Reads a tensor when it is asked for."""
+class WeightFiles(UserDict[str, Any]):
+    """Holds each tensor's file, and reads the tensor when it is asked for."""
 
     def __init__(self, name: str):
         index = None if model_file(name, ONE_FILE) else model_file(name, INDEX)
@@ -45,26 +46,17 @@ class WeightFiles(Mapping[str, Tensor]):
             if not (files and beside):
                 raise InputError(f"{index} does not list files in its own folder; fetch it again")
         self.paths = [required_file(name, file) for file in files]
-        self.homes: dict[str, Path] = {}
+        super().__init__()
         for path in self.paths:
             try:
                 with safe_open(path, "pt") as file:
-                    self.homes |= dict.fromkeys(file.keys(), path)
+                    self.data |= dict.fromkeys(file.keys(), path)
             except SafetensorError as error:
                 raise InputError(f"{path} is damaged ({error}); fetch or export it again") from None
 
     def __getitem__(self, key: str) -> Tensor:
-        with safe_open(self.homes[key], "pt") as file:
+        with safe_open(self.data[key], "pt") as file:
             return file.get_tensor(key)
-
-    def __contains__(self, key: object) -> bool:
-        return key in self.homes
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.homes)
-
-    def __len__(self) -> int:
-        return len(self.homes)
 
     @property
     def digest(self) -> str:

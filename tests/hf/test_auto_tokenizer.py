@@ -1,6 +1,7 @@
 """Released encoders are tokenized as transformers' AutoTokenizer does it, and so are exports."""
 
 import json
+import shutil
 import sys
 from itertools import pairwise
 
@@ -148,6 +149,14 @@ def test_a_roberta_taggers_export_splits_words_as_its_base_does(tokenizer, tmp_p
             options = dict(is_split_into_words=words != str(words), return_offsets_mapping=True)
             assert export(words, **options) == base(words, **options)
         assert export.unk_token == "<unk>"
+
+
+def test_our_own_encoder_reads_markers_that_transformers_added(finished_run, tmp_path, capfd):
+    folder = shutil.copytree(finished_run / "model", tmp_path / "model")
+    add_markers(theirs := AutoTokenizer.from_pretrained(folder, trust_remote_code=True))
+    theirs.save_pretrained(folder)
+    assert_same_ids(loading.load_model(str(folder))[1], theirs)
+    assert capfd.readouterr().err == ""
 
 
 def test_a_tokenizer_that_truncates_from_the_left_keeps_the_end(tokenizer, tmp_path):

@@ -197,7 +197,7 @@ def test_an_export_of_0_1_with_its_source(tmp_path, capsys):
 
 def test_a_run_compares_its_model_with_the_family_once(llama, tmp_path, monkeypatch):
     (model, tokenizer), compared = loading.load_model(str(llama)), []
-    monkeypatch.setattr("lmsprint.hf.native.objection", lambda *args: compared.append(args))
+    monkeypatch.setattr("lmsprint.hf.probe.objection", lambda *args: compared.append(args))
     exports.prepare(model)
     exports.write(tmp_path, model, tokenizer, {"parameters": 1, "tokens": 1}, {})
     assert exports.native_family(model) == "llama" and len(compared) == 1

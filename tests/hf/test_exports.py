@@ -1,3 +1,4 @@
+import glob
 import json
 import shutil
 import subprocess
@@ -11,9 +12,12 @@ from helpers import launch, random_model, refusal, run_main
 from released import DECODERS, save_decoder, save_encoder
 from safetensors.torch import load_file, save_file
 from stand_in_hub import TOKEN
+from stand_in_hub import hub_here as hub_here
 from torch.testing import assert_close
 
+import finetune
 import predict
+import train_mlm
 from lmsprint.errors import RunError
 from lmsprint.hf import exports, families, loading
 from lmsprint.hf.model_card import model_card
@@ -140,7 +144,7 @@ def test_uploading_to_the_hub_and_using_it_from_there(tmp_path, smoke, hub_serve
     denied = launch("train_mlm.py", *flags, env=hub_server.env | {"HF_TOKEN": "hf_wrong"}, status=2)
     assert "hf auth login" in denied.stderr and not (tmp_path / "run").exists()
     kept = {"owner/encoder/notes.txt": b"mine"}
-    hub_server.files |= kept | {"owner/encoder/chat_template.jinja": b"an earlier export's"}
+    hub_server.files |= kept
     launch("train_mlm.py", *flags, env=hub_server.env)
     files = kept | {
         f"owner/encoder/{path.name}": path.read_bytes()
@@ -152,6 +156,77 @@ def test_uploading_to_the_hub_and_using_it_from_there(tmp_path, smoke, hub_serve
         "predict.py", "--model", "owner/encoder", "--text", "The [MASK]", env=hub_server.env
     )
     assert len(json.loads(filled.stdout)["masks"]) == 1
+
+
+@pytest.fixture
+def uploading(hub_here, smoke, tmp_path):
+    """The flags of a short run, in a folder of the given name, that uploads to me/model."""
+    flags = *smoke[:4], "--num_steps", 2, "--hf_model_name", "me/model"
+    return lambda name, *more: (*flags, "--output_dir", tmp_path / name, *more)
+
+
+def on_hub(folder):
+    return {f"me/model/{path.name}": path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("is_base", [True, False])
+def test_another_models_repository_is_replaced_only_on_request(
+    is_base, uploading, hub_here, finished_run, tmp_path, capsys
+):
+    old = {f"me/model/{name}": b"{}" for name in ("chat_template.jinja", "special_tokens_map.json")}
+    hub_here.files |= (old := old | on_hub(finished_run / "model"))
+    flags = uploading("run", *["--base_model", "me/model"] * is_base)
+    assert "--overwrite_hf_model" in refusal(capsys, train_mlm, *flags)
+    assert hub_here.files == old and not (tmp_path / "run/metrics.jsonl").exists()
+    run_main(train_mlm, *flags, "--overwrite_hf_model")
+    assert hub_here.files == on_hub(tmp_path / "run/model")
+
+
+def test_a_run_may_replace_its_own_upload_and_no_other_run_may(
+    uploading, hub_here, tmp_path, capsys
+):
+    run_main(train_mlm, *uploading("run", "--exit_steps", 1))
+    for more in (["--export_checkpoint"], [], []):  # it exports early, finishes, and is repeated
+        run_main(train_mlm, *uploading("run", *more))
+        assert hub_here.files == on_hub(tmp_path / "run/model")
+    assert "did not upload" in refusal(capsys, train_mlm, *uploading("other", "--seed", 1))
+
+
+def test_a_model_that_arrives_during_training_is_spared(uploading, hub_here, monkeypatch):
+    theirs = {"me/model/model.safetensors": b"another run's"}
+    monkeypatch.setattr(exports, "check", lambda *_: hub_here.files.update(theirs))
+    with pytest.raises(RunError, match="has changed while this run trained"):
+        run_main(train_mlm, *uploading("run"))
+    assert hub_here.files == theirs
+
+
+def test_a_new_qwen2_needs_a_tokenizer_that_transformers_keeps(shard_folder, tmp_path, capsys):
+    flags = "--task", "gpt", "--preset", "smoke", "--num_steps", 1, "--output_dir", tmp_path / "run"
+    flags += "--train_data", shard_folder.with_name("text.jsonl")
+    said = refusal(capsys, finetune, *flags, "--model_name", "qwen2", "--tokenizer", shard_folder)
+    assert "--model_name llama" in said
+    bpe = json.loads((shard_folder / "tokenizer.json").read_text())["model"]
+    theirs = transformers.Qwen2Tokenizer(bpe["vocab"], [*map(tuple, bpe["merges"])])
+    theirs.save_pretrained(tmp_path / "qwen")
+    for name, own in [("llama", shard_folder), ("qwen2", tmp_path / "qwen")]:
+        run_main(
+            finetune, *flags, "--model_name", name, "--tokenizer", own, "--overwrite_output_dir"
+        )
+        text, trained = "The 12 red foxes' (mill).", loading.load_model(str(tmp_path / "run"))[1]
+        exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "run/model")
+        assert exported.encode(text) == trained.prompt(text).tolist()
+
+
+def test_escape_codes_in_labels_and_files_reach_the_terminal_as_text(tokenizer, tmp_path, capsys):
+    code = "\x1b[2J\x9b\x07"
+    head = TaskHead("classify", 32, (f"a{code}", "b"), fields=("text",))
+    exports.write(tmp_path, with_head(random_model(vocab_size=512), head), tokenizer, RESULT, {})
+    (path := tmp_path / f"in{code}.jsonl").write_text(json.dumps({"text": code}) + "\n[1, 2\n")
+    run_main(predict, "--model", tmp_path, "--input", glob.escape(str(path)))
+    out, err = capsys.readouterr()
+    assert f"a{code}" in json.loads(out.splitlines()[0])["scores"] and "line 2" in err
+    err += refusal(capsys, predict, "--model", tmp_path / code, "--text", "a")
+    assert (out + err).replace("\n", "").isprintable()
 
 
 def test_a_failing_transformers_costs_no_run_and_hides_no_mismatch(
