@@ -18,6 +18,13 @@ TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 ROLES = "bos", "eos", "pad", "unk", "sep", "cls", "mask"
 
 
+def _start_with(inner: tokenizers.Tokenizer, ids: Sequence[int]) -> None:
+    tokens = {inner.id_to_token(i) or "": i for i in ids}
+    inner.post_processor = processors.TemplateProcessing(
+        single=[*tokens, "$A"], special_tokens=list(tokens.items())
+    )
+
+
 class DecoderTokenizer(Tokenizer):
     """`roles` maps `bos`, `eos`, `pad` and `unk` to their tokens. Generation stops at EOS, and at
     the ids in `stops`."""
@@ -38,6 +45,8 @@ class DecoderTokenizer(Tokenizer):
         # The special tokens that the tokenizer puts before any text.
         sample = inner.encode("a")
         self.prefix = sample.ids[: [*sample.special_tokens_mask, 0].index(0)]
+        if sample.special_tokens_mask[-1:] == [1] and len(sample.ids) > len(self.prefix):
+            _start_with(inner, self.prefix)  # or transformers would end each prompt with EOS
 
     def _add_special_tokens(self) -> tuple[str, ...]:
         roles = {k: v for k, v in self.roles.items() if self.inner.token_to_id(v) is not None}
@@ -55,10 +64,7 @@ class DecoderTokenizer(Tokenizer):
     def for_new_model(cls, tokenizer: Tokenizer) -> "DecoderTokenizer":
         """A prompt will start with BOS, as documents did in training, and get no EOS."""
         inner = tokenizers.Tokenizer.from_str(tokenizer.inner.to_str())
-        start = inner.id_to_token(tokenizer.bos_id) or ""
-        inner.post_processor = processors.TemplateProcessing(
-            single=[start, "$A"], special_tokens=[(start, tokenizer.bos_id)]
-        )
+        _start_with(inner, [tokenizer.bos_id])
         pad = {"pad": tokenizer.special["pad"]} if "pad" in tokenizer.special else {}
         return cls(inner, tokenizer.name, pad)
 

@@ -14,6 +14,10 @@ COMMIT = "1" * 40
 TOKEN = "hf_madeUpForTests"
 
 
+def git_hash(data):
+    return hashlib.sha1(f"blob {len(data)}\0".encode() + data).hexdigest()
+
+
 class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
@@ -44,7 +48,7 @@ class Handler(BaseHTTPRequestHandler):
                         "type": "file",
                         "path": path[len(repo) :],
                         "size": len(data),
-                        "oid": hashlib.sha1(data).hexdigest(),
+                        "oid": git_hash(data),
                     }
                     for path, data in files.items()
                     if path.startswith(repo + name)

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import ROOT, launch, random_model, refusal, run_main
+from helpers import ROOT, launch, random_model, refusal, run_main, write_records
 
 import bench
 import finetune
@@ -126,6 +126,8 @@ def test_every_command_refuses(finished_run, smoke, chat_file, tmp_path, monkeyp
     slight_edit(monkeypatch)
     monkeypatch.chdir(tmp_path)
     topics = "--preset", "smoke", "--train_data", ROOT / "tests/stored/0.2/topics.tsv"
+    pair = dict(sentence_good="The fox hides.", sentence_bad="Fox the hides.", UID="order")
+    blimp = write_records(tmp_path / "order.jsonl", [pair | {"linguistics_term": "syntax"}] * 4)
     chats = "--preset", "smoke", "--train_data", chat_file
     for script, *words in [
         (predict, "--model", finished_run, *ASK),
@@ -135,7 +137,7 @@ def test_every_command_refuses(finished_run, smoke, chat_file, tmp_path, monkeyp
         (finetune, "--task", "classify", *topics, "--base_model", finished_run),
         (finetune, "--task", "instruction", *chats, "--base_model", gpt),
         (bench, "score", finished_run),
-        (bench, "compare", seeds, seeds, "--figure", "far_context"),
+        (bench, "compare", seeds, seeds, "--figure", "blimp", "--blimp", blimp),
     ]:
         assert REFUSED in refusal(capsys, script, *words), words
 
