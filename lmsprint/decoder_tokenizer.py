@@ -48,6 +48,11 @@ class DecoderTokenizer(Tokenizer):
         if sample.special_tokens_mask[-1:] == [1] and len(sample.ids) > len(self.prefix):
             _start_with(inner, self.prefix)  # or transformers would end each prompt with EOS
 
+    @property
+    def is_gpt2s(self) -> bool:
+        """Whether transformers' GPT2Tokenizer, which has more options, would give the same ids."""
+        return self.special["bos"] == "<|endoftext|>" and not self.prefix and bool(self.fast)
+
     def _add_special_tokens(self) -> tuple[str, ...]:
         roles = {k: v for k, v in self.roles.items() if self.inner.token_to_id(v) is not None}
         named = tuple(dict.fromkeys(roles[role] for role in ("bos", "eos") if role in roles))

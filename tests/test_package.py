@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import shutil
 import site
 import subprocess
 import sys
+import tomllib
 import venv
 import zipfile
 
@@ -76,3 +78,12 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path, smoke):
         (mine / name).write_text(original)
     assert "--train_bpe" in run(lmsprint, "prepare", "--help", cwd=tmp_path)
     run(lmsprint, "model", status=2, cwd=tmp_path)
+
+
+def test_speedrun_installs_what_the_readmes_commands_need():
+    (extra,) = re.findall(r'install.sh" (\w+)', (ROOT / "speedrun.sh").read_text())
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    names = {re.match(r"\w+", package)[0] for package in extras[extra]}
+    assert names >= {"matplotlib", "scipy", "transformers"}

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from helpers import predicted, refusal, run_main, write_tsv
-from released import BERT_PAIR, ROBERTA_PAIR, save_encoder, save_framed
+from released import BERT_PAIR, ROBERTA_PAIR, save_decoder, save_encoder, save_framed
 from transformers import AutoTokenizer
 
 import finetune
@@ -149,6 +149,21 @@ def test_a_roberta_taggers_export_splits_words_as_its_base_does(tokenizer, tmp_p
             options = dict(is_split_into_words=words != str(words), return_offsets_mapping=True)
             assert export(words, **options) == base(words, **options)
         assert export.unk_token == "<unk>"
+
+
+def test_a_gpt2s_export_keeps_its_tokenizers_options(tokenizer, tmp_path):
+    save_decoder(tmp_path, "gpt", tokenizer, vocab_size=512)
+    bpe = json.loads(tokenizer.inner.to_str())["model"]
+    transformers.GPT2Tokenizer(bpe["vocab"], [*map(tuple, bpe["merges"])]).save_pretrained(tmp_path)
+    model, own = loading.load_model(str(tmp_path))
+    exports.write(tmp_path / "out", model, own := own.changed(["<|turn|>"]), RESULT, {})
+    for spaced in (True, False):
+        base, export = (
+            AutoTokenizer.from_pretrained(folder, add_prefix_space=spaced)
+            for folder in (tmp_path, tmp_path / "out")
+        )
+        assert export(TEXTS) == base(TEXTS) and export.unk_token == base.unk_token
+    assert export.encode("The fox<|turn|>") == [*own.prompt("The fox"), own.size - 1]
 
 
 def test_our_own_encoder_reads_markers_that_transformers_added(finished_run, tmp_path, capfd):

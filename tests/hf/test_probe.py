@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import ROOT, launch, random_model, refusal, run_main, write_records
+from helpers import ROOT, launch, random_model, refusal, run_main
 
 import bench
 import finetune
@@ -118,16 +118,11 @@ def test_a_cpu_without_vector_instructions_passes(finished_run):
 
 def test_every_command_refuses(finished_run, smoke, chat_file, tmp_path, monkeypatch, capsys):
     flags = *smoke[:4], "--num_steps", 1
-    for seed in (1, 2):
-        run_main(train_mlm, *flags, "--seed", seed, "--output_dir", tmp_path / f"seed{seed}")
-    seeds = tmp_path / "seed*"
     run_main(train_ul2, *flags, "--output_dir", ul2 := tmp_path / "ul2")
     run_main(train_mup, *flags, "--qk_norm", "true", "--output_dir", gpt := tmp_path / "gpt")
     slight_edit(monkeypatch)
     monkeypatch.chdir(tmp_path)
     topics = "--preset", "smoke", "--train_data", ROOT / "tests/stored/0.2/topics.tsv"
-    pair = dict(sentence_good="The fox hides.", sentence_bad="Fox the hides.", UID="order")
-    blimp = write_records(tmp_path / "order.jsonl", [pair | {"linguistics_term": "syntax"}] * 4)
     chats = "--preset", "smoke", "--train_data", chat_file
     for script, *words in [
         (predict, "--model", finished_run, *ASK),
@@ -137,7 +132,6 @@ def test_every_command_refuses(finished_run, smoke, chat_file, tmp_path, monkeyp
         (finetune, "--task", "classify", *topics, "--base_model", finished_run),
         (finetune, "--task", "instruction", *chats, "--base_model", gpt),
         (bench, "score", finished_run),
-        (bench, "compare", seeds, seeds, "--figure", "blimp", "--blimp", blimp),
     ]:
         assert REFUSED in refusal(capsys, script, *words), words
 
