@@ -408,6 +408,13 @@ def test_a_blend_of_instructions_weighs_conversations_and_not_rows(tune, tmp_pat
     assert short == pytest.approx(long / 80, rel=0.1)
 
 
+def test_a_message_nested_too_deeply_is_refused_with_its_line(tune, tmp_path, capsys):
+    deep = '{"messages": [{"role": "user", "content": "a", "x": ' + "[" * 900 + "]" * 900 + "}]}\n"
+    data = write_records(tmp_path / "a.jsonl", chats(4))
+    data.write_text(data.read_text() + deep)
+    assert "a.jsonl, line 5" in refusal(capsys, finetune, *tune, "--train_data", data)
+
+
 def test_a_template_that_links_out_of_its_folder_is_refused(tune, llama, tmp_path, capsys):
     (tmp_path / "notes.txt").write_text("not a template")
     (shutil.copytree(llama, tmp_path / "base") / "chat_template.jinja").symlink_to(

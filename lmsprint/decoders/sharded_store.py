@@ -21,7 +21,7 @@ from lmsprint.decoder_tokenizer import TEMPLATE_FILE
 from lmsprint.decoders.lora import LoraLinear, gather_adapter
 from lmsprint.decoders.sharded_adamw import ShardedAdamW
 from lmsprint.decoders.stage import local
-from lmsprint.decoders.steps import host_memory
+from lmsprint.devices import host_memory
 from lmsprint.errors import InputError, refuse_newer, say
 from lmsprint.files import cannot_write, read_json, save_tensors, write_json
 from lmsprint.hf import exports, loading

@@ -15,7 +15,6 @@ from lmsprint.decoder_tokenizer import DecoderTokenizer, load_decoder_tokenizer
 from lmsprint.errors import InputError, say
 from lmsprint.flags import Fraction
 from lmsprint.hf import exports, loading
-from lmsprint.old_runs import resumes_0_1
 from lmsprint.shards import TokenStream
 from lmsprint.tasks.next_token import BorderFlags, TextReader, first_rows, perplexity
 from lmsprint.text.chat import CHATML_MARKS, Chat, Scored
@@ -30,7 +29,8 @@ from lmsprint.text.megatron import (
     weighted_sources,
 )
 from lmsprint.text.paths import RAW_SUFFIXES, Split, held_out_beside, without_validation
-from lmsprint.text.sources import find_corpus_files
+from lmsprint.text.release_0_1 import follows_old_release
+from lmsprint.text.sources import find_corpus_files, find_validation
 from lmsprint.text.tables import TableFlags
 from model import ModelConfig
 
@@ -214,6 +214,8 @@ class DecoderTask(ABC):
 
     def beside(self, names: Sequence[str], split: Split) -> list[Path]:
         plain = [name for name in names if not (prefix_of(name) or prefix_of(f"{name}-text"))]
+        if split == "valid" and follows_old_release(self.flags):  # it looked only inside folders
+            plain = [name for name in plain if not Path(name).expanduser().is_file()]
         return [path for name in plain for path in held_out_beside(name, self.suffixes, split)]
 
     @abstractmethod
@@ -329,7 +331,9 @@ class Gpt(DecoderTask):
         return indexed + find_corpus_files(others, split, self.flags)
 
     def beside(self, names: Sequence[str], split: Split) -> list[Path]:
-        return [] if resumes_0_1(vars(self.flags)) else super().beside(names, split)
+        if split == "valid":
+            return find_validation([name for name in names if not prefix_of(name)], self.flags)
+        return super().beside(names, split)
 
     def read(self, files: list[Path]) -> TokenStream:
         shards = [open_indexed(path.with_suffix("")).shard for path in files if is_idx(path)]

@@ -1,27 +1,28 @@
 """The size of a decoder's steps, and of the micro-batches that fit in memory. The memory of the
-fullest rank is estimated before any weight is read; docs/scaling.md gives the arithmetic."""
+fullest rank is estimated before any weight is read, and warm-up then tries the micro-batch.
+docs/scaling.md gives the arithmetic."""
 
+import gc
 import math
-import os
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TypeVar
 
 import torch
 
-from data import StepFlags
-from lmsprint.decoders.parallel import ROUND, Grid
+from data import BatchShape, StepFlags, to_device
+from lmsprint.decoders.lora import LoraFlags, add_lora
+from lmsprint.decoders.parallel import ROUND, Engine, Grid
 from lmsprint.decoders.sources import DecoderDataFlags
-from lmsprint.devices import World
+from lmsprint.decoders.stage import Stage, tensors_of
+from lmsprint.devices import World, collecting_rarely, device_memory
 from lmsprint.errors import InputError, say
 from lmsprint.flags import Positive
-from model import ModelConfig
-from ops import LOGITS_AT_ONCE, LOGITS_AT_ONCE_CPU
+from lmsprint.training.warmup import rows_that_work
+from model import Batch, ModelConfig
+from ops import LOGITS_AT_ONCE, LOGITS_AT_ONCE_CPU, uncompiled
 
 MAX_MICRO_BATCH = {"cuda": 2**14, "cpu": 2**11}  # tokens; more gains no speed
 GIB = 2**30
-USABLE = 0.9  # share of a GPU's memory; the rest goes to CUDA's context, NCCL and fragmentation
 SUGGESTED_LORA_RANK = 16
 
 
@@ -74,21 +75,6 @@ def in_tokens(flags: Flags, example_length: float) -> Flags:
     if flags.eval_iters:
         flags = replace(flags, valid_tokens=flags.eval_iters * flags.batch_size)
     return replace(flags, micro_batch_size=flags.micro_batch_size and rows(flags.micro_batch_size))
-
-
-def host_memory() -> int:
-    """The machine's memory in bytes, or the container's if that is less."""
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            total = min(total, int(Path("/sys/fs/cgroup", limit).read_text()))
-    return total
-
-
-def device_memory(device: torch.device) -> float:
-    if device.type == "cuda":
-        return USABLE * torch.cuda.get_device_properties(device).total_memory
-    return host_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 @dataclass(frozen=True)
@@ -213,3 +199,63 @@ def micro_batch_rows(flags: DecoderStepFlags, one_row: Footprint, world: World) 
         footprint.require_fit(available)
     say(f"estimated memory: {footprint}")
     return rows
+
+
+def _local_stand_in(engine: Engine, flags: LoraFlags) -> Stage:
+    """A stage with the real one's activations and shard sizes, that runs no collective. One
+    block's weights serve in every layer, as FSDP2 gathers one block at a time."""
+    real, (_, shards, tensor) = engine.stage, engine.grid
+    c = replace(real.config, head_size=real.config.head_dim)
+    split = "num_attention_heads", "kv_heads", "intermediate_dim", "vocab_size"
+    stage = type(real)(replace(c, **{n: getattr(c, n) // tensor for n in split if getattr(c, n)}))
+    stage.backend, stage.dropout = real.backend, real.dropout
+    for i in range(1, c.num_layers):
+        stage.blocks[i] = stage.blocks[0]
+    if flags.lora_rank:
+        add_lora(stage, flags, real.tuned_ids, torch.float32)
+    stage.to(real.backend.dtype if shards > 1 else torch.float32)
+    for value in tensors_of(stage.to_empty(device=engine.world.device)).values():
+        value.data.zero_()
+    return stage
+
+
+def _examples(stage: Stage, shape: BatchShape) -> list[Batch]:
+    """One batch for each number of target slots to compile. Uncompiled, only the largest."""
+    return shape.examples()[-1 if stage.backend.compile is uncompiled else 0 :]
+
+
+@collecting_rarely()
+def shape_that_fits(engine: Engine, flags: LoraFlags, shape: BatchShape) -> BatchShape:
+    """A rank that failed in a real step would leave the others waiting in a collective. So each
+    tries a local stand-in, and then all agree. If even one row fails, the real step decides."""
+    real, world = engine.stage, engine.world
+
+    def attempt(rows: int) -> None:
+        for param in (param for param in real.parameters() if param.requires_grad):
+            param.grad = torch.zeros_like(param)  # as after a step's first micro-batch
+        stage = real if world.size == 1 else _local_stand_in(engine, flags)
+        for batch in reversed(_examples(stage, replace(shape, rows=rows))):
+            stage(None, batch=to_device(batch, world.device)).sum().backward()
+
+    rows = rows_that_work(attempt, shape.rows, real, world)
+    real.zero_grad()
+    gc.collect()
+    torch.cuda.empty_cache()
+    return replace(shape, rows=rows or 1)
+
+
+@collecting_rarely()
+def compile_real_passes(engine: Engine, shape: BatchShape, count: int) -> None:
+    """A rank that fails here ends, and torchrun then ends the others."""
+    count = count if engine.grid.pipeline > 1 else min(2, count)
+    try:
+        for batch in _examples(engine.stage, shape):
+            engine.backward([to_device(batch, engine.world.device)] * count)
+    except torch.OutOfMemoryError:
+        cures = ["a lower --micro_batch_size"] * (shape.rows > 1)
+        cures += ["--gradient_checkpointing"] * (not engine.stage.backend.recompute)
+        raise InputError(
+            f"{shape.rows} row(s) of {shape.row_length} tokens do not fit in memory; try "
+            f"{', '.join([*cures, 'a lower --row_length'])}, --lora_rank or more ranks"
+        ) from None
+    engine.stage.zero_grad()

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lmsprint.errors import InputError, say
-from lmsprint.flags import Original, Values, build, refuse_together
+from lmsprint.flags import LIMITS, Original, Values, build, refuse_together
 from lmsprint.originals.trainer import from_bf16
 from lmsprint.training.optimizer_flags import LRS
 
@@ -146,7 +146,7 @@ def _steps_for(samples: int, given: Values) -> int:
     (start, increment, span), steps, seen = ramp, 0, 0
     while seen < span:
         seen += start + increment * (seen * (full - start) // increment // span)
-        if seen > samples:
+        if seen > samples or steps > LIMITS["num_steps"]:
             return steps
         steps += 1
     return steps + (samples - seen) // full
@@ -165,6 +165,8 @@ def translate(given: Values, values: Values) -> dict[str, Any]:
         if given.get(name):
             refuse_together(given, name, other)
             ours[other] = _steps_for(given[name], given)
+            if ours[other] > (most := LIMITS["num_steps"]):
+                raise InputError(f"--{name} {given[name]} is past the limit of {most:,} steps")
             say(f"--{name} {given[name]} makes --{other} {ours[other]}")
     if flags.eval_only:
         ours |= {"num_steps": 0, "epochs": None}

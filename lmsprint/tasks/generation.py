@@ -34,9 +34,6 @@ class Sampling:
     )
     seed: int = 0  # random seed for sampling
 
-    def __post_init__(self) -> None:
-        """predict.py calls this."""
-
     def picker(self, model: Transformer, tokenizer: Tokenizer) -> Callable[[Tensor], Tensor]:
         """A function from logits to tokens. It never picks from the vocabulary's padding."""
         generator = torch.Generator(model.embedding.weight.device).manual_seed(self.seed)

@@ -275,6 +275,8 @@ class _Layout:
 
     def messages(self, row: Record) -> list[Message]:
         messages, system = self._exchange(row), row.text(self.system)
+        if not self.is_listed and not (messages[0].content or system):  # nothing to reply to
+            return []
         if system.strip() and not any(message.role == "system" for message in messages):
             messages.insert(0, Message("system", system))
         if not _is_scored({column: row.cells[column] for column in self.switches}):

@@ -7,6 +7,7 @@ from helpers import predicted, run_main
 from released import in_transformers, save_decoder
 
 import finetune
+from lmsprint.text.chat import chatml
 
 IDS = torch.arange(4, 40)[None]
 
@@ -45,6 +46,7 @@ def lora(llama, chat_file, tmp_path):
     )  # fmt: skip
 
 
+@pytest.mark.slow
 def test_an_adapter_loads_alone_and_its_replies_stop(lora, llama, tmp_path, monkeypatch, capsys):
     import peft
     import transformers
@@ -61,6 +63,19 @@ def test_an_adapter_loads_alone_and_its_replies_stop(lora, llama, tmp_path, monk
     reply = model.generate(**prompt, max_new_tokens=40)[0, prompt["input_ids"].shape[1] :]
     (ours,) = predicted(capsys, "--model", "run", "--text", "hides deep")
     assert ours["stopped"] and tokenizer.decode(reply) == ours["text"] + tokenizer.eos_token
+
+
+def test_an_adapter_has_the_stop_token_of_its_bases_template(lora, llama, tmp_path):
+    import transformers
+
+    base = shutil.copytree(llama, tmp_path / "base")
+    (base / "chat_template.jinja").write_text(chatml(end="'[MASK]'"))
+    (base / "generation_config.json").write_text(json.dumps({"repetition_penalty": 1.5}))
+    run_main(*lora, "--base_model", base, "--num_steps", 1)
+    settings = transformers.GenerationConfig.from_pretrained(tmp_path / "run/adapter")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "run/adapter")
+    assert tokenizer.convert_tokens_to_ids("[MASK]") in settings.eos_token_id
+    assert settings.repetition_penalty == 1.5 and "[MASK]" in tokenizer.chat_template
 
 
 def test_an_adapter_of_a_run_names_its_export(lora, tmp_path):

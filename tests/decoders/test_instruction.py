@@ -7,7 +7,7 @@ from datetime import date
 import numpy as np
 import pytest
 import tokenizers
-from helpers import chats, result_of, run_main, write_indexed, write_records
+from helpers import ROOT, chats, result_of, run_main, write_indexed, write_records
 
 import finetune
 import finetune_decoder
@@ -135,3 +135,11 @@ def test_no_new_tokens_adds_the_list_and_prompts_tokenize_as_preprocessing_did(l
     assert theirs["input_ids"] == prompt
     with pytest.raises(InputError, match=f"id {start}, and these flags make that {start + 5}"):
         instruction.Instruction(DecoderDataFlags(**flags), base, 64, 0)
+
+
+def test_going_on_from_an_earlier_release_holds_out_what_it_did():
+    run = ROOT / "tests/stored/0.2/decoder"
+    words = "--task", "instruction", "--base_model", run, "--train_data", run.parent / "chats.jsonl"
+    task, _ = finetune_decoder.read_task(*finetune_decoder.configure(list(map(str, words))))
+    was = json.loads((run / "run.json").read_text())["identity"]["the validation data"]
+    assert json.dumps(task.digests["validation data"]) == json.dumps(was)

@@ -41,6 +41,8 @@ def test_flags_are_honoured_or_reported(capsys):
         ("--skip_iters 3 4", "no step is left out"),
         ("--wandb_api_key sesame", "wandb login"),
         ("--train_samples 9", "need a --global_batch_size"),
+        (f"--train_samples {10**12} --global_batch_size 8", "past the limit"),
+        (f"--lora_rank {10**12}", "past the limit"),
         ("--train_samples 9 --train_iters 9", "conflict"),
         ("--rampup_batch_size 2 4 9 --global_batch_size 8", "an increment that leads"),
     ],

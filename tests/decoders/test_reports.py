@@ -11,6 +11,7 @@ from helpers import chats, exported_weights, predicted, result_of, run_main, wri
 import finetune
 import finetune_decoder
 from lmsprint.decoder_tokenizer import load_decoder_tokenizer
+from lmsprint.hf import native
 
 
 @pytest.fixture
@@ -38,6 +39,15 @@ def test_before_is_the_bases_score_also_after_a_resume(tune, shard_folder, tmp_p
     assert result["before"] == {name: base[name] for name in result["trivial"]}
     assert result["val_loss"] < base["val_loss"] and result["resumed_from"] == 2
     assert f"{result['before']['val_loss']:.4f}" in capsys.readouterr().err
+
+
+def test_the_validation_digest_follows_what_is_scored(tune, tmp_path):
+    changes = ["--lr 0.1 --micro_batch_size 1", "--seed 5", "--valid_tokens 99"]
+    a, b, c = (
+        evaluated(tune, tmp_path / str(i), *words.split())["validation_digest"]
+        for i, words in enumerate(changes)
+    )
+    assert a == b != c
 
 
 def test_trivial_is_a_unigram_model_of_the_training_replies(tune, llama, tmp_path, capsys):
@@ -96,6 +106,13 @@ def test_the_replies_shown_are_the_exports_and_are_plain_text(tune, tmp_path, ca
     (reply,) = predicted(capsys, "--model", tmp_path / "run", "--text", "deep")
     assert f"deep assistant\nreply:    {reply['text']}\nexpected: ri\ufffd[2Jver\n" in said
     assert said.count("reply: ") == 2 and not {"\x1b", "\x9b", "\x07"} & set(said)
+
+
+def test_the_model_is_compared_with_its_family_once(tune, monkeypatch):
+    calls, usual = [], native.objection
+    monkeypatch.setattr(native, "objection", lambda *given: calls.append(given) or usual(*given))
+    run_main(*tune, "--num_steps", 1, "--export", "true", "--lora_rank", 2)
+    assert len(calls) == 1
 
 
 def test_the_cpu_preset_sees_all_the_data_and_small_data_three_times(tune, tmp_path):

@@ -198,15 +198,14 @@ def test_a_file_has_one_layout(other, tmp_path):
     [
         ({"instruction": "a", "question": "b", "answer": "c"}, "--text_field", ["b", "c"]),
         ({"question": "a", "response": "b", "answer": "c"}, "--label_field", ["a", "c"]),
-        ({"prompt": "a", "input": "b", "context": "c", "output": "d"}, "--pair_field", ["a\n\nc", "d"]),
+        ({"prompt": "a", "input": "b", "context": "c", "output": "d"},
+         "--pair_field", ["a\n\nc", "d"]),
         (LAYOUTS[0] | {"conversation": [{"from": "human", "value": "z"}]}, "--text_field", ["z"]),
     ],
 )  # fmt: skip
 def test_two_readings_are_refused_and_the_flag_settles_it(record, flag, texts, tmp_path):
     path = write_records(tmp_path / "a.jsonl", [record] * 2)
-    with pytest.raises(
-        InputError, match=f"choose one with {flag}"
-    ) as error:
+    with pytest.raises(InputError, match=f"choose one with {flag}") as error:
         read(path)
     named = {flag[2:]: str(error.value).split("'")[-2]}
     reply = named.pop("label_field", None)
@@ -268,6 +267,11 @@ def test_a_long_message_passes_no_limit_and_only_its_start_is_tokenized(tokenize
     )
     ((ids, _),), _ = chat.examples(messages, 64)
     assert 64 < len(ids) < 2000 and ids[:64].tolist() == encoded(chat, messages)[0][:64].tolist()
+
+
+def test_a_reply_to_a_blank_prompt_is_not_learned(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,completion\n ,a\nb,c\n")
+    assert read(tmp_path / "a.csv") == [[], [Message("user", "b"), Message("assistant", "c")]]
 
 
 def test_with_faults_a_bad_row_is_noted_and_the_rest_are_read(tmp_path):
