@@ -73,6 +73,18 @@ def usable(path: str, model: Transformer, world: World, timings: list[Timing]) -
     return True
 
 
+def take_usable(
+    model: Transformer, world: World, kernels: bool, muon: bool, flex: bool, faults: list[Timing]
+) -> None:
+    """Switches on what is wanted and usable. `choose_kernels` tries heads and mlp, in a block."""
+    has_softmax, has_experts = model.task is None or model.encoder, model.config.num_experts > 1
+    wanted = itertools.compress(["loss", "muon", "experts"], [has_softmax, muon, has_experts])
+    taken = tuple(name for name in wanted if kernels and usable(name, model, world, faults))
+    model.backend = model.backend._replace(kernels=taken)
+    if flex and usable("flex", model, world, faults):
+        model.backend = model.backend._replace(attention="flex")
+
+
 def seconds(action: Callable[[], object], device: torch.device) -> float:
     """Of one call, in the quicker of two rounds."""
     ends = []
