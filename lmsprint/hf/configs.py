@@ -9,6 +9,8 @@ from lmsprint.flags import build
 from lmsprint.tasks.heads import TaskHead
 from model import ModelConfig, Transformer
 
+VERSION_KEY, FORMAT_VERSION = "lmsprint_format_version", 1  # in config.json
+ONE_FILE, INDEX, SHARDS = "model.safetensors", "model.safetensors.index.json", "model-*.safetensors"
 # KBERT's model, where it differs from ModelConfig's defaults. The other recipes and the families
 # start from it, and so does a stored config.json that is older than one of these fields.
 KBERT: dict[str, Any] = dict(

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from lmsprint.errors import InputError
 from lmsprint.files import read_json, save_tensors, write_json
+from lmsprint.hf.configs import INDEX, ONE_FILE
 from lmsprint.hub import model_file, required_file
 from model import Transformer
 
-ONE_FILE, INDEX, SHARDS = "model.safetensors", "model.safetensors.index.json", "model-*.safetensors"
 SHARD_BYTES = 4 * 10**9
 WRAPPED = "model."  # the wrapper's name for the Transformer
 TWO_NORMS = {"input_layernorm": "ln_attn", "post_attention_layernorm": "ln_mlp"}  # Falcon's
