@@ -11,7 +11,10 @@ import dataclasses
 import math
 import sys
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice, starmap
 from typing import Any, Literal
 
 import torch
@@ -24,9 +27,9 @@ from lmsprint.flags import BelowOne, Command, build, refuse_together
 from lmsprint.hf import loading
 from lmsprint.old_runs import earlier_settings
 from lmsprint.originals import kbert
-from lmsprint.tasks.base import Task, digest
+from lmsprint.tasks.base import Scores, Task, digest
 from lmsprint.tasks.classify import Classify, Multilabel, Regress
-from lmsprint.tasks.examples import ExampleReader
+from lmsprint.tasks.examples import Example, ExampleReader
 from lmsprint.tasks.heads import task_loss
 from lmsprint.tasks.qa import QuestionAnswering
 from lmsprint.tasks.router_loss import routers_gradient
@@ -45,6 +48,7 @@ from lmsprint.training.finetune_start import (
 )
 from lmsprint.training.folder import refuse_foreign
 from lmsprint.training.going_on import first_row
+from lmsprint.training.minutes import TakeSteps, with_chosen_steps
 from lmsprint.training.optimizer_flags import LRS
 from lmsprint.training.run import Run, TrainingFlags, default_preset
 from lmsprint.training.warmup import warm_up
@@ -61,6 +65,7 @@ Metric = Literal[
 MAX_VALIDATIONS = 4  # in a run, unless --valid_loss_every is given
 FEW_STEPS = 30  # a run of fewer gets a warning
 AMPLE_STEPS = 1000  # a batch doubles only if the run keeps this many
+LENGTHS = "minutes", "num_steps", "epochs"  # each sets the length of a run
 AUX_LOSS = 0.001  # weight of the routers' load-balancing loss, in a model with experts
 
 
@@ -97,7 +102,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     "smoke": dict(
         ADAMW, num_steps=10, row_length=128, batch_size=384, precision="fp32", compile=False,
     ),
-    "cpu": dict(ADAMW, num_steps=300, max_epochs=3, row_length=512, batch_size=512, compile=False),
+    "cpu": dict(
+        ADAMW, num_steps=300, min_epochs=1, max_epochs=3, row_length=512, batch_size=512,
+        compile=False,
+    ),
     # At BERT-base's size, an H100 finishes a step of under 16,384 tokens before Python has sent it.
     "gpu": dict(ADAMW, epochs=3, row_length=512, batch_size=4096, max_batch_size=16_384),
     "base": dict(  # KBERT's MNLI recipe
@@ -133,11 +141,19 @@ def configure(words: Sequence[str]) -> Finetune:
     positions = loading.load_config(name).learned_positions if name else 0
     values = preset | lengths(preset, earlier | given, positions) | earlier | given
     COMMAND.exit_if_help(words, dict.fromkeys(LRS, "(fits the base model)") | values)
-    if {"num_steps", "epochs"} & set(given):  # the user's length replaces the preset's
-        values |= {"epochs": None, "max_epochs": None} | given
-    if {"batch_size", "batch_size_start", "num_steps", "learning_rate", *LRS} & set(given):
+    if given.keys() & LENGTHS:  # the user's length replaces the preset's
+        values |= {"epochs": None, "min_epochs": None, "max_epochs": None} | given
+    if given.keys() & {
+        "batch_size",
+        "batch_size_start",
+        "num_steps",
+        "minutes",
+        "learning_rate",
+        *LRS,
+    }:
         values |= {"max_batch_size": None} | given  # the user chose those for a fixed batch
     values |= earlier_settings(given) | given
+    refuse_together(given, *LENGTHS, "min_epochs")
     refuse_together(given, "num_steps", "epochs")
     optimizer_flags.check(given, preset)
     flags = build(Finetune, values)
@@ -176,20 +192,29 @@ def training_steps(
     return enumerate(load(rows, shape, world.device), first)
 
 
-def validate(run: Run, task: Task, metric: str) -> None:
-    """The first set gives the headline figures, and chooses the best weights."""
+def evaluate(
+    run: Run, task: Task, sets: dict[str, Sequence[Example]], tuned: Scores | None = None
+) -> dict[str, Scores]:
+    """Each rank reads a share of the examples. `tuned` holds any threshold already chosen."""
     outputs = {}
-    for name, examples in task.valid.items():
+    for name, examples in sets.items():
         own = task.outputs(run.model, [examples[i] for i in share(range(len(examples)), run.world)])
         outputs[name] = [output for part in run.world.gather(list(own)) for output in part]
-    sets = task.score(outputs)
+    return task.score(outputs, tuned)
+
+
+def validate(run: Run, task: Task, metric: str) -> None:
+    """The first set gives the headline figures, and chooses the best weights."""
+    sets = evaluate(run, task, task.valid)
     first = next(iter(sets.values()))
-    logged = {name: first[name] for name in task.metrics}
+    logged = task.headline(first)
+    if run.progress.step == 0:
+        run.log_before(logged)
     for name, scores in sets.items() if len(sets) > 1 else []:
-        logged |= {f"{name}/{key}": scores[key] for key in ("val_loss", *task.metrics)}
-    run.log_validation(first["val_loss"], **logged)
+        logged |= {f"{name}/{key}": value for key, value in task.headline(scores).items()}
+    run.log_validation(**logged)
     sign = -1 if metric in ("val_loss", "mse") else 1
-    run.keep_if_best(sign * first[metric], first | {"sets": sets})
+    run.keep_if_best(sign * first[metric], {"sets": sets})
 
 
 def training_loss(
@@ -239,6 +264,9 @@ def train(
     metric = flags.metric or task.metrics[0]
     if run.only_evaluates:
         validate(run, task, metric)
+    elif run.progress.step == 0:
+        (first,) = evaluate(run, task, dict(islice(task.valid.items(), 1))).values()
+        run.log_before(task.headline(first))
     with run.training(training_steps(reader, plan, run.progress.step, shape, world)) as steps:
         for step, batches in steps:
             sums = train_step(flags, optimizer, step, batches)
@@ -246,6 +274,35 @@ def train(
             if run.validation_due:
                 with run.paused():
                     validate(run, task, metric)
+
+
+def final_report(run: Run, task: Task) -> Scores:
+    """Restores the best weights, and scores any test split with them, for the only time."""
+    best = run.restore_best()
+    sets = task.with_trivial(best["sets"])
+    first = next(iter(sets.values()))
+    tests = task.with_trivial(evaluate(run, task, task.tests, first))
+    for name, scores in (sets | tests).items():
+        before = run.progress.before if scores is first else None
+        say(f"{name}, at step {best['best_step']}:\n{task.report(scores, before)}")
+    report = first | {"sets": sets | tests, "best_step": best["best_step"]}
+    return report | ({"test": next(iter(tests.values()))} if tests else {})
+
+
+def warmed_up(flags: Finetune, optimizer: Optimizer, reader: ExampleReader) -> Shape:
+    """Chooses precision, kernels and micro-batch, compiles, and holds a GPU's matrices in bf16."""
+    options = [flags.options]
+    return warm_up(
+        optimizer, flags, reader.shape, reader.read, options, training_loss, compile_part
+    )
+
+
+def rehearse(model: Transformer, reader: ExampleReader, world: World, flags: Finetune) -> TakeSteps:
+    """For --minutes to time: training from any step on, with a copy of the model."""
+    plan = plan_steps(flags, reader.rows_per_epoch)
+    optimizer = Optimizer(deepcopy(model).to(world.device), flags, len(plan), world)
+    shape, take = warmed_up(flags, optimizer, reader), partial(train_step, flags, optimizer)
+    return lambda first: starmap(take, training_steps(reader, plan, first, shape, world))
 
 
 def load_start(flags: Finetune) -> tuple[Transformer, Tokenizer, Task, dict[str, str]]:
@@ -274,6 +331,7 @@ def finetune(flags: Finetune, world: World) -> int:
     model, tokenizer, task, digests = load_start(flags)
     reader = task.reader(flags.row_length, flags.seed)
     flags = with_larger_batch(flags, reader.rows_per_epoch)
+    flags = with_chosen_steps(flags, None, world, partial(rehearse, model, reader, world))
     start = first_row(flags, digests, reader.rows_per_epoch)
     plan = plan_steps(flags, reader.rows_per_epoch, start)
     digests["first row"] = str(start)
@@ -293,28 +351,18 @@ def finetune(flags: Finetune, world: World) -> int:
             say("warning: a step has fewer rows than there are ranks; raise --batch_size")
         if 0 < len(plan) < FEW_STEPS and flags.preset != "smoke":
             say("warning: so few steps learn little; raise --epochs, or lower --batch_size")
-        # Chooses precision, kernels and micro-batch, compiles, and holds a GPU's matrices in bf16.
-        shape = warm_up(
-            optimizer,
-            flags,
-            reader.shape,
-            reader.read,
-            [flags.options],
-            training_loss,
-            compile_part,
-        )
+        shape = warmed_up(flags, optimizer, reader)
         run.start_or_resume()
         train(run, flags, task, reader, plan, shape)
         if run.stopping:
             return run.report_stop()
-        best = run.restore_best()
+        best = final_report(run, task)
         tuned = {name: best[name] for name in ("no_answer_threshold", "threshold") if name in best}
         model.task = dataclasses.replace(task.head, **tuned)
         task.finish(model)
-        for name, scores in best["sets"].items():
-            say(f"{name}, at step {best['best_step']}:\n{task.describe(scores)}")
         flops = reader.flops_per_token(model, flags.options) if plan else 0.0
-        run.conclude(tokenizer, flops, epochs=epochs, **best, row_counts=task.counts)
+        best |= {"row_counts": task.counts, "validation_digest": digests["validation data"]}
+        run.conclude(tokenizer, flops, epochs=epochs, **best)
     return 0
 
 

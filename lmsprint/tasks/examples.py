@@ -8,13 +8,16 @@ import numpy as np
 import torch
 
 from data import SHUFFLE, BatchShape, Rows, shuffled
+from lmsprint.errors import InputError
 from lmsprint.tasks.cache import Stored
 from lmsprint.tasks.flops import flops_per_token
 from lmsprint.tasks.heads import task_logits
+from lmsprint.tokenizer import Tokenizer
 from model import Batch, StepOptions, Transformer, unpadded_batch
 
 OPEN_ROWS = 16  # rows that an example may still join; more would pack no better
 INFERENCE_TOKENS = {"cpu": 2**11, "cuda": 2**15}
+MAX_WINDOWED = 2**22  # characters in a text that is read whole, in windows
 
 
 class Example(NamedTuple):
@@ -25,6 +28,22 @@ class Example(NamedTuple):
     value: Any = 0
     place: int = 0
     weight: float = 1.0
+
+
+def ids_to_truncate(tokenizer: Tokenizer, text: str, most: int) -> np.ndarray:
+    """The text's ids. Of a longer text than `most` tokens, only one more than truncation keeps, so
+    that a huge text takes little memory."""
+    ids = np.zeros(0, np.uint32)
+    for part in tokenizer.parts([text]):
+        ids = tokenizer.truncate(np.concatenate([ids, tokenizer.encode(part)]), most + 1)
+        if len(ids) > most and tokenizer.settings.get("truncation_side") != "left":
+            break
+    return ids
+
+
+def check_windowed(text: str, where: str) -> None:
+    if len(text) > MAX_WINDOWED:
+        raise InputError(f"{where}: over {MAX_WINDOWED:,} characters in one text; split it")
 
 
 def _row_numbers(lengths: Iterable[int], row_length: int) -> Iterator[int]:

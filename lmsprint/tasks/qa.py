@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from lmsprint.errors import InputError
 from lmsprint.tasks.base import Encoded, Notes, Scores, Task
 from lmsprint.tasks.cache import Keep, on_all_cores
-from lmsprint.tasks.examples import Example, infer
+from lmsprint.tasks.examples import Example, check_windowed, ids_to_truncate, infer
 from lmsprint.tasks.heads import TaskHead
 from lmsprint.tasks.metrics import log_softmax, squad_scores
 from lmsprint.text.labelled import TaskFlags, count
@@ -61,9 +61,13 @@ class Cutter:
                 f"{room} tokens of context at --max_length {head.max_length}; lower it"
             )
 
+    def asked(self, question: Question) -> np.ndarray:
+        return ids_to_truncate(self.tokenizer, question.text, self.question_length)
+
     def _tokenized(self, question: Question) -> tuple[np.ndarray, np.ndarray, int]:
         """The ids of the question and of its context, and how many of the latter fit a window."""
-        asked = self.tokenizer.encode(question.text)[: self.question_length]
+        check_windowed(question.context, question.where)
+        asked = self.asked(question)[: self.question_length]
         room = self.head.max_length - len(asked) - self.tokenizer.num_special_tokens(2)
         return asked, self._context(question.context)[0], room
 
@@ -217,7 +221,7 @@ class QuestionAnswering(Task[Question]):
             "long_answers": any(
                 example.value >= self.flags.max_answer_length for example in examples
             ),
-            "truncated": len(cutter.tokenizer.encode(question.text)) > cutter.question_length,
+            "truncated": len(cutter.asked(question)) > cutter.question_length,
         }
         if flaws["lost_answers"]:
             examples = [] if training else [example._replace(weight=0.0) for example in examples]
@@ -231,17 +235,24 @@ class QuestionAnswering(Task[Question]):
             )
         super().report_flaws(name, rows, places)
 
-    def score_set(self, name: str, outputs: list[np.ndarray], first: Scores) -> Scores:
+    def judge(self, name: str, outputs: Iterable[np.ndarray]) -> Iterator[tuple[Any, ...]]:
         stored = self.cache.examples(f"windows {name}", Window)
         windows = (window._replace(spans=window.spans.reshape(-1, 2)) for window in stored)
-        logits, results = iter(outputs), []
+        each = zip(windows, outputs, self.sets[name], strict=True)
         for context, truths, num_windows in self.notes["truths"][name]:
-            own = list(islice(windows, num_windows))
+            own, logits, examples = zip(*islice(each, num_windows), strict=True)
             best = best_answer(context, own, logits, self.head.max_answer_length)
-            text = context[best.start : best.end]
-            results.append((best.margin, squad_scores(text, truths), squad_scores("", truths)))
-        # The last two are (questions, 2): exact match and F1, of the best span and of no answer.
-        margins, answering, abstaining = map(np.array, zip(*results, strict=True))
+            scores = (squad_scores(text, truths) for text in (context[best.start : best.end], ""))
+            weight = sum(example.weight for example in examples)
+            yield best.margin, *scores, sum(map(span_loss, examples, logits)), weight
+
+    def trivial_outputs(self, examples: Sequence[Example]) -> Iterator[np.ndarray]:
+        """All spans are equally likely. The answer is then the context's first token, or none."""
+        return (np.zeros((len(example.tokens), 2)) for example in examples)
+
+    def summarise(self, results: list[tuple[Any, ...]], first: Scores) -> Scores:
+        # `answering` and `abstaining` are (questions, 2): exact match and F1.
+        margins, answering, abstaining, losses, weights = map(np.array, zip(*results, strict=True))
 
         def exact_and_f1(threshold: float) -> list[float]:
             answered = margins[:, None] <= threshold
@@ -251,7 +262,7 @@ class QuestionAnswering(Task[Question]):
         if self.tunes_threshold and not first:
             threshold = best_threshold(margins, answering[:, 1] - abstaining[:, 1])
         exact, f1 = exact_and_f1(np.inf if threshold is None else threshold)
-        scores = {"val_loss": span_loss(self.valid[name], outputs), "f1": f1, "exact": exact}
+        scores = {"val_loss": float(losses.sum() / max(1, weights.sum())), "f1": f1, "exact": exact}
         if threshold is not None:
             scores["no_answer_threshold"] = threshold
             scores["exact_at_zero"], scores["f1_at_zero"] = exact_and_f1(0)
@@ -268,13 +279,9 @@ class QuestionAnswering(Task[Question]):
         )
 
 
-def span_loss(examples: Sequence[Example], logits: Sequence[np.ndarray]) -> float:
-    total = sum(
-        example.weight
-        * log_softmax(both)[[example.place, example.place + example.value], [0, 1]].mean()
-        for example, both in zip(examples, logits, strict=True)
-    )
-    return -float(total) / max(1.0, sum(example.weight for example in examples))
+def span_loss(example: Example, logits: np.ndarray) -> float:
+    ends = [example.place, example.place + example.value]
+    return -example.weight * float(log_softmax(logits)[ends, [0, 1]].mean())
 
 
 def answer(

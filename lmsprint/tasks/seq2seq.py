@@ -12,7 +12,7 @@ from lmsprint.errors import InputError, say
 from lmsprint.tasks.base import Encoded, Notes, Scores, Task
 from lmsprint.tasks.cache import Keep
 from lmsprint.tasks.denoisers import Control
-from lmsprint.tasks.examples import Example, ExampleReader
+from lmsprint.tasks.examples import Example, ExampleReader, ids_to_truncate
 from lmsprint.tasks.flops import flops_per_pair
 from lmsprint.tasks.generation import Sampling, as_text, generate
 from lmsprint.tasks.heads import TaskHead
@@ -95,7 +95,7 @@ def joined_source(texts: Iterable[str]) -> str:
 
 def framed_source(text: str, control: Control, max_length: int) -> tuple[np.ndarray, bool]:
     """The encoder's input, and whether it was truncated."""
-    ids = control.tokenizer.encode(text)
+    ids = ids_to_truncate(control.tokenizer, text, max_length)
     room = max_length - control.tokenizer.num_special_tokens(1) - bool(control.prefixes)
     return control.source(ids[:room], "S"), len(ids) > room
 
@@ -167,7 +167,8 @@ class Seq2Seq(Task[Row]):
     def encode(self, row: Row, training: bool) -> Encoded:
         """A truncated target has no EOS, which would teach the model to stop early."""
         source, truncated = framed_source(row.source, self.control, self.flags.max_length)
-        target = np.append(self.tokenizer.encode(row.target), self.control.end)
+        ids = ids_to_truncate(self.tokenizer, row.target, self.flags.max_answer_length)
+        target = np.append(ids, self.control.end)
         truncated |= len(target) > self.flags.max_answer_length
         tokens = np.append(source, target[: self.flags.max_answer_length]).astype(np.int32)
         return [Example(tokens, place=len(source))], {"truncated": truncated}
@@ -190,20 +191,25 @@ class Seq2Seq(Task[Row]):
             for ids, own in zip(written, by_example, strict=True):
                 yield as_text(ids, self.tokenizer).strip(), own.sum().item()
 
-    def score_set(self, name: str, outputs: list[tuple[str, float]], first: Scores) -> Scores:
-        texts, losses = zip(*outputs, strict=True)
-        pairs = list(zip(texts, self.notes["truths"][name], strict=True))
-        target_tokens = sum(len(example.tokens) - example.place for example in self.valid[name])
-        return {
-            "val_loss": sum(losses) / target_tokens,
-            "rouge_l": float(np.mean([rouge_l(text, truth) for text, truth in pairs])),
-            "exact": float(np.mean([text.split() == truth.split() for text, truth in pairs])),
-        }
+    def trivial_outputs(self, examples: Sequence[Example]) -> Iterator[tuple[str, float]]:
+        """A copy of the source, and the loss of the targets' token frequencies in training."""
+        counts = np.full(self.tokenizer.padded_size, 0.5)
+        for tokens, _, place, _ in self.train or examples:
+            np.add.at(counts, tokens[place:], 1)
+        losses = -np.log(counts / counts.sum())
+        for tokens, _, place, _ in examples:
+            source = tokens[:place][self.tokenizer.is_ordinary[tokens[:place]]]
+            yield self.tokenizer.decode(source), float(losses[tokens[place:]].sum())
 
-    def describe(self, scores: Scores) -> str:
-        return (
-            f"ROUGE-L is {scores['rouge_l']:.4f}, for greedy decoding, against untruncated targets"
-        )
+    def judge(self, name: str, outputs: Iterable[tuple[str, float]]) -> Iterator[tuple[float, ...]]:
+        truths = self.notes["truths"][name]
+        for (text, loss), truth, example in zip(outputs, truths, self.sets[name], strict=True):
+            is_exact, length = text.split() == truth.split(), len(example.tokens) - example.place
+            yield rouge_l(text, truth), is_exact, loss, length
+
+    def summarise(self, results: list[tuple[float, ...]], first: Scores) -> Scores:
+        rouge, exact, loss, length = np.mean(results, axis=0).tolist()
+        return {"val_loss": loss / length, "rouge_l": rouge, "exact": exact}
 
 
 def rewrite(

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from lmsprint.errors import say
-from lmsprint.text.labelled import KNOWN_FIELDS, guess_by_content, label_key, text_columns
+from lmsprint.text.labelled import KNOWN_FIELDS, guess_by_content, text_columns
+from lmsprint.text.labels import label_key
 from lmsprint.text.paths import TEXT_SUFFIXES, suffix
 from lmsprint.text.records import read_lines
 from lmsprint.text.tables import (

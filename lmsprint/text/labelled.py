@@ -3,14 +3,10 @@ KBERT's `CLS, label, 65535` shards."""
 
 import itertools
 import json
-import math
 import random
 import re
-import unicodedata
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -18,12 +14,14 @@ import numpy as np
 
 from lmsprint.errors import InputError, refuse_newer, say
 from lmsprint.files import read_json, write_json
-from lmsprint.flags import Signed, require_positive
+from lmsprint.flags import BelowOne, Positive, Signed
 from lmsprint.shards import ShardWriter, open_shard
+from lmsprint.text import labels
+from lmsprint.text.labels import ENTITY_TAG, label_key, tidy_label
 from lmsprint.text.paths import suffix
-from lmsprint.text.records import has_content, structure
+from lmsprint.text.records import has_content
 from lmsprint.text.spool import Spool
-from lmsprint.text.tables import HEAD_ROWS, ID_COLUMN, Record, Table, TableFlags, open_table
+from lmsprint.text.tables import ID_COLUMN, Record, Table, TableFlags, open_table
 from lmsprint.tokenizer import Tokenizer
 
 PAIR_FIELDS = [
@@ -52,10 +50,9 @@ TEXT_FIELDS = [
     "phrase",
     "document",
 ]
-LABEL_FIELDS = [
-    "label",
-    "gold_label",
-    "labels",
+LABEL_FIELDS = ["label", "gold_label", "labels"]
+# These are taken only where none of LABEL_FIELDS is, and only if the table has just one of them.
+OTHER_LABEL_FIELDS = [
     "class",
     "target",
     "category",
@@ -64,20 +61,13 @@ LABEL_FIELDS = [
     "is_duplicate",
     "quality",
 ]
-NUMBER_FIELDS = "score", "rating", "stars", "similarity", "similarity_score", "relatedness_score"
+NUMBER_FIELDS = ["score", "rating", "stars", "similarity", "similarity_score", "relatedness_score"]
 WORD_FIELDS = "tokens", "words"
-ENTITY_TAG = re.compile(r"O|[BIMELSU]-\S+")
-YES_NO = dict.fromkeys(["1", "true", "yes", "y", "x"], True)  # in an indicator column
-YES_NO |= dict.fromkeys(["0", "false", "no", "n", ""], False)
-KNOWN_FIELDS = [*itertools.chain(*PAIR_FIELDS), *TEXT_FIELDS, *LABEL_FIELDS]
+KNOWN_FIELDS = [*itertools.chain(*PAIR_FIELDS), *TEXT_FIELDS, *LABEL_FIELDS, *OTHER_LABEL_FIELDS]
 FIELD_FLAGS = "--text_field, --pair_field or --label_field"
-PRINTED_LIST = re.compile(r"""[\[{(] ?('[^']*'|"[^"]*"|[\d.]+)[, ]+['"\d].*[\]})]""")
-MISSING_NUMBERS = {"na", "n/a", "null", "none", "?"}
 GUESSING_ROWS = 50_000  # about the most rows inspected to guess the columns
 MARKER = 65535  # in a shard: follows each label, and stands for a missing label
 LABELS_FILE, LABELS_VERSION = "labels.json", 1
-DELIMITERS = r"[,;|]"
-MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
 @dataclass(frozen=True)
@@ -89,25 +79,27 @@ class TaskFlags(TableFlags):
     label_field: str | None = None  # the column of the label, answer or target; by default guessed
     label_names: tuple[str, ...] = ()  # the labels in order, which also name the numbers 0, 1, 2...
     ignore_labels: tuple[str, ...] = ()  # label values that mean that a row has no label
+    label_separator: str | None = None  # multilabel: the text between two labels in a cell
+    # regress: the targets' decimal mark; the other of the two may then separate thousands
+    decimal_mark: Literal[".", ","] | None = None
     num_labels: int | None = None  # refuse data that has a different number of classes or labels
     # classify: loss weights, as one number for each class, as NAME=WEIGHT, or `balanced`
     class_weights: tuple[str, ...] = ()
     # how a text's token vectors become one; by default as in the base model's head, or else mean
     pooling: Literal["cls", "mean"] | None = None
     doc_stride: int = 128  # qa, tag: tokens of overlap between consecutive windows
-    crop_length: int | None = None  # qa: train on one crop of this many tokens from each context
-    max_answer_length: int = 30  # the most tokens in a qa answer or a seq2seq target
+    # qa: train on one crop of this many tokens from each context
+    crop_length: Positive[int] | None = None
+    max_answer_length: Positive[int] = 30  # the most tokens in a qa answer or a seq2seq target
     # qa: score threshold for "no answer"; by default the best on the first validation set
     no_answer_threshold: Signed | None = None
     # folder for tokenized files; by default $LMSPRINT_CACHE or ~/.cache/lmsprint
     cache_dir: str | None = None
     # multilabel: the probability at which a label is predicted; by default tuned on validation
-    threshold: float | None = None
+    threshold: Positive[BelowOne[float]] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "max_answer_length", "crop_length")
-        check_threshold(self.threshold)
         if self.max_length < 8:
             raise InputError("--max_length must be at least 8, for two texts and special tokens")
 
@@ -126,53 +118,17 @@ def count(counts: dict[str, int], name: str, places: Sequence[str], what: str) -
 
 
 class Labelled(NamedTuple):
-    ids: tuple[np.ndarray, ...]  # the token ids of one text or two
+    texts: tuple[str | bytes, ...]  # one or two; from a shard, their token ids as uint32
     label: str
     where: str
 
-    @property
-    def key(self) -> tuple[bytes, ...]:
-        return tuple(ids.astype(np.uint32).tobytes() for ids in self.ids)
+    def ids(self, encode: Callable[[str], np.ndarray]) -> list[np.ndarray]:
+        return [
+            encode(x) if isinstance(x, str) else np.frombuffer(x, np.uint32) for x in self.texts
+        ]
 
 
-class Keyed(NamedTuple):
-    """A `Labelled` row with its ids as bytes, which are much quicker to pickle."""
-
-    key: tuple[bytes, ...]
-    label: str
-    where: str
-
-
-LabelsAndRows = tuple[Iterable[str], Iterator[Labelled]]  # a file's distinct labels, and its rows
-# A table's text columns, label columns and distinct labels, and a function from a row to its label.
-Labelling = tuple[list[str], list[str], Iterable[str], Callable[[Record], str]]
-
-
-def tidy_label(label: str) -> str:
-    """Whole numbers often come back from a spreadsheet as 1.0 or 1E+00."""
-    label = " ".join(label.split())
-    if re.fullmatch(r"-?\d{1,9}(\.0+|(\.\d+)?[eE]\+0\d)", label):
-        number = float(label)
-        return str(int(number)) if number.is_integer() else label
-    return label
-
-
-@lru_cache(2**16)
-def label_key(label: str) -> str:
-    """A key that is equal for all spellings of one class."""
-    return unicodedata.normalize("NFKC", tidy_label(label)).casefold()
-
-
-def _missing_labels(labels: Iterable[str], flags: TaskFlags) -> set[str]:
-    """The keys that mean "no label" in a file that has these labels."""
-    keys = set(map(label_key, labels))
-    missing = {"", "nan", *map(label_key, flags.ignore_labels)}
-    missing |= {key for key in keys if re.fullmatch(r"#(n/a|[a-z/0]+[!?])", key)}  # Excel's errors
-    if "+" not in keys:
-        missing.add("-")  # SNLI's label where its annotators disagreed
-    if all(key.lstrip("-").isdigit() for key in keys - missing - MISSING_NUMBERS):
-        missing |= MISSING_NUMBERS
-    return missing - set(map(label_key, flags.label_names))
+LabelOf = Callable[[Record], str]  # a row's label, which is empty if the row has none
 
 
 def text_columns(table: Table, flags: TableFlags, earlier: Sequence[str] = ()) -> list[str]:
@@ -204,14 +160,25 @@ def guess_by_content(
     others = {}
     for column in table.columns:
         if column not in (*texts, label, excluded) and table.columns.count(column) == 1:
-            others[column] = [str(v).strip() for v in table.values(column) if v not in (None, "")]
+            others[column] = [str(v).strip() for v in table.cells(column) if v not in (None, "")]
     few = [c for c, values in others.items() if 1 < len(set(values)) <= len(values) / 2]
     prose = [c for c, values in others.items() if sum(" " in v for v in values) > len(values) / 2]
     if not texts:
         prose = [c for c in prose if c not in few] or prose
         texts = prose if len(prose) == 1 else []
+        # A column's name that has as many words as one of its texts may be the first text.
+        for name in texts if table.separator else []:
+            if name.count(" ") >= min(text.count(" ") for text in others[name] if " " in text):
+                texts = []
     few = [c for c in few if c not in texts]
     return texts, label or (few[0] if len(few) == 1 else None)
+
+
+def _is_cola(table: Table) -> bool:
+    """GLUE's CoLA has no header. Its columns are a source, the label, a linguist's mark such as
+    `*`, and the sentence."""
+    rows = ("\t".join(cells[1:3]) for _, cells in table.head().rows)
+    return table.columns == list("1234") and all(re.fullmatch(r"[01]\t[*?#%!]*", x) for x in rows)
 
 
 def _label(record: Record, column: str) -> str:
@@ -221,47 +188,22 @@ def _label(record: Record, column: str) -> str:
     return record.text(column)
 
 
-def _multi_labels(labels: Collection[str]) -> set[str]:
-    """The values that hold several labels: printed lists, and delimited values if most of those
-    consist of parts that other values have too. So `Arts, Culture` and `very good` are one label
-    each."""
-    keys = {label: label_key(label) for label in labels}
-    found = {label for label in labels if PRINTED_LIST.fullmatch(keys[label])}
-    whole = set(keys.values())
-    for delimiter in (r" ?[,;|] ?", " "):
-        parts = {key: re.split(delimiter, key) for key in whole}
-        uses = Counter(part for own in parts.values() for part in set(own))
-        known = whole if delimiter == " " else {part for part in uses if uses[part] > 1}
-        joined = [key for key in whole if len(parts[key]) > 1]
-        made = {key for key in joined if known.issuperset(parts[key])}
-        if len(made) > len(joined) / 2 and len(set(map(len, parts.values()))) > 1:
-            found |= {label for label in labels if keys[label] in made}
-    return found
-
-
-def _total_line(table: Table) -> int | None:
-    """The line of a spreadsheet's last row, if a cell of that row says `total` or `sum`."""
-    line, cells = table.rows[-1]
-    return line if {label_key(str(x)).rstrip(":") for x in cells} & {"total", "sum"} else None
-
-
 def _indicator_columns(table: Table) -> list[str]:
     """The columns whose first rows are mostly 0 and 1, or yes and no, if there are several.
     "Mostly", so that a stray cell is refused with its line and its column is not dropped."""
-    head = replace(table, rows=list(itertools.islice(table.rows, HEAD_ROWS)))
     found = []
-    for column in itertools.filterfalse(ID_COLUMN.search, table.columns):
-        yes_no = [
-            label_key(str(cell)) in YES_NO for cell in head.cells(column) if has_content(cell)
-        ]
-        if 2 * sum(yes_no) >= len(yes_no) and any(map(has_content, table.cells(column))):
+    for column in table.columns:
+        cells = [label_key(str(cell)) for cell in table.head().cells(column) if has_content(cell)]
+        is_id = ID_COLUMN.search(column) and len(set(cells)) == len(cells)
+        is_yes_no = 2 * sum(cell in labels.YES_NO for cell in cells) >= len(cells)
+        if is_yes_no and not is_id and any(map(has_content, table.cells(column))):
             found.append(column)
     return found if found[1:] else []
 
 
 def _task_advice(table: Table) -> str:
     """Names the --task that suits a table in which classify finds no text or no label."""
-    ends = [str(cells[-1]).split()[-1:] for _, cells in itertools.islice(table.rows, HEAD_ROWS)]
+    ends = [str(cells[-1]).split()[-1:] for _, cells in table.head().rows]
     tagged = sum(any(map(ENTITY_TAG.fullmatch, end)) for end in ends) > len(ends) / 2
     if tagged or table.find(*WORD_FIELDS):
         return ". For a tag on each word, give --task tag"
@@ -276,38 +218,91 @@ class LabelledReader:
 
     flags: TaskFlags
     tokenizer: Tokenizer
-    fields: tuple[str, ...] = ()
-    label_field: str | None = None
-    class_names: tuple[str, ...] = ()
     counts: dict[str, int] = field(default_factory=dict)
+    fields: tuple[str, ...] = ()
+    label_columns: Sequence[str] = ()
+    class_names: tuple[str, ...] = ()
     first_number: int | None = None  # 0 or 1: the number of the first of --label_names
     unused: set[str] = field(default_factory=set)  # columns that a warning has named
     usual_labels: ClassVar[Sequence[str]] = LABEL_FIELDS
+    other_labels: ClassVar[Sequence[str]] = OTHER_LABEL_FIELDS
 
     def read(self, paths: Iterable[Path]) -> list[Labelled]:
         return list(self.stream(paths))
 
-    def stream(self, paths: Iterable[Path], apply: Callable[..., Any] = map) -> Iterator[Labelled]:
-        """The rows that have both a text and a label. `apply` is the `map` that tokenizes them."""
+    def stream(self, paths: Iterable[Path]) -> Iterator[Labelled]:
+        """The rows that have both a text and a label."""
         for path in paths:
-            labels, rows = self._shard(path) if suffix(path) == ".bin" else self._table(path, apply)
-            blank, kept = _missing_labels(labels, self.flags), 0
-            unlabelled, empty = Spool[str](), Spool[str]()
-            for row in rows:
-                if label_key(row.label) in blank:
+            unlabelled, empty, kept = Spool[str](), Spool[str](), 0
+            for row in self._shard(path) if suffix(path) == ".bin" else self._table(path):
+                if not row.label:
                     unlabelled.append(row.where)
-                elif not any(map(len, row.ids)):
+                elif not any(row.texts):
                     empty.append(row.where)
                 else:
                     kept += 1
                     yield row
-            count(self.counts, "unlabelled", unlabelled, "row(s) with no label are left out")
-            count(self.counts, "empty", empty, "row(s) with no text are left out")
             if not kept:
                 raise InputError(
                     f"{path} has no row with both a text and a label; check --text_field and "
                     "--label_field. predict.py takes unlabelled files"
                 )
+            count(self.counts, "unlabelled", unlabelled, "row(s) with no label are left out")
+            count(self.counts, "empty", empty, "row(s) with no text are left out")
+
+    def _table(self, path: Path) -> Iterator[Labelled]:
+        expected = [self.flags.label_field or "", *KNOWN_FIELDS, *self.usual_labels]
+        table = open_table(path, self.flags, [*expected, *self.other_labels])
+        texts, columns = self._columns(table)
+        self._require_same_texts(path, texts)
+        self.label_columns = self.label_columns or columns
+        found = f"{' and '.join(map(repr, texts))} and labels in {', '.join(map(repr, columns))}"
+        say(f"{path}: {len(table.rows):,} rows, with text in {found}")
+        table.name_unused([*texts, *columns], FIELD_FLAGS, self.unused)
+        if total := self._total(table, columns[0]):
+            table = replace(table, rows=Spool(row for row in table.rows if row[0] != total.line))
+        label_of = self._labelling(table, columns)
+        for record in table.records([*columns, *texts]):
+            own = tuple(record.text(column).strip() for column in texts)
+            yield Labelled(own, label_of(record), record.where)
+        if total:
+            yield Labelled((), "", total.where)
+
+    def _total(self, table: Table, column: str) -> Record | None:
+        """A spreadsheet's last row, if it says `total` or `sum` and has no label of another row."""
+        (last,) = replace(table, rows=table.rows[-1:]).records([column])
+        if not {label_key(str(x)).rstrip(":") for x in table.rows[-1][1]} & {"total", "sum"}:
+            return None
+        label = str(last.cells[column] or "")
+        is_amount = not re.search(r"[^\d\s.,+-]", label)
+        is_alone = sum(cell == last.cells[column] for cell in table.cells(column)) == 1
+        return last if is_amount and (is_alone or type(self) is not LabelledReader) else None
+
+    def _label_columns(self, table: Table) -> list[str]:
+        """By the flag or by name. Empty if none is found."""
+        usual = *self.label_columns, *self.usual_labels
+        column = table.choose(self.flags.label_field, "--label_field", *usual)
+        column = column or table.only(self.other_labels, "--label_field")
+        return [column] if column else []
+
+    def _columns(self, table: Table) -> tuple[list[str], list[str]]:
+        """Those of the texts, and those of the labels."""
+        texts, columns = text_columns(table, self.flags, self.fields), self._label_columns(table)
+        if _is_cola(table):
+            texts, columns = texts or ["4"], columns or ["2"]
+        if not (texts and columns):
+            second = table.find(self.flags.pair_field) if self.flags.pair_field else None
+            found, label = guess_by_content(table, texts, next(iter(columns), None), second)
+            # A file with an earlier file's texts and without its labels is an unlabelled one.
+            if label and not (texts and tuple(texts) == self.fields):
+                columns = columns or [label]
+            texts = [*found, second] if second and len(found) == 1 else found
+        if not texts:
+            advice = "--text_field (and --pair_field)" + _task_advice(table)
+            raise table.lacks("obvious column of text", advice)
+        if not columns or columns[0] in texts:
+            raise table.lacks("obvious column of labels", "--label_field" + _task_advice(table))
+        return texts, columns
 
     def _require_same_texts(self, path: Path, fields: Sequence[str]) -> None:
         if self.fields and len(fields) != len(self.fields):
@@ -317,35 +312,55 @@ class LabelledReader:
             )
         self.fields = self.fields or tuple(fields)
 
-    def _classes(
-        self, path: Path, labels: Iterable[str], own_names: Sequence[str]
-    ) -> dict[str, str]:
-        """The class of each label value. Where classes have names, numbers stand for those names,
-        and -1 for no label. A file's own names come first; then the training data's or those of
-        --label_names, unless these names are numbers too."""
-        ignored = set(map(label_key, self.flags.ignore_labels))
+    def _labelling(self, table: Table, columns: list[str]) -> LabelOf:
+        (column,), flags = columns, self.flags
+        cells = {_label(record, column) for record in table.records(columns)}
+        named = self._classes(table.path, cells, table.class_names.get(column, []))
+        stated = set(map(label_key, (*flags.label_names, *flags.ignore_labels, *self.class_names)))
+        several = {cell for cell in labels.joined_labels(cells) if label_key(cell) not in stated}
 
-        def spelled(labels: dict[str, str], names: Sequence[str], first: int) -> dict[str, str]:
+        def label(record: Record) -> str:
+            if (cell := _label(record, column)) in several:
+                raise InputError(
+                    f"{record.where}: {cell[:60]!r} holds several labels, which is for --task "
+                    f"{'tag' if table.find(*WORD_FIELDS) else 'multilabel'}. To classify, make "
+                    "each combination a class by listing all classes in --label_names, or leave "
+                    "its rows out with --ignore_labels"
+                )
+            return named[cell]
+
+        return label
+
+    def _classes(self, path: Path, cells: Iterable[str], own: Sequence[str]) -> dict[str, str]:
+        """Each cell's class, or "" for none. Where classes have names, numbers stand for those
+        names, and -1 for no label. The file's `own` names come first; then the training data's or
+        those of --label_names, unless these names are numbers too."""
+        flags, ignored = self.flags, set(map(label_key, self.flags.ignore_labels))
+
+        def spelled(classes: dict[str, str], names: Sequence[str], first: int) -> dict[str, str]:
             numbers = {str(i): name for i, name in enumerate(names, first) if str(i) not in ignored}
             numbers |= {"-1": ""} if names else {}
-            return {cell: tidy_label(numbers.get(label, label)) for cell, label in labels.items()}
+            return {cell: tidy_label(numbers.get(label, label)) for cell, label in classes.items()}
 
-        self.class_names = self.class_names or tuple(own_names)
-        named = spelled({label: tidy_label(label) for label in labels}, own_names, 0)
-        lists = [self.class_names, self.flags.label_names]
+        self.class_names = self.class_names or tuple(own)
+        named = spelled({cell: tidy_label(cell) for cell in cells}, own, 0)
+        lists = [self.class_names, flags.label_names]
         names = next((n for n in lists if n and not any(x.lstrip("-").isdigit() for x in n)), ())
         if names and set(named.values()) - {""} == {str(i - 1) for i in range(len(names))}:
             raise InputError(
                 f"the labels of {path} run from -1, but names stand for 0, 1, 2 and so on; drop "
                 "--label_names, or renumber the labels"
             )
-        by_flag = names and names is self.flags.label_names
-        return spelled(named, names, self._first_number(path, named.values()) if by_flag else 0)
+        by_flag = names and names is flags.label_names
+        named = spelled(named, names, self._first_number(path, named.values()) if by_flag else 0)
+        gaps = labels.gaps(named.values()) | ignored
+        gaps -= set(map(label_key, flags.label_names))
+        return {cell: "" if label_key(name) in gaps else name for cell, name in named.items()}
 
-    def _first_number(self, path: Path, labels: Iterable[str]) -> int:
+    def _first_number(self, path: Path, classes: Iterable[str]) -> int:
         """The number that the first of --label_names stands for: 1 if the labels lack 0 and reach
         the count of the names, else 0."""
-        names, numbers = self.flags.label_names, {x for x in labels if x.isdecimal()}
+        names, numbers = self.flags.label_names, {x for x in classes if x.isdecimal()}
         used = numbers - set(map(label_key, self.flags.ignore_labels))
         from_one = str(len(names)) in numbers and all(0 < int(x) <= len(names) for x in used)
         conflicts = "0" in used if self.first_number else from_one and str(len(names)) in used
@@ -360,72 +375,10 @@ class LabelledReader:
             )
         return self.first_number or 0
 
-    def _columns(self, table: Table, indicators: Sequence[str] = ()) -> tuple[list[str], str]:
-        flags = self.flags
-        texts = text_columns(table, flags, self.fields)
-        usual = *filter(None, [self.label_field]), *self.usual_labels
-        label = indicators[0] if indicators else None
-        if not indicators:
-            label = table.choose(flags.label_field, "--label_field", *usual)
-        if not (texts and label):
-            second = table.find(flags.pair_field) if flags.pair_field else None
-            texts, label = guess_by_content(table, texts, label, second)
-            texts += [second] if second and len(texts) == 1 else []
-        if not texts:
-            advice = "--text_field (and --pair_field)" + _task_advice(table)
-            raise table.lacks("obvious column of text", advice)
-        if not label or label in texts:
-            raise table.lacks("obvious column of labels", "--label_field" + _task_advice(table))
-        self._require_same_texts(table.path, texts)
-        self.label_field = self.label_field or label
-        labels = ", ".join(map(repr, indicators or [label]))
-        found = f"text in {' and '.join(map(repr, texts))} and labels in {labels}"
-        say(f"{table.path}: {len(table.rows):,} rows, with {found}")
-        table.name_unused([*texts, label, *indicators], FIELD_FLAGS, self.unused)
-        return texts, label
-
-    def _refuse_several(self, table: Table, column: str, cells: Collection[str]) -> None:
-        stated = (*self.flags.label_names, *self.flags.ignore_labels, *self.class_names)
-        keys = set(map(label_key, stated))
-        several = {cell for cell in _multi_labels(cells) if label_key(cell) not in keys}
-        for record in table.records([column]) if several else []:
-            if (cell := _label(record, column)) in several:
-                raise InputError(
-                    f"{record.where}: {cell[:60]!r} holds several labels, which is for --task "
-                    f"{'tag' if table.find(*WORD_FIELDS) else 'multilabel'}. To classify, make "
-                    "each combination a class by listing all classes in --label_names, or leave "
-                    "its rows out with --ignore_labels"
-                )
-
-    def _labelling(self, table: Table) -> Labelling:
-        texts, label = self._columns(table)
-        sizes = Counter(_label(record, label) for record in table.records([label]))
-        end, total = replace(table, rows=table.rows[-1:]), None
-        if _total_line(table):
-            last = _label(next(end.records([label])), label)
-            if tidy_label(last).isdigit() and sizes[last] == 1:  # a spreadsheet's sum of the labels
-                total = last
-        cells = [cell for cell in sizes if cell != total]
-        named = self._classes(table.path, cells, table.class_names.get(label, []))
-        self._refuse_several(table, label, cells)
-        return texts, [label], named.values(), lambda record: named.get(_label(record, label), "")
-
-    def _table(self, path: Path, apply: Callable[..., Any]) -> LabelsAndRows:
-        expected = [self.flags.label_field or "", *KNOWN_FIELDS, *self.usual_labels]
-        table = open_table(path, self.flags, expected)
-        texts, columns, labels, label_of = self._labelling(table)
-
-        def rows() -> Iterator[tuple[Sequence[str], str, str]]:
-            for record in table.records([*columns, *texts]):
-                yield [record.text(column) for column in texts], label_of(record), record.where
-
-        def encoded(row: tuple[Sequence[str], str, str]) -> Labelled:
-            return Labelled(tuple(self.tokenizer.encode(text.strip()) for text in row[0]), *row[1:])
-
-        return labels, apply(encoded, rows())
-
-    def _shard(self, path: Path) -> LabelsAndRows:
+    def _shard(self, path: Path) -> Iterator[Labelled]:
         shard, tokenizer = open_shard(path), self.tokenizer
+        if type(self) is not LabelledReader:
+            raise InputError(f"{path}: labelled shards hold classes; give the table itself")
         if shard.fingerprint not in (None, tokenizer.fingerprint):
             raise InputError(
                 f"{path} was made with another tokenizer ({shard.tokenizer_name}) than the base "
@@ -442,39 +395,132 @@ class LabelledReader:
             )
         numbers = np.setdiff1d(tokens[starts + 1], [MARKER])
         named = self._classes(path, map(str, numbers.tolist()), _stored_names(path))
-
-        def rows() -> Iterator[Labelled]:
-            for i, (start, stop) in enumerate(itertools.pairwise(np.append(starts, len(tokens)))):
-                text, where = tokens[start + 3 : stop].astype(np.int64), f"{path}, example {i + 1}"
-                if len(beyond := text[(text < 0) | (text >= tokenizer.size)]):
-                    raise InputError(
-                        f"{where}: the id {beyond[0]:,} is beyond the base model's tokenizer; "
-                        "prepare the shard with that one"
-                    )
-                ends = np.flatnonzero(text == tokenizer.separator).tolist()
-                if tokenizer.eos_id is None or not ends:  # else padding may follow
-                    ends.append(len(text))
-                ids = tuple(text[a + 1 : b] for a, b in itertools.pairwise([-1, *ends]))
-                if len(ids) > 2:
-                    raise InputError(f"{where}: found {len(ids)} texts; an example has one or two")
-                self._require_same_texts(path, ("text", "text_pair")[: len(ids)])
-                yield Labelled(ids, named.get(str(tokens[start + 1]), ""), where)
-
-        return named.values(), rows()
+        for i, (start, stop) in enumerate(itertools.pairwise(np.append(starts, len(tokens)))):
+            text, where = tokens[start + 3 : stop].astype(np.uint32), f"{path}, example {i + 1}"
+            if text.max(initial=0) >= tokenizer.size:
+                raise InputError(
+                    f"{where}: the id {text.max():,} is beyond the base model's tokenizer; "
+                    "prepare the shard with that one"
+                )
+            ends = np.flatnonzero(text == tokenizer.separator).tolist()
+            if tokenizer.eos_id is None or not ends:  # else padding may follow
+                ends.append(len(text))
+            texts = [text[a + 1 : b].tobytes() for a, b in itertools.pairwise([-1, *ends])]
+            if len(texts) == 3 and not texts[1]:  # RoBERTa has two separators within a pair
+                del texts[1]
+            if len(texts) > 2:
+                raise InputError(f"{where}: found {len(texts)} texts; an example has one or two")
+            self._require_same_texts(path, ("text", "text_pair")[: len(texts)])
+            yield Labelled(tuple(texts), named.get(str(tokens[start + 1]), ""), where)
 
 
-def class_spellings(rows: Iterable[Labelled | Keyed]) -> tuple[str, ...]:
-    """Each class in its commonest spelling: numbers in numerical order, then names sorted."""
-    spellings: dict[str, list[str]] = {}
-    for label, _ in Counter(row.label for row in rows).most_common():
-        spellings.setdefault(label_key(label), []).append(label)
-    for same in spellings.values():
-        if len(same) > 1:
-            say(f"warning: the labels {', '.join(map(repr, same))} count as one, {same[0]!r}")
-    order = sorted(
-        spellings, key=lambda s: (0, int(s), s) if re.fullmatch(r"-?\d{1,18}", s) else (1, 0, s)
-    )
-    return tuple(spellings[key][0] for key in order)
+class NumberReader(LabelledReader):
+    """For regression. A row's `label` is its number, as JSON."""
+
+    usual_labels = (NUMBER_FIELDS[0], *LABEL_FIELDS, "target")
+    other_labels = (*NUMBER_FIELDS, "quality", "sentiment", "class")
+    decimal_mark: str | None = None  # of the first file that had one
+
+    def _labelling(self, table: Table, columns: list[str]) -> LabelOf:
+        (column,), stated = columns, self.flags.decimal_mark
+        written = {cell.strip() for cell in table.cells(column) if isinstance(cell, str)}
+        gaps = labels.gaps(written) | labels.MISSING_NUMBERS
+        gaps |= set(map(label_key, self.flags.ignore_labels))
+        written = {cell for cell in written if label_key(cell) not in gaps}
+        mark = stated or labels.decimal_mark(written, self.decimal_mark, table.separator)
+        if any(mark in cell for cell in written if mark):
+            say(f"{table.path}: reading {mark!r} as the decimal mark")
+            self.decimal_mark = mark
+
+        def number(record: Record) -> str:
+            if label_key(cell := record.text(column).strip()) in gaps:
+                return ""
+            if mark is None and labels.MAYBE_THOUSANDS.fullmatch(cell):
+                raise InputError(
+                    f"{record.where}: {cell!r} may be thousands or a decimal. Give the file's "
+                    "decimal mark, as --decimal_mark . or --decimal_mark ,"
+                )
+            own_mark = mark if mark and isinstance(record.cells[column], str) else "."
+            if (value := labels.number(cell, own_mark, grouped=bool(stated))) is None:
+                raise InputError(
+                    f"{record.where}: {cell[:40]!r} is not a plain number, such as "
+                    f"1234{own_mark}5. Mend it, or leave it out with --ignore_labels. Thousands "
+                    "separators need --decimal_mark. If these are classes, give --task classify"
+                )
+            return repr(value)
+
+        return number
+
+
+class LabelSetReader(LabelledReader):
+    """For several labels a text. A row's `label` is the list of its labels, as JSON."""
+
+    other_labels = (*OTHER_LABEL_FIELDS, "tags", "categories", "topics")
+
+    def _label_columns(self, table: Table) -> list[str]:
+        given = self.flags.label_field
+        if self.label_columns[1:] or (given and not table.find(given)):  # --label_field a,b,c
+            names = self.label_columns or (given or "").split(",")
+            return [table.require(name.strip(), "--label_field") for name in names]
+        indicators = [] if given or self.label_columns else _indicator_columns(table)
+        usual = filter(None, map(table.find, (*self.usual_labels, *self.other_labels)))
+        if indicators and set(usual) <= set(indicators):  # a label may be named `quality`
+            return indicators
+        return super()._label_columns(table)
+
+    def _labelling(self, table: Table, columns: list[str]) -> LabelOf:
+        column, where = columns[0], f"{table.path}, column {columns[0]!r}"
+        if columns[1:]:
+            self.class_names = self.class_names or tuple(columns)
+            return lambda record: self._marked(record, {c: record.text(c) for c in columns})
+        cells = {str(cell): cell for cell in table.cells(column) if not labels.is_gap(cell)}
+        if not cells:
+            raise InputError(f"{table.path} has no labels in {column!r}; check --label_field")
+        layout = labels.SetLayout.of(cells.values(), self.flags.label_separator, where)
+        say(f"{where}: reading {layout}")
+        parts = {text: layout.parts(cell) for text, cell in cells.items()}
+        every = dict.fromkeys(name for own in parts.values() for name in own or [])
+        named = self._classes(table.path, every, table.class_names.get(column, []))
+        ignored = set(map(label_key, self.flags.ignore_labels))
+        if layout.width or layout.kind == "objects":  # these name even a label that no row has
+            self.class_names = self.class_names or tuple(filter(None, named.values()))
+
+        def label_set(record: Record) -> str:
+            cell = record.cells[column]
+            if label_key(str(cell)) in ignored or labels.EXCEL_ERROR.fullmatch(
+                label_key(str(cell))
+            ):
+                return ""
+            if labels.is_gap(cell):  # only joined names have no other way to say "none of them"
+                return "[]" if layout.kind == "joined" else ""
+            if (own := parts[str(cell)]) is None:
+                raise InputError(
+                    f"{record.where}: {str(cell)[:60]!r} does not fit the other rows, which hold "
+                    f"{layout}. Mend it, or leave it out with --ignore_labels"
+                )
+            if isinstance(own, dict):
+                return self._marked(
+                    record, {named[x]: own[x] for x in sorted(own, key=named.__getitem__)}
+                )
+            if own and ignored.issuperset(map(label_key, own)):
+                return ""
+            return json.dumps(sorted({named[name] for name in own} - {""}), ensure_ascii=False)
+
+        return label_set
+
+    def _marked(self, record: Record, marks: dict[str, Any]) -> str:
+        """From a 0 or a 1 for each label."""
+        keys = {name: label_key(str(mark)) for name, mark in marks.items()}
+        if not set(keys.values()).isdisjoint(map(label_key, self.flags.ignore_labels)):
+            return ""
+        if odd := [name for name in keys if keys[name] not in labels.YES_NO]:
+            raise InputError(
+                f"{record.where}: {odd[0]!r} holds {keys[odd[0]][:40]!r}, not 0 or 1. Skip such "
+                "rows with --ignore_labels, or list the labels' columns as --label_field a,b,c"
+            )
+        return json.dumps(
+            [name for name in keys if name and labels.YES_NO[keys[name]]], ensure_ascii=False
+        )
 
 
 def _stored_names(shard: Path) -> list[str]:
@@ -491,126 +537,20 @@ def _stored_names(shard: Path) -> list[str]:
 
 def write_labelled_shards(
     rows: Sequence[Labelled],
-    labels: Sequence[str],
+    classes: Sequence[str],
     folder: Path,
     tokenizer: Tokenizer,
     shard_tokens: int,
 ) -> str:
     """Returns the SHA-256 of the tokens. No example crosses shards."""
-    if len(labels) >= MARKER:
+    if len(classes) >= MARKER:
         raise InputError(f"shards hold fewer than {MARKER:,} classes; check --label_field")
-    numbers = {label_key(label): i for i, label in enumerate(labels)}
+    numbers = {label_key(label): i for i, label in enumerate(classes)}
     writer = ShardWriter(folder, tokenizer, shard_tokens)
     for row in rows:
         label = [numbers[label_key(row.label)], MARKER]
-        writer.write_whole(np.insert(tokenizer.frame(*row.ids), 1, label))
+        writer.write_whole(np.insert(tokenizer.frame(*row.ids(tokenizer.encode)), 1, label))
     writer.close()
     tokenizer.save(folder)
-    write_json(folder / LABELS_FILE, {"format_version": LABELS_VERSION, "labels": labels})
+    write_json(folder / LABELS_FILE, {"format_version": LABELS_VERSION, "labels": classes})
     return writer.sha256.hexdigest()
-
-
-class NumberReader(LabelledReader):
-    """For regression. A row's `label` is its number, as JSON."""
-
-    usual_labels = (*NUMBER_FIELDS[:1], *LABEL_FIELDS, *NUMBER_FIELDS[1:])
-
-    def _labelling(self, table: Table) -> Labelling:
-        (texts, column), total = self._columns(table), _total_line(table)
-        cells = {record.text(column).strip() for record in table.records([column])}
-        gaps = _missing_labels(cells, self.flags) | MISSING_NUMBERS
-        # A comma is a decimal mark if some cell can mean nothing else, and none has a point.
-        commas = any("," in cell and not MAYBE_THOUSANDS.fullmatch(cell) for cell in cells)
-        commas = commas and not any("." in cell for cell in cells)
-
-        def number(record: Record) -> str:
-            cell = record.text(column).strip()
-            if label_key(cell) in gaps or record.line == total:
-                return ""
-            try:
-                value = float(cell.replace("−", "-").replace(",", "." if commas else ","))
-            except ValueError:
-                value = math.nan
-            if not math.isfinite(value):
-                raise InputError(
-                    f"{record.where}: {cell[:40]!r} is not a plain number. Write it as in 1234.5, "
-                    "with no unit, or leave it out with --ignore_labels. If these are classes, "
-                    "give --task classify"
-                )
-            return repr(value)
-
-        return texts, [column], (), number
-
-
-def _split_labels(cell: Any, delimiters: str) -> list[str]:
-    value = structure(cell)
-    if not isinstance(value, list | set):
-        text = str(value).strip() if has_content(value) else ""
-        if re.fullmatch(r"\[.*\]|\(.*\)", text):  # printed, but not as Python reads a list
-            value = [part.strip(" '\"") for part in re.split(DELIMITERS, text[1:-1])]
-        else:
-            value = re.split(delimiters, text)
-    return [str(part).strip() for part in value if has_content(part)]
-
-
-class LabelSetReader(LabelledReader):
-    """For several labels a text. A row's `label` is the list of its labels, as JSON."""
-
-    usual_labels = (*LABEL_FIELDS, "tags", "categories", "topics")
-    indicators: Collection[str] = ()  # the first file's 0/1 columns, if each label has one
-
-    def _labelling(self, table: Table) -> Labelling:
-        given = self.flags.label_field
-        names = self.indicators
-        if not names and given and not table.find(given):  # as in --label_field a,b,c
-            names = given.split(",")
-        if names:
-            columns = [table.require(name.strip(), "--label_field") for name in names]
-        else:
-            columns = [] if given or table.find(*self.usual_labels) else _indicator_columns(table)
-        return self._from_indicators(table, columns) if columns else self._from_lists(table)
-
-    def _from_indicators(self, table: Table, columns: list[str]) -> Labelling:
-        self.indicators = self.class_names = self.class_names or tuple(columns)
-        (texts, _), total = self._columns(table, columns), _total_line(table)
-        ignored = set(map(label_key, self.flags.ignore_labels))
-
-        def labels(record: Record) -> str:
-            cells = {column: label_key(record.text(column)) for column in columns}
-            if record.line == total or ignored.intersection(cells.values()):
-                return ""
-            if odd := [column for column in columns if cells[column] not in YES_NO]:
-                raise InputError(
-                    f"{record.where}: {odd[0]!r} holds {cells[odd[0]][:40]!r}, not 0 or 1. List "
-                    "the labels' columns as --label_field a,b,c, or skip rows with --ignore_labels"
-                )
-            return json.dumps([column for column in columns if YES_NO[cells[column]]])
-
-        return texts, columns, (), labels
-
-    def _from_lists(self, table: Table) -> Labelling:
-        (texts, column), total = self._columns(table), _total_line(table)
-        cells = {str(cell) for cell in table.cells(column) if has_content(cell)}
-        if not cells:
-            raise InputError(f"{table.path} has no labels in {column!r}; check --label_field")
-        spaced = not any(re.search(DELIMITERS, cell) for cell in cells) and _multi_labels(cells)
-        delimiters = r"\s" if spaced else DELIMITERS
-        lists = [list(map(label_key, _split_labels(cell, delimiters))) for cell in cells]
-        # Multi-hot lists, as transformers' Trainer takes them: a 0 or a 1 for each label.
-        multi_hot = all(len(own) == len(lists[0]) > 1 and YES_NO.keys() >= {*own} for own in lists)
-
-        def found(cell: Any) -> Iterator[str]:
-            parts = _split_labels(cell, delimiters)
-            places = (str(i) for i, part in enumerate(parts) if YES_NO[label_key(part)])
-            return places if multi_hot else iter(parts)
-
-        every = set(itertools.chain.from_iterable(map(found, table.cells(column))))
-        named = self._classes(table.path, every, table.class_names.get(column, []))
-        gaps = _missing_labels(every, self.flags)
-
-        def labels(record: Record) -> str:
-            own = (named[part] for part in found(record.cells[column]))
-            kept = sorted({label for label in own if label_key(label) not in gaps})
-            return "" if record.line == total else json.dumps(kept, ensure_ascii=False)
-
-        return texts, [column], (), labels

@@ -3,12 +3,14 @@
 import itertools
 import re
 import statistics
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from lmsprint.errors import InputError, say
-from lmsprint.text.labelled import ENTITY_TAG, WORD_FIELDS
+from lmsprint.text.labelled import WORD_FIELDS
+from lmsprint.text.labels import ENTITY_TAG
 from lmsprint.text.paths import JSON_SUFFIXES, suffix
 from lmsprint.text.records import read_lines, structure, without_surrogates
 from lmsprint.text.tables import (
@@ -21,7 +23,14 @@ from lmsprint.text.tables import (
 )
 
 TAG_FIELDS = "ner_tags", "tags", "labels", "ner", "tag", "label", "pos_tags", "upos"
-COMMENT = re.compile(r"# ([\w.]+ =|id\b)[^\t]*")
+COMMENT = re.compile(r"#[^\t]*?[ \w]=[^\t]*|# id\b.*")  # as in `# sent_id = 1`
+# The ways to spell where in its entity a word stands, and the entity's type.
+SCHEMES = {
+    "B-X and I-X": re.compile(r"(?i)(?P<place>[BIMELSU])[-_](?P<type>.+)"),
+    "X-B and X-I": re.compile(r"(?i)(?P<type>.+)[-_](?P<place>[BIMELSU])"),
+    "B and I": re.compile(r"(?P<place>[BIMELSU])"),
+}
+SEVERAL_TAGS = re.compile(r".*(\s|[,;|+/#]([BIMELSU]-.*|O$)|-[BIES][,;|+/]).*")
 
 
 class Sentence(NamedTuple):
@@ -29,10 +38,42 @@ class Sentence(NamedTuple):
     tags: list[str]  # empty when predicting
     line: int
     where: str
+    names: Sequence[str] = ()  # of the tags' numbers, if the file has them
+
+
+def scheme_of(sizes: Counter[str]) -> str:
+    """The scheme that most tags follow, from how often each occurs. Where tags do not mark a word's
+    place, a run of one tag is an entity if O is the commonest; else, as with parts of speech, each
+    word is."""
+    tags = Counter({tag: size for tag, size in sizes.items() if tag.upper() != "O"})
+    for name, pattern in SCHEMES.items():
+        if 2 * sum(tags[tag] for tag in filter(pattern.fullmatch, tags)) > tags.total():
+            return name
+    return "runs of X" if sizes["O"] == max(sizes.values()) else "one for each word"
+
+
+def spelled_out(tag: str, scheme: str, where: str) -> str:
+    """As O, or as a place and a type, such as B-PER."""
+    if SEVERAL_TAGS.fullmatch(tag):
+        raise InputError(
+            f"{where}: {tag[:40]!r} is several tags, and a word takes one; keep one. If each "
+            "row is a sentence, put a header above them that names the columns `tokens` and `tags`"
+        )
+    if scheme == "one for each word":
+        return f"S-{tag}"
+    if tag.upper() == "O":
+        return "O"
+    if scheme == "runs of X" and not SCHEMES["B-X and I-X"].fullmatch(tag):
+        return f"I-{tag}"
+    if scheme not in SCHEMES or not (found := SCHEMES[scheme].fullmatch(tag)):
+        raise InputError(
+            f"{where}: the tag {tag[:40]!r} is not like the others ({scheme}); mend it"
+        )
+    return f"{found['place'].upper()}-{found.groupdict().get('type', 'ENTITY')}"
 
 
 def _lines(path: Path, flags: TableFlags) -> Iterator[list[str]]:
-    """The cells of each line. In a line with tabs, a word may hold a space."""
+    """The cells of each line, and a comment as one cell. With tabs, a word may hold a space."""
     for line in read_lines(path, flags.encoding):
         line = line.lstrip("\ufeff").strip(" \t\n")
         if line.strip() and not COMMENT.fullmatch(line):
@@ -42,10 +83,11 @@ def _lines(path: Path, flags: TableFlags) -> Iterator[list[str]]:
 
 
 def _conll_head(path: Path, flags: TableFlags) -> list[list[str]] | None:
-    """The first lines of a CoNLL file, or None if the file is a table."""
+    """The first lines of a CoNLL file but those that may be comments, or None for a table."""
     if path.is_dir() or suffix(path) in (*JSON_SUFFIXES, ".csv", ".parquet", ".arrow"):
         return None
-    head = list(itertools.islice(filter(None, _lines(path, flags)), HEAD_ROWS))
+    lines = (cells for cells in _lines(path, flags) if cells and not cells[0].startswith("#"))
+    head = list(itertools.islice(lines, HEAD_ROWS))
     names = {plain_name(x) for x in (*WORD_FIELDS, flags.text_field) if x and not x.isdigit()}
     top = head[0] if head and not ENTITY_TAG.fullmatch(head[0][-1]) else []
     return None if top[1:] and names.intersection(map(plain_name, top)) else head
@@ -71,27 +113,51 @@ def sentences_in(
     return _from_conll(path, flags, head, label_field, tagged)
 
 
+def _conll_columns(
+    path: Path, head: Sequence[list[str]], given: tuple[str | None, str | None], tagged: bool
+) -> tuple[int, int]:
+    """The indices of the words' and the tags' columns. They are the first and the last, unless
+    their numbers are `given`. A file in which others are likelier is refused."""
+    columns = list(zip(*head, strict=True))
+    numbers, valid = (given[0] or "1", given[1] or str(len(columns))), range(1, len(columns) + 1)
+    if not set(numbers) <= set(map(str, valid)) or (tagged and numbers[0] == numbers[1]):
+        raise InputError(
+            f"{path} has {len(columns)} column(s). CoNLL has a word and its tag on each line, "
+            "split by a tab or spaces; --text_field and --label_field take column numbers from 1"
+        )
+    word, tag = (int(number) - 1 for number in numbers)
+
+    def mostly(pattern: str | re.Pattern[str], cells: Sequence[str]) -> bool:
+        return 2 * sum(bool(re.fullmatch(pattern, cell)) for cell in cells) > len(cells)
+
+    with_tags = [i for i, cells in enumerate(columns) if mostly(ENTITY_TAG, cells)]
+    kinds = [0 if mostly(r"[\d.-]+", cells) else len(set(cells)) for cells in columns]
+    wordiest = kinds.index(max(kinds))
+    no_words = word in with_tags or mostly(r"\d+", columns[word]) or kinds[tag] > 2 * kinds[word]
+    no_tags = tagged and tag not in with_tags and (with_tags or mostly("[-_]", columns[tag]))
+    if (no_words and not given[0]) or (no_tags and not given[1]):
+        likely = next((i for i in [*with_tags[::-1], tag, word] if i != wordiest), tag)
+        raise InputError(
+            f"{path} does not seem to have its words first and its tags last. Give their columns, "
+            f"as in --text_field {wordiest + 1} --label_field {likely + 1}"
+        )
+    return word, tag
+
+
 def _from_conll(
     path: Path, flags: TableFlags, head: Sequence[list[str]], label_field: str | None, tagged: bool
 ) -> Iterator[Sentence]:
-    width = statistics.mode(len(cells) for cells in head)
-    numbers = flags.text_field or "1", label_field or str(width)
-    if not {*numbers} <= {str(i + 1) for i in range(width)} or (tagged and len({*numbers}) < 2):
-        raise InputError(
-            f"{path} has {width} column(s). CoNLL has a word and its tag on each line, split by "
-            "a tab or spaces; --text_field and --label_field take their columns' numbers from 1"
-        )
-    word, tag = (int(number) - 1 for number in numbers)
-    if not flags.text_field and sum(cells[0].isdigit() for cells in head) > len(head) / 2:
-        raise InputError(
-            f"the first column of {path} holds numbers. Give the words' and the tags', as in "
-            "--text_field 2 --label_field 4"
-        )
+    width = statistics.mode(map(len, head))
+    head = [cells for cells in head if len(cells) == width]
+    word, tag = _conll_columns(path, head, (flags.text_field, label_field), tagged)
     say(f"{path}: CoNLL, with words in column {word + 1}" + f" and tags in {tag + 1}" * tagged)
+    is_numbered = word > 0 and head[-1][0].isdigit()
 
     def is_word(number: int, cells: list[str]) -> bool:
-        header = plain_name(cells[0]) in ("word", "token") and plain_name(cells[-1]) in TAG_FIELDS
-        if header or cells[0] == "-DOCSTART-" or (cells[0][0] == "#" and len(cells) != width):
+        names = [plain_name(cells[at]) for at in (word, tag) if at < len(cells)]
+        header = names[1:] and names[0] in ("word", "token") and names[1] in TAG_FIELDS
+        is_comment = cells[0][0] == "#" and (is_numbered or len(cells) != width)
+        if header or is_comment or cells[0] == "-DOCSTART-":
             return False
         if len(cells) != width:
             raise InputError(
@@ -119,6 +185,13 @@ def _from_table(
     table = open_table(path, flags, [label_field or "", *WORD_FIELDS, *TAG_FIELDS])
     words = table.choose(flags.text_field, "--text_field", *WORD_FIELDS)
     tags = table.choose(label_field, "--label_field", *TAG_FIELDS) if tagged else None
+    spans = table.find("spans", "entities") if tagged and not tags else tags
+    for record in table.head().records([spans]) if spans else []:
+        if re.match(r"\[\s*[\[{(]", str(record.cells[spans])):
+            raise InputError(
+                f"{record.where}: {spans!r} holds spans, which are not read. Convert each row to a "
+                "list of words, `tokens`, and a list with a tag for each, `ner_tags`"
+            )
     if not words:
         raise table.lacks("column of a sentence's words, such as `tokens`,", "--text_field")
     if tagged and not tags:
@@ -129,10 +202,10 @@ def _from_table(
     )
     if tagged:
         table.name_unused([words, tags], "--text_field or --label_field", set())
-    names = {str(i): name for i, name in enumerate(table.class_names.get(tags or "", []))}
+    names = table.class_names.get(tags or "", [])
     for record in table.records([words, tags]):
-        own = [names.get(tag, tag) for tag in _items(record, tags)] if tags else []
-        sentence = Sentence(_items(record, words), own, record.line, record.where)
+        own = _items(record, tags) if tags else []
+        sentence = Sentence(_items(record, words), own, record.line, record.where, names)
         if tagged and len(own) != len(sentence.words):
             raise InputError(
                 f"{record.where}: {len(sentence.words)} word(s) and {len(own)} tag(s); each word "
