@@ -353,7 +353,7 @@ class LabelledReader:
             )
         by_flag = names and names is flags.label_names
         named = spelled(named, names, self._first_number(path, named.values()) if by_flag else 0)
-        gaps = labels.gaps(named.values()) | ignored
+        gaps = labels.gaps(x for x in named.values() if label_key(x) not in ignored) | ignored
         gaps -= set(map(label_key, flags.label_names))
         return {cell: "" if label_key(name) in gaps else name for cell, name in named.items()}
 

@@ -14,6 +14,7 @@ from lmsprint.tasks.classify import Classify, class_weights, framed
 from lmsprint.tasks.metrics import class_metrics
 from lmsprint.text import spool
 from lmsprint.text.labelled import TaskFlags
+from lmsprint.tokenizer import train_bpe
 
 
 def task(tmp_path, tokenizer, train, valid=None, **flags):
@@ -72,18 +73,19 @@ def test_faults_of_a_validation_set_are_named_and_cost_accuracy(tmp_path, tokeni
     err = capsys.readouterr().err
     assert (
         f"'wet' at {tmp_path}/dev.tsv, line 4" in err
-        and f"training ({tmp_path}/dev.tsv, line 3" in err
+        and f"without them ({tmp_path}/dev.tsv, line 2" in err
     )
     assert {k: v for k, v in made.counts.items() if v} == {
         "truncated": 1,
         "unseen_labels": 1,
-        "also_in_training": 1,
+        "also_in_training": 2,
     }
     scores = made.score({"dev": list(np.log([[0.2, 0.8], [0.6, 0.4], [0.9, 0.1]]))})["dev"]
     assert scores["confusion"] == [[1, 0, 0], [0, 1, 0], [1, 0, 0]] and scores["labels"][2] == "wet"
     assert (scores["accuracy"], scores["val_loss"]) == pytest.approx(
         (2 / 3, -np.log(0.8 * 0.6) / 2)
     )
+    assert (scores["unseen"]["examples"], scores["unseen"]["accuracy"]) == (1, 0)
 
 
 def test_held_out_rows_share_no_text_with_training(tmp_path, tokenizer):
@@ -154,3 +156,54 @@ def test_two_classes_also_get_the_second_ones_f1(tokenizer, tmp_path):
     path = str(write_tsv(tmp_path / "a.tsv", [("a", label) for label in "00111"]))
     task = Classify(TaskFlags(train_data=(path,), valid_data=(path,)), tokenizer, None)
     assert task.score({"a": list(np.eye(2)[[0, 1, 1, 1, 0]])})["a"]["binary_f1"] == 2 / 3
+
+
+@pytest.mark.parametrize("rare", [2, 5, 30])
+def test_each_class_is_held_out_in_proportion(tmp_path, tokenizer, rare):
+    for seed in range(5):
+        rows = [(f"{seed} row {i}", "fraud" if i < rare else "ok") for i in range(200)]
+        made = task(tmp_path, tokenizer, rows)
+        held = np.bincount([example.value for example in made.valid["held_out"]])
+        assert abs(held - [rare / 10, (200 - rare) / 10]).max() < 1 and held[0] > 0
+
+
+def test_a_class_with_no_validation_row_is_named_and_never_counted_right(tmp_path, tokenizer):
+    made = task(tmp_path, tokenizer, zip("abc", "xyz", strict=True), [("d", "x"), ("e", "y")])
+    scores = made.with_trivial(made.score({"dev": list(np.eye(3)[[0, 0]])}))["dev"]
+    assert scores["f1"] == pytest.approx((2 / 3 + 0) / 2) and scores["unscored_labels"] == ["z"]
+    assert "no row has the label(s) z" in made.report(scores, None)
+
+
+def test_the_held_out_rows_depend_on_neither_the_tokenizer_nor_the_order(tmp_path, tokenizer):
+    def held(tokenizer, rows):
+        made = task(tmp_path, tokenizer, rows)
+        return sorted(tokenizer.decode(example.tokens[1:-1]) for example in made.valid["held_out"])
+
+    other, rows = train_bpe(["mill and fox"], 262), reviews(200)
+    assert held(tokenizer, rows) == held(other, rows) == held(other, rows[::-1])
+
+
+@pytest.mark.parametrize("slip", ["negative.", "negativ", '"negative"', "Positve"])
+def test_a_slip_in_a_label_is_refused_with_its_line(tmp_path, tokenizer, slip):
+    rows = [(f"row {i}", ["negative", "positive"][i % 2]) for i in range(40)]
+    rows[7] = "row 7", slip
+    with pytest.raises(InputError, match=r"line 9: the label .* looks like a slip"):
+        task(tmp_path, tokenizer, rows, quoted=False)
+    assert (
+        len(task(tmp_path, tokenizer, rows, quoted=False, ignore_labels=(slip,)).head.labels) == 2
+    )
+    names = "negative", "positive", slip
+    assert task(tmp_path, tokenizer, rows, quoted=False, label_names=names).head.labels == names
+
+
+def test_names_that_differ_by_a_sign_or_a_digit_are_no_slips(tmp_path, tokenizer):
+    names = ["C"] * 30 + ["C#", "C++", "topic_11", "invalid"] + ["topic_1", "valid"] * 30
+    assert len(task(tmp_path, tokenizer, enumerate(names)).head.labels) == 7
+
+
+def test_only_the_start_of_a_huge_cell_is_tokenized(tmp_path, tokenizer, monkeypatch):
+    text, encode, seen = "the red fox " * 200_000, tokenizer.encode, []
+    monkeypatch.setattr(tokenizer, "encode", lambda part: seen.append(len(part)) or encode(part))
+    made = task(tmp_path, tokenizer, [(text, "a"), ("mill", "b")], [("fox", "a")], max_length=16)
+    assert made.train[0].tokens[1:-1].tolist() == encode(text[:999])[:14].tolist()
+    assert made.counts["truncated"] == 1 and sum(seen) < len(text) / 10

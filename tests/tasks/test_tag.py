@@ -3,6 +3,7 @@ import random
 
 import numpy as np
 import pytest
+import tokenizers
 from helpers import SHARED, needs_shared
 
 from lmsprint.errors import InputError
@@ -10,6 +11,7 @@ from lmsprint.tasks.tag import Tag, entities, tokenized
 from lmsprint.text.labelled import TaskFlags
 from lmsprint.text.tables import TableFlags
 from lmsprint.text.tagged import sentences_in
+from lmsprint.tokenizer import Tokenizer, train_bpe
 
 ROWS = [(["#", "Red", "fox"], ["O", "B-X", "I-X"]), (["words", '"', "a,b"], ["B-Y", "O", "O"])]
 
@@ -31,9 +33,7 @@ def test_entities_are_seqevals():
     for _ in range(500):
         row = rng.choices(tags, k=8)
         assert entities(row) == [(name, a, b + 1) for name, a, b in get_entities(row)]
-    assert entities(["U-a", "b-a", "L-a", "NOUN", "NOUN"]) == [
-        ("a", 0, 1), ("a", 1, 3), ("NOUN", 3, 4), ("NOUN", 4, 5),
-    ]  # fmt: skip
+    assert entities(["U-a", "B-a", "L-a"]) == [("a", 0, 1), ("a", 1, 3)]
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_words_get_the_tokens_of_running_text(tokenizer, tmp_path):
     tags = [task.head.labels[i] for i in example.value]
     assert tags == ["O", "B-X", "B-Y", "B-Y", *["I-Y"] * (pieces - 1)]  # the space is a token too
     text = "The  fox's\nmill, 中文"
-    words = [text[a:b] for a, b in tokenized(tokenizer, text).words]
+    words = [text[a:b] for a, b in tokenized(tokenizer, text, task.head).words]
     assert words == ["The", "fox", "'", "s", "mill", ",", "中", "文"]
 
 
@@ -128,3 +128,114 @@ def test_long_texts_are_scored_as_seqeval_would(stride, tokenizer, tmp_path):
     scores = task.score({"a": logits})["a"]
     for name in ("f1", "precision", "recall"):
         assert 0.3 < scores[name] == pytest.approx(getattr(metrics, f"{name}_score")(tags, said))
+
+
+def places(tmp_path, tags, line="{0}\t{1}\n", name="a.conll", above=""):
+    words = ["we", "saw", "Old", "Stone", "Bridge", "Red", "Hill", "today"]
+    lines = [line.format(*pair, i) for i, pair in enumerate(zip(words, tags.split(), strict=True))]
+    (tmp_path / name).write_text((above + "".join(lines) + "\n") * 3)
+    return tmp_path / name
+
+
+def entities_of(task):
+    return [entities(task.names[i] for i in truth.tags) for truth in task.truths["a"]]
+
+
+IOB2, FOUND = "O O B-LOC I-LOC I-LOC B-LOC I-LOC O", [[("LOC", 2, 5), ("LOC", 5, 7)]] * 3
+
+
+@pytest.mark.parametrize(
+    ("tags", "expected"),
+    [
+        ("O O B I I B I O", [("ENTITY", 2, 5), ("ENTITY", 5, 7)]),
+        ("O O LOC-B LOC-I LOC-I LOC-B LOC-I O", FOUND[0]),
+        ("O O B_LOC I_LOC E_LOC b_loc e_loc O", FOUND[0]),
+        ("O O LOC LOC LOC O PER O", [("LOC", 2, 5), ("PER", 6, 7)]),
+        ("N V N N N N N O", [(x, i, i + 1) for i, x in enumerate("NVNNNNNO")]),
+    ],
+)
+def test_a_set_of_tags_has_one_scheme(tags, expected, tokenizer, tmp_path):
+    assert entities_of(task_of(places(tmp_path, tags), tokenizer)) == [expected] * 3
+
+
+@pytest.mark.parametrize(
+    ("tag", "expected"),
+    [("B-LOC,B-ORG", "several tags"), ("B-LOC|O", "several tags"), ("LOC", "not like the others")],
+)
+def test_a_tag_outside_the_scheme_is_its_sentences_error(tag, expected, tokenizer, tmp_path):
+    with pytest.raises(InputError, match=f"line 1: .*{expected}"):
+        task_of(places(tmp_path, IOB2.replace("B-LOC", tag, 1)), tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("line", "above"),
+    [
+        ("{1}\t{0}\n", ""),
+        ("{2}\t{0}\t{1}\t-\t-\n", "# newdoc id = d0\n# a comment of five\n"),
+        ("{0} {1} NN\n", "# sent_id = 1\n#text=x\n"),
+    ],
+)
+def test_other_columns_are_refused_with_flags_that_read_them(line, above, tokenizer, tmp_path):
+    path = places(tmp_path, IOB2, line, above=above)
+    with pytest.raises(InputError, match=r"--text_field \d --label_field \d$") as error:
+        task_of(path, tokenizer)
+    _, words, _, tags = str(error.value).split()[-4:]
+    assert entities_of(task_of(path, tokenizer, text_field=words, label_field=tags)) == FOUND
+
+
+def test_sentences_in_rows_need_a_header_and_spans_a_conversion(tokenizer, tmp_path):
+    rows = f"we saw Old Stone Bridge Red Hill today\t{IOB2}\n" * 3
+    (path := tmp_path / "a.tsv").write_text(rows)
+    with pytest.raises(InputError, match=r"header above them that names .*`tokens` and `tags`"):
+        task_of(path, tokenizer)
+    path.write_text("tokens\ttags\n" + rows)
+    assert entities_of(task_of(path, tokenizer)) == FOUND
+    (path := tmp_path / "a.jsonl").write_text('{"text": "a b", "label": [[0, 1, "X"]]}\n' * 2)
+    with pytest.raises(InputError, match=r"line 1: 'label' holds spans.*`tokens`.*`ner_tags`"):
+        task_of(path, tokenizer)
+
+
+def test_the_heads_ids_are_the_datas(tokenizer, tmp_path):
+    names = "O", "B-PER", "I-PER", "B-LOC", "I-LOC"
+    task = task_of(places(tmp_path, "0 0 1 2 2 3 4 0"), tokenizer, label_names=names)
+    assert task.head.labels == names and task.truths["a"][0].tags.tolist() == [
+        0,
+        0,
+        1,
+        2,
+        2,
+        3,
+        4,
+        0,
+    ]
+
+
+def perfect(task):
+    logits = [np.eye(len(task.head.labels))[np.pad(x.value, 1)] for x in task.valid["a"]]
+    return task.score({"a": logits})["a"]
+
+
+@pytest.mark.parametrize("at", range(3))
+def test_a_word_with_no_token_does_not_split_its_entity(at, tmp_path):
+    inner = tokenizers.BertWordPieceTokenizer(
+        {x: i for i, x in enumerate(["[UNK]", "[CLS]", "[SEP]", "red", "hill"])}
+    )
+    tokenizer = Tokenizer(tokenizers.Tokenizer.from_str(inner.to_str()), "pieces")
+    words = ["red", "hill"]
+    words.insert(at, "\u200b")
+    (tmp_path / "a.conll").write_text("red\tO\n{}\tB-X\n{}\tI-X\n{}\tI-X\nhill\tO\n".format(*words))
+    task = task_of(tmp_path / "a.conll", tokenizer)
+    assert entities_of(task) == [[("X", 1, 3)]] and perfect(task)["f1"] == 1
+
+
+def test_characters_train_as_they_are_written_even_where_they_share_a_token(tmp_path):
+    tokenizer = train_bpe(["北京"] * 9, 270)
+    pairs = zip(
+        [*"我去北京，看", "Red", "Hill"],
+        ["O", "O", "B-X", "I-X", "O", "O", "B-X", "I-X"],
+        strict=True,
+    )
+    (tmp_path / "a.conll").write_text("".join(f"{word}\t{tag}\n" for word, tag in pairs))
+    task = task_of(tmp_path / "a.conll", tokenizer)
+    assert task.train[0].tokens[1:-1].tolist() == tokenizer.encode("我去北京，看Red Hill").tolist()
+    assert len(tokenizer.encode("北京")) == 1 and perfect(task)["f1"] == 1

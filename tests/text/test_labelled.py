@@ -1,5 +1,6 @@
 """Labelled files as people save them. This covers tables.py too."""
 
+import contextlib
 import csv
 import gzip
 import io
@@ -17,13 +18,8 @@ import prepare
 from lmsprint.errors import InputError
 from lmsprint.tasks.base import find_data
 from lmsprint.text import spool
-from lmsprint.text.labelled import (
-    KNOWN_FIELDS,
-    LabelledReader,
-    TaskFlags,
-    class_spellings,
-    label_key,
-)
+from lmsprint.text.labelled import KNOWN_FIELDS, LabelledReader, TaskFlags
+from lmsprint.text.labels import class_spellings, label_key
 from lmsprint.text.tables import TableFlags, read_table
 
 ROWS = [
@@ -72,7 +68,6 @@ SAVED = {
     "crlf.csv": delimited().replace("\n", "\r\n").encode("utf-8-sig"),
     "mac.csv": delimited().replace("\n", "\r"),
     "unicode.txt": delimited("\t").replace("\n", "\r\n").encode("utf-16"),
-    "windows.csv": delimited(";").encode("cp1252"),
     "zipped.tsv.gz": gzip.compress(GLUE.encode()),
     "lines.jsonl": "\n\n".join(map(json.dumps, RECORDS)).replace('"text"', '"Text"', 1),
     "array.json": json.dumps(RECORDS, indent=1),
@@ -87,7 +82,8 @@ SAVED = {
 
 def read(tokenizer, *paths, **flags):
     reader = LabelledReader(TaskFlags(**flags), tokenizer)
-    return [(*map(tokenizer.decode, row.ids), row.label) for row in reader.read(paths)]
+    rows = reader.read(paths)
+    return [(*map(tokenizer.decode, row.ids(tokenizer.encode)), row.label) for row in rows]
 
 
 def saved(tmp_path, name, content):
@@ -98,9 +94,9 @@ def saved(tmp_path, name, content):
 @pytest.mark.parametrize("name", SAVED)
 def test_every_way_of_saving_gives_the_same_rows(tmp_path, tokenizer, name):
     rows = LabelledReader(TaskFlags(), tokenizer).read([saved(tmp_path, name, SAVED[name])])
-    assert [(tokenizer.decode(row.ids[0]), label_key(row.label)) for row in rows] == ROWS
-    assert class_spellings(rows) == ("bad", "good")
-    assert all(tokenizer.is_ordinary[row.ids[0]].all() for row in rows)
+    assert [(*row.texts, label_key(row.label)) for row in rows] == ROWS
+    assert class_spellings(row.label for row in rows) == ("bad", "good")
+    assert all(tokenizer.is_ordinary[row.ids(tokenizer.encode)[0]].all() for row in rows)
 
 
 @pytest.mark.parametrize("separator", ",;\t|")
@@ -393,3 +389,59 @@ def test_names_follow_labels_that_count_from_one(tmp_path, tokenizer, capsys):
     for files in [("123", "01"), ("12", "23")]:
         with pytest.raises(InputError, match="number all from 0"):
             names(*files)
+
+
+def random_table(rng):
+    """The rows, and the bytes and the name of a file that holds them in some layout."""
+    words = [
+        *["red", "fox", "mill", "text", "label", "café", "中文", "3.5"],
+        "it's",
+        '"so"',
+        '5"',
+        *",;|",
+        "a,b",
+    ]
+    classes = rng.choice([["yes", "no"], ["0", "1", "2"], ["very good", "bad"]])
+    separator, quotes = rng.choice(",;\t|"), rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL, None])
+    words += [] if quotes is None else ["one\ntwo"]
+    words = [word for word in words if quotes is not None or separator not in word]
+    rows = [
+        (" ".join(rng.choices(words, k=rng.randint(3, 8))), classes[i % len(classes)])
+        for i in range(rng.randint(8, 30))
+    ]
+    names = rng.choice([("text", "label"), (" Sentence", "LABEL"), ("Kritik", "Urteil"), None])
+    order = rng.choice([(0, 1), (1, 0), (2, 0, 1), (0, 1, 3)])
+    cells = [(*row, i + 100, "") for i, row in enumerate(rows)]
+    cells = [(*names, "id", ""), *cells] if names else cells
+    cells = [[row[at] for at in order] for row in cells]
+    if quotes is None:
+        text = "".join(separator.join(map(str, row)) + "\n" for row in cells)
+    else:
+        text = delimited(separator, cells[0], cells[1:], quoting=quotes)
+    above = ["", "", "\n", "Exported on Monday\n", f"Reviews{separator}\n\n", f"sep={separator}\n"]
+    text = (rng.choice(above) + text + rng.choice(["", "\n\n", f"{separator}\n"])).rstrip(
+        rng.choice(["", "\n"])
+    )
+    text = text.replace("\n", end := rng.choice(["\n", "\r\n", "\r"]))
+    rows = [(own.replace("\n", end), label) for own, label in rows]
+    encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16", "gb18030"])
+    return rows, text.encode(encoding), rng.choice(["t.csv", "t.tsv", "t.txt"])
+
+
+def test_a_random_table_in_a_random_layout_reads_back_or_is_refused(tmp_path, tokenizer):
+    rng, read_back, tables = random.Random(0), 0, 600
+    for _ in range(tables):
+        rows, content, name = random_table(rng)
+        with contextlib.suppress(InputError):
+            found = LabelledReader(TaskFlags(), tokenizer).read([saved(tmp_path, name, content)])
+            assert [(*row.texts, row.label) for row in found] == rows, content
+            read_back += 1
+    assert read_back > 0.55 * tables  # a quarter are in an encoding that needs its flag
+
+
+def test_a_first_row_that_may_be_a_text_is_no_header(tmp_path, tokenizer):
+    rows = [("the red fox", "rare"), *((f"an old mill{i}", "ab"[i % 2]) for i in range(8))]
+    path = write_tsv(tmp_path / "t.tsv", rows[1:], rows[0])
+    with pytest.raises(InputError, match="no header, give columns by their numbers"):
+        read(tokenizer, path)
+    assert read(tokenizer, path, text_field="1") == rows
