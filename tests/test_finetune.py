@@ -23,7 +23,6 @@ from torch.testing import assert_close
 
 import finetune
 import predict
-from lmsprint.tasks.classify import Classify
 
 
 @pytest.fixture(scope="module")
@@ -166,8 +165,12 @@ def test_the_best_weights_are_exported_even_across_a_resume(
         flags = "--valid_loss_every", 2, "--head_dropout", 0.5, "--metric", "f1"
         run_main(finetune, *words(finished_run, files, tmp_path / name), *flags, *more)
 
-    score, f1s = Classify.score, iter([0.1, 0.9, 0.2, 0.3, 0.4] * 2)
-    monkeypatch.setattr(Classify, "score", lambda *a: {"dev": score(*a)["dev"] | {"f1": next(f1s)}})
+    evaluate, f1s = finetune.evaluate, {0: 1.0, 2: 0.1, 4: 0.9, 6: 0.2, 8: 0.3, 10: 0.4}
+
+    def with_set_f1(run, *others):
+        return {k: v | {"f1": f1s[run.progress.step]} for k, v in evaluate(run, *others).items()}
+
+    monkeypatch.setattr(finetune, "evaluate", with_set_f1)
     run("alone", "--save_every", 4, "--keep_checkpoints", 3)
     run("resumed", "--exit_steps", 7)
     run("resumed")

@@ -67,7 +67,7 @@ class Cutter:
     def _tokenized(self, question: Question) -> tuple[np.ndarray, np.ndarray, int]:
         """The ids of the question and of its context, and how many of the latter fit a window."""
         check_windowed(question.context, question.where)
-        asked = self.asked(question)[: self.question_length]
+        asked = self.tokenizer.truncate(self.asked(question), self.question_length)
         room = self.head.max_length - len(asked) - self.tokenizer.num_special_tokens(2)
         return asked, self._context(question.context)[0], room
 
