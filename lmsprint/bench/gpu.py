@@ -17,8 +17,9 @@ import tempfile
 import threading
 import time
 import traceback
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -28,20 +29,20 @@ import tokenizers
 import torch
 
 import train_mlm
-from lmsprint.bench import finetuning, peers
-from lmsprint.bench.measure import REPEATS, Results, peak_bytes, seconds
-from lmsprint.bench.ours import Ours, OursGpt, OursUl2, Recipe, as_words
+import train_mup
+import train_ul2
+from lmsprint.bench import peers, speed
+from lmsprint.bench.measure import REPEATS, Results, peak_bytes, seconds, side_by_side
+from lmsprint.bench.ours import Pretraining, as_words, pretraining
 from lmsprint.bench.roofline import Roofline, roofline
-from lmsprint.bench.speed import side_by_side
 from lmsprint.devices import World, has_fast_bf16, peak_flops, process_seconds
 from lmsprint.errors import InputError, say
 from lmsprint.files import read_json
 from lmsprint.shards import SHARD_PATTERN, ShardWriter, TokenStream, open_shard
-from lmsprint.tasks.examples import Example
-from lmsprint.tasks.heads import TaskHead
 from lmsprint.text.corpus import Corpus
 from lmsprint.tokenizer import Tokenizer
 from lmsprint.training.kernel_checks import CASES, TOLERANCE, flash_versions, use_flash
+from lmsprint.training.reports import logged
 from model import ModelConfig
 
 CHECKS = "kernels", "experts", "attention", "step", "real_run"
@@ -76,21 +77,15 @@ def synthetic_corpus(folder: Path, vocab: int) -> Corpus:
     return Corpus(tokenizer, stream, stream, "synthetic tokens", {})
 
 
-def training_losses(run: Path) -> np.ndarray:
-    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    return np.array([line["train_loss"] for line in lines if "train_loss" in line])
-
-
 class Stages:
+    ours: Pretraining  # from the stage `step` on
+
     def __init__(self, flags: Gpu, world: World, folder: Path):
         self.flags, self.world, self.on_gpu = flags, world, world.device.type == "cuda"
         recipe, self.config = train_mlm.configure(["--preset", flags.preset])
         self.corpus = synthetic_corpus(folder, 50_257 if flags.preset == "gpu" else 250)
         bf16 = self.on_gpu and has_fast_bf16(world.device)
-        self.dtype, self.precision = (torch.bfloat16, "bf16") if bf16 else (torch.float32, "fp32")
-        self.repeats = REPEATS[world.device.type]
-        self.ours: Ours | None = None
-        self.folder = folder
+        self.dtype, self.folder = torch.bfloat16 if bf16 else torch.float32, folder
         self.flash_versions = flash_versions(world) if bf16 else []
         # The step is held halfway through its schedules, where one capacity for targets serves.
         objective = train_mlm.Objective(recipe, self.config, self.corpus)
@@ -134,7 +129,7 @@ class Stages:
                 yield from self.check("flash", config, self.dtype, f", version {version}")
             use_flash(2)
 
-    def warm_up_of(self, ours: Recipe, name: str) -> dict[str, Any]:
+    def warm_up_of(self, ours: Pretraining, name: str) -> dict[str, Any]:
         """A run goes on after a fault, on a slower path. Here that is a failure."""
         faults = [f"{timing.name}: {timing.fault}" for timing in ours.timings if timing.fault]
         if self.on_gpu and ours.model.backend.attention != "flex":
@@ -164,7 +159,8 @@ class Stages:
             train("resumed", exit_steps=steps // 2)
             train("resumed")  # a run checks its own export
             world.synchronize()
-            straight, resumed = (training_losses(home / name) for name in ("straight", "resumed"))
+            runs = [logged(home / name, "train_loss") for name in ("straight", "resumed")]
+            straight, resumed = np.array(runs)[:, :, 1]
             result = read_json(home / "resumed" / "result.json")
             exported = (home / "resumed" / "model" / "config.json").exists()
             world.synchronize()
@@ -182,7 +178,7 @@ class Stages:
 
     def step(self) -> Results:
         settings = {"preset": self.flags.preset, "num_steps": 1000} | self.midway
-        self.ours = ours = Ours(settings, self.corpus, self.world)
+        self.ours = ours = pretraining(train_mlm, settings, self.corpus, self.world)
         for timing in ours.timings:
             yield {
                 "warm-up's choice": timing.name,
@@ -192,13 +188,15 @@ class Stages:
             }
         yield self.warm_up_of(ours, "the masked LM")
         memory = peak_bytes(ours, self.world)
-        speed = ours.flags.batch_size / seconds(ours.step, self.world, self.repeats)
+        step_seconds = seconds(ours.step, self.world, REPEATS[self.world.device.type])
+        tokens, flops = ours.flags.batch_size, ours.flops_per_token(range(ours.steps_taken))
         peak = peak_flops(self.world.device)
         self.measured = {
             "ranks": self.world.size,
-            "tokens/s": speed,
-            "GFLOP a token": ours.flops_per_token() / 1e9,
-            "MFU": peak and speed * ours.flops_per_token() / (peak * self.world.size),
+            "ms a step": 1e3 * step_seconds,
+            "tokens/s": tokens / step_seconds,
+            "GFLOP a token": flops / 1e9,
+            "MFU": peak and tokens * flops / (step_seconds * peak * self.world.size),
             "peak MiB": memory / 2**20,
             "path": ours.path,
         }
@@ -217,19 +215,17 @@ class Stages:
         if error := self.counting.exception():  # no fault of the card's
             say(f"warning: no roofline ({error})")
             return
-        figures, measured = self.counting.result()[-1], self.measured
-        assert self.ours is not None, "the step did not run"
-        tokens, speed = self.ours.flags.batch_size, measured["tokens/s"]
-        for figure, own, estimate in [
-            ("ms a step", 1e3 * tokens / speed, figures["roofline_ms"]),
-            ("tokens/s", speed, 1e3 * tokens / figures["roofline_ms"]),
-            ("MFU", measured["MFU"], figures["roofline_mfu"]),
-            ("peak MiB", measured["peak MiB"], figures["peak_gb"] * 1e9 / 2**20),
-        ]:
+        figures = self.counting.result()[-1]
+        for figure, estimate in {
+            "ms a step": figures["roofline_ms"],
+            "tokens/s": 1e3 * self.ours.flags.batch_size / figures["roofline_ms"],
+            "MFU": figures["roofline_mfu"],
+            "peak MiB": figures["peak_gb"] * 1e9 / 2**20,
+        }.items():
+            own = self.measured[figure]
             yield {"figure": figure, "measured": own, "an H100's roofline, estimated": estimate}
 
     def profile(self) -> Results:
-        assert self.ours is not None, "the step did not run"
         with torch.profiler.profile() as profile:
             seconds(self.ours.step, self.world)
         kind = "CUDA" if self.on_gpu else "CPU"
@@ -245,70 +241,47 @@ class Stages:
                 "share": times[name] / sum(times.values()),
             }
 
-    def classifier(self) -> Results:
-        """ModernBERT-base's width, with few layers to compile. Lengths are about MNLI's."""
-        tokenizer, rng = self.corpus.tokenizer, np.random.default_rng(0)
-        examples = [
-            Example(tokenizer.frame(rng.choice(tokenizer.ordinary_ids, length)), length % 3)
-            for length in rng.lognormal(3.5, 0.45, 4000).astype(int).tolist()
-        ]
-        model = finetuning.random_modernbert(tokenizer, 3, self.config.model_dim)
-        head = TaskHead("classify", 512, ("0", "1", "2"))
-        task = model, tokenizer, head, examples
-        yield from finetuning.classify_speed(*task, self.precision, 3, self.world)
-
-    def ul2(self) -> Results:
-        """Two layers a side, for a short compilation. It has experts and grouped heads."""
-        settings = {
-            "preset": self.flags.preset,
-            "num_layers": 2,
-            "kv_heads": 2,
-            "num_experts": 4,
-            "aux_loss": True,
-            "num_steps": 1000,
-        }
-        ours = OursUl2(settings, self.corpus, self.world)
-        yield self.warm_up_of(ours, "UL2")
-        peer = peers.t5_of_same_size(ours)
-        yield from side_by_side(ours, peer, self.world, 3, 1, "ul2, top-1 of 4 experts")
-
-    def gpt(self) -> Results:
-        ours = OursGpt({"preset": self.flags.preset, "num_layers": 2}, self.corpus, self.world)
-        yield self.warm_up_of(ours, "the GPT")
-        peer = peers.fastest_gpt2(ours, False)
-        yield from side_by_side(ours, peer, self.world, 3, 1, "gpt, 2 layers")
-
-    def instruction(self) -> Results:
-        """A small Llama on one device. Lengths are about Dolly's."""
-        rng, path = np.random.default_rng(0), self.folder / "chats.jsonl"
-        lengths = rng.lognormal(4 if self.on_gpu else 2, 1, (2000 if self.on_gpu else 100, 2))
-        records = [{"input": "w1 " * a, "output": "w2 " * (b + 1)} for a, b in lengths.astype(int)]
-        path.write_text("".join(json.dumps(record) + "\n" for record in records))
-        folder, width = self.folder / "llama", self.config.model_dim
-        base = finetuning.random_llama(folder, self.corpus.tokenizer, 4, width)
-        yield from finetuning.instruction_speed(base, [str(path)], self.precision, 3, self.world)
-
     def peer(self) -> Results:
         """Uncompiled first, so that there is a figure if its compilation runs out of time."""
-        assert self.ours is not None, "the step did not run"
-        settings = peers.peer_of_same_shape(self.ours)
-        for compiled in (False, True) if self.on_gpu else (False,):
+        for may_compile in sorted({False, self.on_gpu}):
             peer = None
-            try:
-                peer = self.enter_peer(settings, compiled)
-            except torch.OutOfMemoryError:
-                say("the peer ran out of memory; halving its micro-batch")
-                settings["grad_accum_per_device"] *= 2
-            peer = peer or self.enter_peer(settings, compiled)
-            settings = vars(peer.settings).copy()
-            yield from side_by_side(self.ours, peer, self.world, 3, 1)
-            yield {}  # ends the table
+            with suppress(torch.OutOfMemoryError):  # then its micro-batches are halved
+                peer = peers.of_our_size(self.ours, may_compile, repeats=2)
+            peer = peer or peers.of_our_size(self.ours, may_compile, repeats=2, split=2)
+            yield from (*side_by_side("mlm", self.ours, peer, 3, 1), {})  # which ends the table
 
-    def enter_peer(self, settings: dict[str, Any], compiled: bool) -> peers.Peer:
-        if compiled:
-            return peers.Peer(settings | {"compile": True}, self.corpus, self.world)
-        precisions = [settings["precision"]]
-        return peers.fastest_peer(settings, precisions, False, self.corpus, self.world, 2)
+    def other_recipe(self, name: str, script: Any, **settings: Any) -> Results:
+        """Two layers a stack, for a short compilation."""
+        settings |= {"preset": self.flags.preset, "num_layers": 2, "num_steps": 1000}
+        ours = pretraining(script, settings, self.corpus, self.world)
+        yield self.warm_up_of(ours, name)
+        yield from side_by_side(f"{name}, 2 layers", ours, peers.of_our_size(ours, False), 3, 1)
+
+    def gpt(self) -> Results:
+        return self.other_recipe("the GPT", train_mup)
+
+    def ul2(self) -> Results:
+        experts = dict(kv_heads=2, num_experts=4, aux_loss=True)
+        return self.other_recipe("UL2 with experts", train_ul2, **experts)
+
+    def made_up(self, records: Iterable[dict[str, str]], layers: int) -> speed.Speed:
+        """The flags to tune a model of the preset's width on these records, on one device."""
+        (path := self.folder / "made.jsonl").write_text("\n".join(map(json.dumps, records)))
+        flags = speed.Speed(labelled_data=(str(path),), instruction_data=(str(path),))
+        return replace(flags, num_layers=layers, model_dim=self.config.model_dim)
+
+    def classifier(self) -> Results:
+        """Lengths are about MNLI's."""
+        lengths = np.random.default_rng(0).lognormal(3.5, 0.45, 4000).astype(int).tolist()
+        records = ({"text": "w1 " * length, "label": "abc"[length % 3]} for length in lengths)
+        return speed.classify(self.made_up(records, 3), self.corpus, self.world)
+
+    def instruction(self) -> Results:
+        """Lengths are about Dolly's."""
+        mean, count = (4, 2000) if self.on_gpu else (2, 100)
+        lengths = np.random.default_rng(0).lognormal(mean, 1, (count, 2)).astype(int)
+        records = ({"input": "w1 " * a, "output": "w2 " * (b + 1)} for a, b in lengths)
+        return speed.instruction(self.made_up(records, 4), self.corpus, self.world)
 
 
 class Deadline:

@@ -21,10 +21,11 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils import _triton
 
 import ops
+import train_mlm
 from lmsprint.bench.gpu import synthetic_corpus
 from lmsprint.bench.h100 import always
 from lmsprint.bench.measure import seconds
-from lmsprint.bench.ours import Ours
+from lmsprint.bench.ours import pretraining
 from lmsprint.devices import World
 from lmsprint.training import autotune, warmup
 from model import Transformer
@@ -86,6 +87,8 @@ def main(folder: str, ranks: str) -> None:
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=int(ranks))
     world = LoneWorld(torch.device("cpu"), 0, int(ranks))
     settings = TINY | {"preset": "gpu", "batch_size": TINY["row_length"] * world.size}
-    ours = Ours(settings | ONE_STAGE, synthetic_corpus(Path(folder), VOCAB), world)
+    ours = pretraining(
+        train_mlm, settings | ONE_STAGE, synthetic_corpus(Path(folder), VOCAB), world
+    )
     times = [seconds(ours.step, world) for _ in range(STEPS)]
     Path(folder, "host.json").write_text(json.dumps({"host_ms": 1e3 * statistics.median(times)}))

@@ -1,27 +1,25 @@
-"""Time and memory of training steps, and tables that set ours beside a baseline's."""
+"""Time and memory of training steps, and the table that sets ours beside a baseline's."""
 
 import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
+from lmsprint.bench.ours import Recipe
 from lmsprint.devices import World
 
-Name = TypeVar("Name")
 Results = Iterator[dict[str, Any]]  # the rows of a table
-SIDES = ["lmsprint", "transformers"]
 REPEATS = {"cpu": 1, "cuda": 10}  # steps that are timed together, as one turn
 
 
 class Contestant(Protocol):
-    path: str  # how it runs: precision, compilation, attention
-
-    def step(self) -> int:
-        """Loads data and takes an optimizer step. Returns the step's tokens, or its examples."""
+    def step(self) -> float:
+        """Loads data and takes an optimizer step. Returns its tokens, without padding."""
 
     def held_bytes(self) -> int:
         """The memory that stays allocated between steps."""
@@ -38,14 +36,15 @@ def seconds(action: Callable[[], object], world: World, repeats: int = 1) -> flo
 
 
 def interleaved(
-    actions: Mapping[Name, Callable[[], object]], world: World, rounds: int, repeats: int = 1
-) -> dict[Name, list[float]]:
-    """Seconds a call, in each round. Taking turns spreads a machine's slow spells evenly."""
-    times: dict[Name, list[float]] = {name: [] for name in actions}
-    for _ in range(rounds):
-        for name, action in actions.items():
-            times[name].append(seconds(action, world, repeats))
-    return times
+    actions: Sequence[Callable[[], object]], world: World, rounds: int, repeats: int = 1
+) -> np.ndarray:
+    """(actions, rounds) seconds a call. Taking turns spreads a machine's slow spells evenly."""
+    return np.array([[seconds(x, world, repeats) for x in actions] for _ in range(rounds)]).T
+
+
+def median_and_range(values: Any) -> dict[str, float]:
+    least, median, most = np.quantile(values, [0, 0.5, 1]).tolist()
+    return {"median": median, "min": least, "max": most}
 
 
 def peak_bytes(contestant: Contestant, world: World) -> int:
@@ -58,38 +57,40 @@ def peak_bytes(contestant: Contestant, world: World) -> int:
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         contestant.step()
     assert profile.kineto_results is not None
-    changes = sorted(
-        (e.start_ns(), e.nbytes())
-        for e in profile.kineto_results.events()
-        if e.name() == "[memory]"
-    )
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes = sorted((event.start_ns(), event.nbytes()) for event in events)
     return contestant.held_bytes() + max(itertools.accumulate(size for _, size in changes))
 
 
-def take_turns(
-    sides: Sequence[Any], world: World, rounds: int, repeats: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The mean size of a step, and its seconds. Both are (sides, rounds)."""
-    sizes: list[list[int]] = [[] for _ in sides]
-
-    def step(i: int) -> None:
-        sizes[i].append(sides[i].step())
-
-    times = interleaved({i: partial(step, i) for i in range(len(sides))}, world, rounds, repeats)
-    mean_sizes = np.reshape(sizes, (len(sides), rounds, repeats)).mean(axis=2)
-    return mean_sizes, np.array([*times.values()])
+def matmul_ceiling(ours: Recipe) -> float:
+    """FLOP/s of the best of several large square matmuls. A tiny model's test gets small ones."""
+    best, device, on_cpu = 0.0, ours.world.device, min(2048, 8 * ours.model.config.model_dim)
+    for size in (4096, 8192) if device.type == "cuda" else (on_cpu // 2, on_cpu):
+        x = torch.randn(size, size, device=device).to(ours.model.backend.dtype)
+        times = interleaved([partial(F.linear, x, x.clone())], ours.world, rounds=4, repeats=3)
+        best = max(best, 2 * size**3 / float(times.min()))
+    return best
 
 
-def two_rows(columns: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
-    """Our row and the baseline's. A column with only one value is ours alone."""
-    return [{name: own[i] for name, own in columns.items() if i < len(own)} for i in range(2)]
-
-
-def median_and_range(values: Any) -> dict[str, float]:
-    least, median, most = np.quantile(values, [0, 0.5, 1]).tolist()
-    return {"median": median, "min": least, "max": most}
-
-
-def ratios(above: Any, below: Any) -> dict[str, float]:
-    """The median and range of the ratios within each round."""
-    return median_and_range(np.divide(above, below))
+def side_by_side(name: str, ours: Recipe, peer: Any, rounds: int, repeats: int = 0) -> Results:
+    """Our row and the baseline's. Speeds are for one device."""
+    world, sides, tokens = ours.world, (ours, peer), list[float]()
+    repeats = repeats or REPEATS[world.device.type]
+    # The first steps are also a warm-up. Padded ones vary in size, so there are two.
+    memory = [max(peak_bytes(side, world) for _ in range(2)) for side in sides]
+    ceiling = matmul_ceiling(ours)
+    turns = [partial(lambda side: tokens.append(side.step()), side) for side in sides]
+    times = interleaved(turns, world, rounds, repeats)
+    speeds = np.reshape(tokens, (rounds, 2, repeats)).mean(axis=2).T / times
+    ceiling = max(ceiling, matmul_ceiling(ours))
+    flops = float(np.median(speeds[0])) * ours.flops_per_token(range(ours.steps_taken))
+    ours_only = {
+        "times the peer": median_and_range(speeds[0] / speeds[1]),
+        "of its memory": memory[0] / memory[1],
+        "of the ceiling": flops / ceiling,
+        "ceiling GFLOP/s": ceiling / 1e9,
+    }
+    for i, model in enumerate(["lmsprint", "transformers"]):
+        row = {"recipe": name, "length": ours.flags.row_length, "model": model}
+        row |= {"tokens/s": median_and_range(speeds[i]), "peak MiB": memory[i] / 2**20}
+        yield row | ({} if i else ours_only) | {"path": sides[i].path}

@@ -11,10 +11,10 @@ as each, and the smaller of the two leads counts. Every run's schedule ends at i
 
 import json
 import math
-import statistics
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -23,17 +23,18 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+import train_mlm
 import train_mup
 import train_ul2
 from lmsprint.bench import peers
 from lmsprint.bench.measure import Results, interleaved, seconds
-from lmsprint.bench.ours import Ours, OursGpt, OursUl2
+from lmsprint.bench.ours import pretraining
 from lmsprint.bench.score import masked_loss
 from lmsprint.decoder_tokenizer import DecoderTokenizer
 from lmsprint.devices import World, device_name, has_fast_bf16
 from lmsprint.errors import say
 from lmsprint.files import read_json, write_json
-from lmsprint.flags import require_positive
+from lmsprint.flags import Positive
 from lmsprint.tasks import next_token
 from lmsprint.tasks.denoisers import validation_pairs
 from lmsprint.tasks.masked_lm import far_context
@@ -41,7 +42,7 @@ from lmsprint.tasks.validation import validation_rows
 from lmsprint.text.corpus import Corpus, load_corpus
 from lmsprint.text.flags import DataFlags
 from lmsprint.training.folder import source_files
-from lmsprint.training.reports import plot, require_installed
+from lmsprint.training.reports import plot, report_folder, require_installed
 
 Settings = dict[str, Any]
 Scorer = Callable[[Any], float]  # validation loss from a contestant's logits, alike for both sides
@@ -57,9 +58,8 @@ class Entry(NamedTuple):
 
 OURS = "lmsprint"
 ROW_LENGTH = 128
-ADAMW = vars(peers.PeerSettings())
-MUON = vars(peers.PeerSettings(learning_rate=4e-3, lr_hidden=0.01))
-GPT2 = vars(peers.Gpt2Settings())
+ADAMW, GPT2 = peers.ModernBert.DEFAULTS, peers.Gpt2.DEFAULTS
+MUON = ADAMW | dict(learning_rate=4e-3, lr_hidden=0.01)
 # fmt: off
 KBERT: Settings = dict(  # at the other baselines' scale. Its layers come in fours, with one window
     preset="base", num_layers=4, model_dim=128, num_attention_heads=4, intermediate_dim=336,
@@ -77,7 +77,7 @@ BASELINES = {
         ),
         "KBERT's recipe": Entry(KBERT, BEST_KBERT, BEST_KBERT),
     },
-    "ul2": {"transformers T5": Entry(vars(peers.T5Settings()))},
+    "ul2": {"transformers T5": Entry(peers.T5.DEFAULTS)},
     "gpt": {"transformers GPT-2": Entry(GPT2, GPT2)},
 }
 # Our GPT is the speedrun's, at the size of the `cpu` preset, which is also GPT-2's size here.
@@ -106,16 +106,13 @@ SCORED_ROWS = 16  # in one forward pass of validation
 @dataclass(frozen=True)
 class Race(DataFlags):
     recipe: Literal["mlm", "ul2", "gpt"] = "mlm"  # race train_mlm.py, train_ul2.py or train_mup.py
-    peer_tokens: int = 8_000_000  # tokens in each baseline's final run
-    trial_tokens: int = 1_000_000  # tokens in a baseline's first trial; the others get as much time
+    valid_tokens: Positive[int] = DataFlags.valid_tokens  # the most tokens to validate on
+    peer_tokens: Positive[int] = 8_000_000  # tokens in each baseline's final run
+    trial_tokens: Positive[int] = 1_000_000  # in a baseline's first trial; others get as much time
     trials: int = 8  # tuning trials for each baseline; 0 takes settings found on the cpu track
     compile: bool = True  # let final runs use torch.compile; trials never do
     output_dir: str | None = None  # for the plot and the results; by default runs/race_RECIPE
     seed: int = 0  # seed of the final runs; races with other seeds in one folder share their trials
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_positive(self, "peer_tokens", "trial_tokens", "valid_tokens")
 
 
 def scaled(settings: Settings, knob: str, factor: float) -> Settings:
@@ -214,10 +211,10 @@ def gpt_scorer(corpus: Corpus, max_tokens: int, world: World) -> Scorer:
     return score
 
 
-RECIPES: dict[str, Any] = {  # our contestant and its settings, transformers' model, and the scorer
-    "mlm": (Ours, {"preset": "cpu"}, peers.Peer, mlm_scorer),
-    "ul2": (OursUl2, {"preset": "cpu"}, peers.T5, ul2_scorer),
-    "gpt": (OursGpt, SMALL_SPEEDRUN, peers.Gpt2, gpt_scorer),
+RECIPES: dict[str, Any] = {  # our script and its settings, transformers' model, and the scorer
+    "mlm": (train_mlm, {"preset": "cpu"}, peers.ModernBert, mlm_scorer),
+    "ul2": (train_ul2, {"preset": "cpu"}, peers.T5, ul2_scorer),
+    "gpt": (train_mup, SMALL_SPEEDRUN, peers.Gpt2, gpt_scorer),
 }
 
 
@@ -225,11 +222,10 @@ class Racetrack:
     def __init__(self, flags: Race, world: World):
         self.flags, self.world = flags, world
         self.corpus = load_corpus(flags, flags.peer_tokens)
-        self.ours, self.our_settings, self.baseline, scorer = RECIPES[flags.recipe]
+        self.script, self.our_settings, self.baseline, scorer = RECIPES[flags.recipe]
         self.score = scorer(self.corpus, flags.valid_tokens, world)
         self.precisions = ["fp32", "bf16"] if has_fast_bf16(world.device) else ["fp32"]
-        self.folder = Path(flags.output_dir or f"runs/race_{flags.recipe}").expanduser()
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self.folder = report_folder(flags.output_dir or f"runs/race_{flags.recipe}")
         source, libraries = str(source_files()).encode(), map(version, ["torch", "transformers"])
         self.code = [zlib.crc32(source), *libraries, torch.get_num_threads(), flags.recipe]
         self.made: set[str] = set()
@@ -255,7 +251,7 @@ class Racetrack:
 
     def enter(self, settings: Settings) -> Any:
         """Settings with a preset are for our own code, which also runs KBERT's recipe."""
-        kind = self.ours if "preset" in settings else self.baseline
+        kind = partial(pretraining, self.script) if "preset" in settings else self.baseline
         return kind(settings, self.corpus, self.world)
 
     def train(self, settings: Settings, points: int) -> Settings:
@@ -285,10 +281,10 @@ class Racetrack:
     def description(self, contestant: Any) -> Settings:
         """A trained contestant's size and, for an encoder, its use of distant text."""
         found: Settings = {"parameters": sum(p.numel() for p in contestant.model.parameters())}
-        if self.flags.recipe == "mlm":
-            logits, most = contestant.logits, self.flags.valid_tokens
-            found |= far_context(logits, self.corpus, most, self.world)
-        if isinstance(contestant, Ours):
+        if self.flags.recipe != "mlm":
+            return found
+        found |= far_context(contestant.logits, self.corpus, self.flags.valid_tokens, self.world)
+        if not isinstance(contestant, peers.Baseline):
             config = contestant.model.config
             reach = sum(config.window(kind) - 1 for kind in config.layer_kinds) + config.neighbours
             found["model"] = f"{config.layer_kinds} x {config.model_dim}"
@@ -304,8 +300,7 @@ class Racetrack:
 
         def steps_in_equal_time(settings: Settings) -> int:
             steps = [self.enter(each | {"num_steps": 100}).step for each in (start, settings)]
-            times = interleaved(dict(enumerate(steps)), self.world, min(15, start["num_steps"]))
-            usual, own = map(statistics.median, times.values())
+            usual, own = np.median(interleaved(steps, self.world, min(15, start["num_steps"])), 1)
             return math.ceil(start["num_steps"] * usual / own)
 
         def trial(settings: Settings) -> float:
@@ -331,14 +326,11 @@ class Racetrack:
     def fastest(self, settings: Settings, may_compile: bool) -> Settings:
         if "preset" in settings:  # our warm-up chooses a path itself
             return settings | {"compile": may_compile}
-
-        def choose() -> Settings:
-            paths = peers.paths(settings, self.precisions, may_compile, ROW_LENGTH, self.world)
-            entered = [self.enter(path | {"num_steps": 1000}) for path in paths]
-            repeats = min(10, self.flags.peer_tokens // 10**5 + 1)
-            return paths[entered.index(peers.fastest_of(entered, self.world, repeats))]
-
-        return self.remembered(["fastest", settings, may_compile], choose)
+        ways = self.baseline, settings, self.precisions, may_compile, self.corpus, self.world
+        repeats = min(10, self.flags.peer_tokens // 10**5 + 1)
+        return self.remembered(
+            ["fastest", settings, may_compile], partial(peers.fastest, *ways, repeats)
+        )
 
     def chase(self, target: float, first_tokens: int, far: float | None = None) -> Settings | None:
         """Our shortest run with a loss of at most `target`, and a far-context gain of `far`."""
@@ -348,7 +340,7 @@ class Racetrack:
             lacking = -math.inf if far is None else far - run["far_context"]
             return max(run["loss"] - target, lacking / FAR_PER_LOSS)
 
-        first = math.ceil(first_tokens / self.ours.script.PRESETS["cpu"]["batch_size"])
+        first = math.ceil(first_tokens / self.script.PRESETS["cpu"]["batch_size"])
         first = min(self.our_runs, key=lambda steps: abs(excess(steps)), default=first)
         for steps in budgets(first, excess):
             settings = self.our_settings | {"compile": self.flags.compile, "num_steps": steps}
@@ -390,7 +382,7 @@ def against(track: Racetrack, name: str, kind: str, baseline: Settings) -> dict[
 
 
 def race(flags: Race, world: World) -> Results:
-    require_installed("matplotlib", "transformers")
+    require_installed("transformers")
     track = Racetrack(flags, world)
     finals = {name: track.finals(name, entry) for name, entry in BASELINES[flags.recipe].items()}
     runs: dict[str, Settings] = {}

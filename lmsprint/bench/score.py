@@ -65,6 +65,7 @@ class Score(DataFlags):
     blimp: str | None = None  # BLiMP's folder of .jsonl files, or one table of them all
     blimp_pairs: Positive[int] = 40  # pairs to score, of the 1,000 in each BLiMP paradigm
     tasks: tuple[str, ...] = ()  # folders of labelled files to fine-tune on, or a GLUE folder
+    valid_tokens: Positive[int] = DataFlags.valid_tokens  # the most tokens to validate on
     valid_length: int | None = None  # tokens in a piece of text; by default the run's, or 128
     valid_tails: bool | None = None  # also score a document's last, shorter piece
     seeds: Positive[int] = 3  # fine-tuning runs of each task
@@ -72,8 +73,6 @@ class Score(DataFlags):
 
     def __post_init__(self) -> None:
         DataFlags.__post_init__(self)
-        if not self.valid_tokens:
-            raise InputError("--valid_tokens must be greater than 0")
         if len(self.model) != 1:
             raise InputError("usage: python bench.py score MODEL [--blimp PATH] [--tasks PATH...]")
         if self.valid_length is not None and self.valid_length < 3:

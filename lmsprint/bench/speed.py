@@ -17,31 +17,27 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-import torch
-import torch.nn.functional as F
-
 import train_mlm
+import train_mup
+import train_ul2
 from data import RowReader
-from lmsprint.bench import finetuning, measure, peers
-from lmsprint.bench.measure import (
-    REPEATS,
-    Contestant,
-    Results,
-    interleaved,
-    median_and_range,
-    ratios,
-)
-from lmsprint.bench.ours import Ours, OursGpt, OursUl2, Recipe
+from lmsprint.bench import peers
+from lmsprint.bench.measure import REPEATS, Results, interleaved, median_and_range, side_by_side
+from lmsprint.bench.ours import DecoderTuning, EncoderTuning, as_words, pretraining
+from lmsprint.decoder_tokenizer import DecoderTokenizer
+from lmsprint.decoders.settings import SizeFlags, architecture
 from lmsprint.devices import World, tune_cpu
 from lmsprint.errors import InputError, say
-from lmsprint.flags import require_positive
-from lmsprint.hf.families import family_of
-from lmsprint.hf.loading import load_model
+from lmsprint.flags import Positive
+from lmsprint.hf import exports
+from lmsprint.hf.configs import config_from
+from lmsprint.hf.families import FAMILIES, family_of
+from lmsprint.hf.loading import load_config
 from lmsprint.shards import SHARD_PATTERN, TokenStream, open_shard
 from lmsprint.tasks.base import digest
 from lmsprint.tasks.classify import Classify
@@ -52,7 +48,12 @@ from lmsprint.text.labelled import TaskFlags
 from lmsprint.text.paths import find_files, suffix
 from lmsprint.text.raw_text import write_shards
 from lmsprint.tokenizer import load_tokenizer
+from model import Transformer
 
+EXAMPLES = {"cpu": 32, "cuda": 128}  # in a baseline's step; ours holds about as many
+CONVERSATIONS = {"cpu": 8, "cuda": 32}  # in a baseline's step; ours holds about as many
+CONVERSATION_LENGTH = {"cpu": 512, "cuda": 2048}  # both sides truncate to this
+TUNING = {"learning_rate": 1e-5, "num_steps": 1000}
 Part = Literal[
     "step", "scaling", "loader", "prepare", "corpus", "classify", "ul2", "gpt", "instruction",
     "labelled",
@@ -70,13 +71,12 @@ class Speed(DataFlags):
     base_model: str | None = None  # the encoder for `classify`; by default a random ModernBERT
     instruction_data: tuple[str, ...] = ()  # conversations for the part `instruction`
     base_decoder: str | None = None  # the decoder for `instruction`; by default a random Llama
-    rounds: int = 3  # times that each side is timed, in alternation
+    rounds: Positive[int] = 3  # times that each side is timed, in alternation
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # precision of both models
     compile: bool = True  # compile our model, and the baseline if that makes it faster
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "rounds")
         if len(self.lengths) != len(self.batch_sizes):
             raise InputError("give as many --batch_sizes as --lengths")
 
@@ -87,12 +87,22 @@ class Speed(DataFlags):
         sizes = {"row_length": length, "batch_size": max(length, self.batch_sizes[-1])}
         return {"preset": "base"} | {name: getattr(self, name) for name in shared} | sizes | more
 
+    @property
+    def heads(self) -> int:
+        return max(1, self.model_dim // 64)
+
+    @property
+    def modernbert_sizes(self) -> dict[str, Any]:
+        sizes = dict(num_layers=self.num_layers, model_dim=self.model_dim, layer_pattern="GLL")
+        return sizes | dict(
+            num_attention_heads=self.heads, intermediate_dim=self.model_dim * 3 // 2
+        )
+
     def modernbert(self, length: int, batch_size: int) -> dict[str, Any]:
         """ModernBERT's shape and its full softmax, in our flags."""
         return self.recipe(
-            **finetuning.modernbert_sizes(self.num_layers, self.model_dim),
-            mlp="geglu", head_projection=True, head_bias=True, logit_softcap=0,
-            window_start=None, global_window=length,
+            **self.modernbert_sizes, mlp="geglu", head_projection=True, head_bias=True,
+            logit_softcap=0, window_start=None, global_window=length,
             row_length=length, batch_size=batch_size, num_steps=1000,
             mask_prob=0.3, mask_prob_end=0.3, keep_replace_prob=0, keep_replace_prob_end=0,
         )  # fmt: skip
@@ -105,109 +115,80 @@ class Skipped(Exception):
 # ------------------------------ Training steps
 
 
-def matmul_ceiling(dtype: torch.dtype, world: World, on_cpu: int) -> float:
-    """FLOP/s of the best of several large square matmuls."""
-    best = 0.0
-    for size in (4096, 8192) if world.device.type == "cuda" else (on_cpu // 2, on_cpu):
-        x = torch.randn(size, size, device=world.device).to(dtype)
-        times = interleaved({0: partial(F.linear, x, x.clone())}, world, rounds=4, repeats=3)
-        best = max(best, 2 * size**3 / min(times[0]))
-    return best
-
-
-def side_by_side(
-    ours: Recipe, peer: Contestant, world: World, rounds: int, repeats: int, recipe: str = ""
-) -> Results:
-    """A row for each, led by `recipe` if there is one. Speeds are for one device."""
-    memory = [measure.peak_bytes(side, world) for side in (ours, peer)]
-    size = min(2048, 8 * ours.model.config.model_dim)  # so that a tiny model's test stays quick
-    ceiling = matmul_ceiling(ours.model.backend.dtype, world, size)
-    _, times = measure.take_turns([ours, peer], world, rounds, repeats)
-    ceiling = max(ceiling, matmul_ceiling(ours.model.backend.dtype, world, size))
-    speeds = [median_and_range(ours.flags.batch_size / world.size / own) for own in times]
-    columns: dict[str, list[Any]] = {
-        "recipe": [recipe, recipe] if recipe else [],
-        "length": 2 * [ours.flags.row_length],
-        "model": measure.SIDES,
-        "tokens/s": speeds,
-        "peak MiB": [own / 2**20 for own in memory],
-        "times the peer": [ratios(times[1], times[0])],
-        "of its memory": [memory[0] / memory[1]],
-        "of the ceiling": [speeds[0]["median"] * ours.flops_per_token() / ceiling],
-        "ceiling GFLOP/s": [ceiling / 1e9],
-        "path": [ours.path, peer.path],
-    }
-    yield from measure.two_rows(columns)
-
-
 def step(flags: Speed, corpus: Corpus, world: World) -> Results:
-    repeats = REPEATS[world.device.type]
-    for length, batch_size in zip(flags.lengths, flags.batch_sizes, strict=True):
-        ours = Ours(flags.modernbert(length, batch_size), corpus, world)
-        shape = peers.peer_of_same_shape(ours)
-        ways = [shape["precision"]], flags.compile
-        peer = peers.fastest_peer(shape, *ways, corpus, world, repeats)
-        yield from side_by_side(ours, peer, world, flags.rounds, repeats)
-
-
-def scaling(flags: Speed, corpus: Corpus, world: World) -> Results:
-    """Forward and backward only: the optimizer's fixed cost would flatter the ratio. Uncompiled,
-    as each size would cost a compilation."""
-    length, passes = flags.lengths[0], {}
-    for tokens in (2 * length, 20 * length):
-        settings = flags.modernbert(length, tokens) | {"grad_accum_per_device": 1, "compile": False}
-        ours = Ours(settings, corpus, world)
-        _, (batch,) = next(ours.steps)
-        loss = partial(ours.script.training_loss, ours.model, batch, ours.objective.options(0))
-        passes[tokens] = lambda loss=loss: loss().backward()
-    small, large = interleaved(passes, world, flags.rounds).values()
-    yield {"micro-batch": " and ".join(map(str, passes)), "times the time": ratios(large, small)}
-
-
-def classify(flags: Speed, corpus: Corpus, world: World) -> Results:
-    if not flags.labelled_data:
-        raise Skipped("it needs --labelled_data")
-    if flags.base_model:
-        model, tokenizer = load_model(flags.base_model, needs_head=False)
-    else:
-        tokenizer = corpus.tokenizer
-        model = finetuning.random_modernbert(tokenizer, flags.num_layers, flags.model_dim)
-    if model.config.causal or not family_of(model.config):
-        raise InputError("--base_model must be a ModernBERT, BERT or RoBERTa, as transformers has")
-    pooling: Any = "cls" if model.config.bert_heads else None
-    task = Classify(TaskFlags(train_data=flags.labelled_data, pooling=pooling), tokenizer, None)
-    yield from finetuning.classify_speed(
-        model, tokenizer, task.head, task.train, flags.precision, flags.rounds, world
-    )
+    for sizes in zip(flags.lengths, flags.batch_sizes, strict=True):
+        ours = pretraining(train_mlm, flags.modernbert(*sizes), corpus, world)
+        peer = peers.of_our_size(ours, flags.compile, REPEATS[world.device.type])
+        yield from side_by_side("mlm", ours, peer, flags.rounds)
 
 
 def ul2(flags: Speed, corpus: Corpus, world: World) -> Results:
     """ROT5's architecture and AdamW beside T5."""
-    width = flags.model_dim
-    heads = {"num_attention_heads": max(1, width // 64), "head_size": min(64, width)}
-    ours = OursUl2(flags.recipe(**heads, intermediate_dim=4 * width, dropout=0), corpus, world)
-    peer = peers.t5_of_same_size(ours, flags.compile)
-    yield from side_by_side(ours, peer, world, flags.rounds, REPEATS[world.device.type], "ul2")
+    heads = dict(num_attention_heads=flags.heads, head_size=flags.model_dim // flags.heads)
+    settings = flags.recipe(**heads, intermediate_dim=4 * flags.model_dim, dropout=0)
+    ours = pretraining(train_ul2, settings, corpus, world)
+    return side_by_side("ul2", ours, peers.of_our_size(ours, flags.compile), flags.rounds)
 
 
 def gpt(flags: Speed, corpus: Corpus, world: World) -> Results:
     """GPT-2 under muP, with AdamW and the full softmax."""
     settings = flags.recipe(size_per_head=min(64, flags.model_dim), unified_dropout=0)
-    ours = OursGpt(settings, corpus, world)
-    peer = peers.fastest_gpt2(ours, flags.compile)
-    yield from side_by_side(ours, peer, world, flags.rounds, REPEATS[world.device.type], "gpt")
+    ours = pretraining(train_mup, settings, corpus, world)
+    return side_by_side("gpt", ours, peers.of_our_size(ours, flags.compile), flags.rounds)
+
+
+def scaling(flags: Speed, corpus: Corpus, world: World) -> Results:
+    """Forward and backward only: the optimizer's fixed cost would flatter the ratio. Uncompiled,
+    as each size would cost a compilation."""
+    length, passes = flags.lengths[0], []
+    for tokens in (2 * length, 20 * length):
+        settings = flags.modernbert(length, tokens) | {"grad_accum_per_device": 1, "compile": False}
+        ours = pretraining(train_mlm, settings, corpus, world)
+        _, (batch,) = next(ours.steps)
+        loss = partial(train_mlm.training_loss, ours.model, batch, ours.objective.options(0))
+        passes.append(lambda loss=loss: loss().backward())
+    small, large = interleaved(passes, world, flags.rounds)
+    ratios = median_and_range(large / small)
+    yield {"micro-batch": f"{2 * length} and {20 * length}", "times the time": ratios}
+
+
+def classify(flags: Speed, corpus: Corpus, world: World) -> Results:
+    if not flags.labelled_data:
+        raise Skipped("it needs --labelled_data")
+    if flags.base_model and not family_of(load_config(flags.base_model)):
+        raise InputError("--base_model must be a ModernBERT, BERT or RoBERTa, as transformers has")
+    count = EXAMPLES[world.device.type]
+    with tempfile.TemporaryDirectory() as folder:
+        if not flags.base_model:
+            sizes = flags.modernbert_sizes | {"vocab_size": corpus.tokenizer.padded_size}
+            model = Transformer(config_from(FAMILIES["modernbert"].fixed | sizes))
+            exports.write(Path(folder), model, corpus.tokenizer, peers.UNTRAINED, {})
+        settings = TUNING | {"base_model": flags.base_model or folder, "precision": flags.precision}
+        words = *as_words(settings), "--train_data", *flags.labelled_data
+        ours = EncoderTuning(words, World(world.device), count).start()
+    return side_by_side(
+        "classify", ours, peers.Padded(ours, count), flags.rounds, max(2, count // 12)
+    )
 
 
 def instruction(flags: Speed, corpus: Corpus, world: World) -> Results:
     if not flags.instruction_data:
         raise Skipped("it needs --instruction_data")
+    count, length = CONVERSATIONS[world.device.type], CONVERSATION_LENGTH[world.device.type]
     with tempfile.TemporaryDirectory() as folder:
-        base = flags.base_decoder or finetuning.random_llama(
-            Path(folder), corpus.tokenizer, flags.num_layers, flags.model_dim
-        )
-        yield from finetuning.instruction_speed(
-            base, flags.instruction_data, flags.precision, flags.rounds, world
-        )
+        if not flags.base_decoder:
+            width, tokenizer = flags.model_dim, DecoderTokenizer.for_new_model(corpus.tokenizer)
+            sizes = SizeFlags("llama2", flags.num_layers, width, flags.heads)
+            config = architecture(replace(sizes, intermediate_dim=3 * width), None, 2048)
+            model = Transformer(replace(config, vocab_size=corpus.tokenizer.size))
+            exports.write(Path(folder), model, tokenizer, peers.UNTRAINED, {})
+        settings = TUNING | dict(task="instruction", row_length=length, global_batch_size=count)
+        settings |= {"base_model": flags.base_decoder or folder, "precision": flags.precision}
+        words = *as_words(settings), "--train_data", *flags.instruction_data
+        ours = DecoderTuning(words, World(world.device)).start()
+    own, theirs = side_by_side("instruction", ours, peers.Padded(ours, count), flags.rounds)
+    estimate = replace(ours.tuner.footprint, rows=ours.tuner.shape.rows).total
+    yield from (own | {"estimated MiB": estimate / 2**20}, theirs)
 
 
 # ------------------------------ Preparing and loading data
@@ -237,8 +218,8 @@ def loader(flags: Speed, corpus: Corpus, world: World) -> Results:
     def one_step() -> None:
         shape.batches(objective.rows(next(plan), 0.0))
 
-    speeds = [preset.batch_size / measure.seconds(one_step, world, 10) for _ in range(flags.rounds)]
-    yield {"part": "loader", "tokens/s": median_and_range(speeds)}
+    (times,) = interleaved([one_step], world, flags.rounds, repeats=10)
+    yield {"part": "loader", "tokens/s": median_and_range(preset.batch_size / times)}
 
 
 def prepare(flags: Speed, corpus: Corpus, world: World) -> Results:
@@ -259,11 +240,11 @@ def prepare(flags: Speed, corpus: Corpus, world: World) -> Results:
             for encoding in gpt2.inner.encode_batch_fast(texts[start : start + 256]):
                 len(encoding.ids)
 
-    our_times, their_times = interleaved({0: ours, 1: batched}, world, flags.rounds).values()
+    our_times, their_times = interleaved([ours, batched], world, flags.rounds)
     yield {
         "part": "prepare.py",
-        "tokens/s": median_and_range([counts["tokens"] / t for t in our_times]),
-        "times batched tokenizers": ratios(their_times, our_times),
+        "tokens/s": median_and_range(counts["tokens"] / our_times),
+        "times batched tokenizers": median_and_range(their_times / our_times),
     }
 
 
@@ -323,7 +304,7 @@ def _start_classifying(folder: Path, table: Path) -> None:
     task.reader(512, seed=0).read(range(256))
 
 
-def labelled_rows(flags: Speed, corpus: Corpus, world: World) -> Results:
+def labelled(flags: Speed, corpus: Corpus, world: World) -> Results:
     """A rank's start-up on a CSV file of 30 tokens a row from the corpus: when it fills the cache,
     and when it finds it filled, as other ranks and a resume do."""
     tokenizer, rng = corpus.tokenizer, random.Random(0)
@@ -342,25 +323,24 @@ def labelled_rows(flags: Speed, corpus: Corpus, world: World) -> Results:
                 yield {"labelled rows": rows, "start": start, "seconds": took, "MiB added": added}
 
 
-PARTS: dict[Part, Callable[[Speed, Corpus, World], Results]] = {
-    "step": step,
-    "scaling": scaling,
-    "loader": loader,
-    "prepare": prepare,
-    "corpus": tenfold_corpus,
-    "classify": classify,
-    "ul2": ul2,
-    "gpt": gpt,
-    "instruction": instruction,
-    "labelled": labelled_rows,
-}
-
-
 def speed(flags: Speed, world: World) -> Results:
     corpus = load_corpus(flags, 10**8)
     say(corpus.description)
+    parts = (
+        step,
+        scaling,
+        loader,
+        prepare,
+        tenfold_corpus,
+        classify,
+        ul2,
+        gpt,
+        instruction,
+        labelled,
+    )
+    by_name = dict(zip(get_args(Part), parts, strict=True))
     for part in flags.parts:
         try:
-            yield from PARTS[part](flags, corpus, world)
+            yield from by_name[part](flags, corpus, world)
         except Skipped as reason:
             yield {"part": "prepare.py" if part == "prepare" else part, "skipped": str(reason)}

@@ -5,36 +5,30 @@ import time
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import finetune
-import finetune_decoder
 import ops
 import train_mlm
 import train_mup
 import train_ul2
-from data import plan_steps, to_device
+from data import to_device
 from lmsprint.bench.gpu import synthetic_corpus
 from lmsprint.bench.h100 import always
 from lmsprint.bench.launches import Launch, LaunchCounter, bytes_in, spilled_bytes
+from lmsprint.bench.ours import DecoderTuning, EncoderTuning, Pretraining, Recipe
 from lmsprint.bench.roofline import Roofline
-from lmsprint.decoders.sharded_adamw import ShardedAdamW
-from lmsprint.decoders.steps import in_tokens
 from lmsprint.devices import World, peak_flops
 from lmsprint.errors import InputError, clean_exit, say, summary
 from lmsprint.training import autotune, kernel_checks
 from lmsprint.training.pretraining import load_start
-from lmsprint.training.warmup import describe_path, warm_up
-from model import Batch, StepOptions, Transformer
-from optim import Optimizer
+from model import StepOptions, Transformer
 
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
 PRETRAINING = {"mlm": train_mlm, "ul2": train_ul2, "mup": train_mup, "gpt": train_mup}
@@ -84,19 +78,6 @@ class CountedWorld(World):
         return SimpleNamespace(wait=always(None))
 
 
-class Job(NamedTuple):
-    """A recipe that has warmed up, halfway through its schedules."""
-
-    model: Transformer
-    batches: Callable[[], list[Batch]]  # this rank's, on the host
-    step: Callable[[list[Batch]], object]
-    windows: dict[str, int] | None
-    flops: float  # that count towards MFU, on all ranks
-
-
-Start = Callable[[], Job]  # data is read before it, with real tensors; it runs on fake ones
-
-
 def on_fake_gpu(model: Transformer) -> Transformer:
     for module in model.modules():
         for name, x in [
@@ -109,88 +90,22 @@ def on_fake_gpu(model: Transformer) -> Transformer:
     return model
 
 
-def pretraining(script: Any, words: Sequence[str], world: World, folder: Path) -> Start:
+def recipe_of(name: str, words: Sequence[str], world: World, folder: Path) -> Recipe:
     """Without --train_data, the text is made up, in documents of FineWeb-Edu's lengths."""
-    flags, config = script.configure(words)
-    if flags.train_data or flags.base_model:
-        corpus = load_start(flags)[1]
-    else:
-        corpus = synthetic_corpus(folder, 50_257)
-    objective = script.Objective(*(flags, config)[: 2 if script is train_mlm else 1], corpus)
-    if not flags.base_model:
-        config = replace(config, vocab_size=objective.tokenizer.padded_size)
-    with torch.device("meta"):
-        model = Transformer(config)
-    plan, middle = objective.plan, len(objective.plan) // 2
-    halfway = range(middle, middle + 1)
-    flops = len(plan[middle]) * flags.row_length * objective.flops_per_token(model, halfway)
-
-    def start() -> Job:
-        optimizer = Optimizer(on_fake_gpu(model), flags, len(plan), world)
-        shape = script.setup(objective, optimizer)
-        with torch.no_grad():  # validation's graphs
-            example = to_device(shape.examples()[0], GPU)
-            model(example, StepOptions(), None if model.encoder else example.target_index)
-        return Job(
-            model,
-            lambda: next(objective.steps(middle, shape, replace(world, device=CPU)))[1],
-            partial(script.train_step, objective, optimizer, middle),
-            objective.options(middle).windows,
-            flops,
-        )
-
-    return start
-
-
-def finetuning(words: Sequence[str], world: World) -> Start:
-    flags = finetune.configure(words)
-    model, _, task, _ = finetune.load_start(flags)
-    reader = task.reader(flags.row_length, flags.seed)
-    flags = finetune.with_larger_batch(flags, reader.rows_per_epoch)
-    plan = plan_steps(flags, reader.rows_per_epoch)
-    flops = reader.tokens(plan[0]) * reader.flops_per_token(model, flags.options)
-
-    def start() -> Job:
-        optimizer = Optimizer(on_fake_gpu(model), flags, len(plan), world)
-        parts = reader.read, [flags.options], finetune.training_loss, finetune.compile_part
-        shape, host = warm_up(optimizer, flags, reader.shape, *parts), replace(world, device=CPU)
-        return Job(
-            model,
-            lambda: next(finetune.training_steps(reader, plan, 0, shape, host))[1],
-            partial(finetune.train_step, flags, optimizer, 0),
-            None,
-            flops,
-        )
-
-    return start
-
-
-def decoder_tuning(words: Sequence[str], world: World) -> Start:
+    if script := PRETRAINING.get(name):
+        flags, _ = script.configure(words)
+        has_text = flags.train_data or flags.base_model
+        corpus = load_start(flags)[1] if has_text else synthetic_corpus(folder, 50_257)
+        return Pretraining(script, words, corpus, world)
+    if not finetune.is_for_a_decoder(words):
+        return EncoderTuning(words, world)
     if world.size > 1:
         raise InputError("the roofline counts decoder tuning on one GPU only; give --ranks 1")
-    flags, config = finetune_decoder.configure(words)
-    task, known_tokens = finetune_decoder.read_task(flags, config)
-    flags = in_tokens(flags, task.example_length)
-
-    def start() -> Job:
-        tuner = finetune_decoder.Tuner(flags, config, task, known_tokens, world)
-        on_fake_gpu(tuner.engine.stage)
-        optimizer = ShardedAdamW(tuner.engine, flags, len(tuner.plan))
-        tuner.warm_up()
-        on_host = copy(tuner)
-        on_host.world = replace(world, device=CPU)
-        return Job(
-            tuner.engine.stage,
-            lambda: next(on_host.steps(0))[1],
-            partial(finetune_decoder.train_step, tuner, optimizer, 0),
-            None,
-            task.train.tokens(tuner.plan[0]) * tuner.flops_per_token(),
-        )
-
-    return start
+    return DecoderTuning(words, world)
 
 
-def count(start: Start, world: CountedWorld) -> tuple[list[Launch], dict[str, Any]]:
+def count(recipe: Recipe, world: CountedWorld) -> tuple[list[Launch], dict[str, Any]]:
+    """Of pretraining's step halfway through its schedules, or of tuning's first."""
     counter, tiles, make_mask = LaunchCounter(KERNEL_COSTS), deque[int](), ops.BlockMask
 
     def counted_mask(*parts: Any) -> Any:
@@ -216,23 +131,31 @@ def count(start: Start, world: CountedWorld) -> tuple[list[Launch], dict[str, An
     vars(kernel_checks).update(relative_error=always(0.0))
     with counter:
         began = time.process_time()
-        job = start()
+        model, step, windows = recipe.start(on_fake_gpu).model, 0, None
+        if isinstance(recipe, Pretraining):
+            step = len(recipe.plan) // 2
+            with torch.no_grad():  # validation's graphs
+                example = to_device(recipe.shape.examples()[0], GPU)
+                model(example, StepOptions(), None if model.encoder else example.target_index)
         lowering = time.process_time() - began
-    if job.model.backend.attention != "flex":
+    if isinstance(recipe, Pretraining):
+        windows = recipe.objective.options(step).windows
+    if model.backend.attention != "flex":
         raise InputError(
             "only a compiled step with flex attention can be counted; see the path above"
         )
-    batches = job.batches()
-    model, uncompiled = job.model, ops.Backend(attention="flex")
+    _, batches = next(recipe.batches(step, replace(world, device=CPU)))
+    flops = recipe.tokens(step) * recipe.flops_per_token(range(step, step + 1))
+    uncompiled = ops.Backend(attention="flex")
     for batch in batches:  # in the order in which a pass makes them
-        ops.make_masks(model.config, batch, uncompiled, job.windows)
+        ops.make_masks(model.config, batch, uncompiled, windows)
         if model.encoder and batch.encoder_input:
             ops.make_masks(model.encoder.config, batch.encoder_input.source, uncompiled)
     with counter, torch.compiler.set_stance("fail_on_recompile"):
         batches = [to_device(batch, GPU) for batch in batches]
         world.sent.clear()
         with counter.recording() as launches:
-            job.step(batches)
+            recipe.train_step(step, batches)
     seconds = sum(launch.seconds for launch in launches)
     return launches, {
         "memory_bound_gb": sum(x.bytes for x in launches if x.kind == "memory-bound") / 1e9,
@@ -240,9 +163,9 @@ def count(start: Start, world: CountedWorld) -> tuple[list[Launch], dict[str, An
         "peak_gb": counter.peak_bytes / 1e9,
         "launches": len(launches),
         "roofline_ms": 1e3 * seconds,
-        "roofline_mfu": job.flops / world.size / seconds / (peak_flops(GPU) or 1),
+        "roofline_mfu": flops / world.size / seconds / (peak_flops(GPU) or 1),
         "lowering_cpu_seconds": lowering,
-        "details": {"path": describe_path(job.model)},
+        "details": {"path": recipe.path},
     }
 
 
@@ -276,11 +199,5 @@ def main(folder: str, settings: str, *words: str) -> None:
     flags = Roofline(**json.loads(settings))
     world = CountedWorld(GPU, 0, flags.ranks)
     with clean_exit():
-        if flags.recipe in PRETRAINING:
-            start = pretraining(PRETRAINING[flags.recipe], words, world, Path(folder))
-        elif finetune.is_for_a_decoder(words):
-            start = decoder_tuning(words, world)
-        else:
-            start = finetuning(words, world)
-        launches, figures = count(start, world)
+        launches, figures = count(recipe_of(flags.recipe, words, world, Path(folder)), world)
     Path(folder, "rows.json").write_text(json.dumps([*tables(launches, flags), figures]))

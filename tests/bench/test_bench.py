@@ -1,7 +1,7 @@
 import json
 import math
-from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from helpers import CPU, launch, refusal, reviews, run_main, write_tsv
@@ -16,15 +16,8 @@ from lmsprint.bench import peers
 from lmsprint.bench import race as bench_race
 from lmsprint.bench import speed as bench_speed
 from lmsprint.bench.measure import peak_bytes
-from lmsprint.bench.ours import Ours, OursGpt, OursUl2
-from lmsprint.bench.peers import (
-    Gpt2,
-    Gpt2Settings,
-    Peer,
-    PeerSettings,
-    T5Settings,
-    peer_of_same_shape,
-)
+from lmsprint.bench.ours import pretraining
+from lmsprint.bench.peers import T5, Gpt2, ModernBert
 from lmsprint.bench.race import SMALL_SPEEDRUN, gpt_scorer, ul2_scorer
 from lmsprint.bench.score import masked_loss
 from lmsprint.decoder_tokenizer import DecoderTokenizer
@@ -52,13 +45,13 @@ def rows_of(tmp_path, *words, status=0):
 
 def test_the_one_scorer_agrees_with_each_sides_own_loss(corpus):
     valid = validation_rows(corpus, 10**6, 64, True)
-    ours = Ours({"preset": "smoke"}, corpus, CPU)
+    ours = pretraining(train_mlm, {"preset": "smoke"}, corpus, CPU)
     for _ in range(5):
         ours.step()
     assert masked_loss(ours.logits, valid, CPU) == pytest.approx(
         evaluate(ours.model, validation_batches(valid, 999, CPU), CPU), rel=1e-5
     )
-    peer = Peer(peer_of_same_shape(ours), corpus, CPU)
+    peer = peers.of_our_size(ours, False)
     whole = validation_rows(corpus, 10**6, 8, False)
     labels = (
         torch.from_numpy(whole.labels)
@@ -71,10 +64,8 @@ def test_the_one_scorer_agrees_with_each_sides_own_loss(corpus):
     assert masked_loss(peer.logits, whole, CPU) == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("contestant", "script"), [(Ours, train_mlm), (OursUl2, train_ul2), (OursGpt, train_mup)]
-)
-def test_a_contestant_follows_edits_to_its_recipe(contestant, script, corpus, monkeypatch):
+@pytest.mark.parametrize("script", [train_mlm, train_ul2, train_mup])
+def test_a_contestant_follows_edits_to_its_recipe(script, corpus, monkeypatch):
     def learns():
         before = ours.model.embedding.weight.clone()
         ours.step()
@@ -87,7 +78,7 @@ def test_a_contestant_follows_edits_to_its_recipe(contestant, script, corpus, mo
     compiled = []
     monkeypatch.setattr(script, "compile_part", lambda part: compiled.append(part) or part)
     monkeypatch.setattr(script, "train_step", only_odd_steps)
-    ours = contestant({"preset": "smoke", "compile": True}, corpus, CPU)
+    ours = pretraining(script, {"preset": "smoke", "compile": True}, corpus, CPU)
     assert [learns() for _ in range(4)] == [False, True, False, True]
     assert ours.model.cross_entropy in compiled
 
@@ -151,7 +142,7 @@ def test_peak_memory_counts_what_is_held_at_once():
 
 
 def test_our_held_memory_counts_masters_and_earlier_gradients_but_no_view(corpus):
-    ours = Ours({"preset": "smoke", "learning_rate": 0.01}, corpus, CPU)
+    ours = pretraining(train_mlm, {"preset": "smoke", "learning_rate": 0.01}, corpus, CPU)
     ours.step()
     sizes = {bucket.role: bucket.weights.numel() for bucket in ours.optimizer.buckets}
     exact = 4 + 4 + 8  # weights, gradients and two moments
@@ -168,7 +159,7 @@ def test_tuning_keeps_gains_and_turns_back_from_losses():
             settings["mask_prob"] - 0.45
         )
 
-    tried, start = [], vars(PeerSettings())
+    tried, start = [], ModernBert.DEFAULTS
     best = bench_race.tune(start, trial, 10)
     assert best == start | {"learning_rate": 2.25e-3, "mask_prob": 0.45} and len(tried) == 10
     for knob in ("num_layers", "model_dim", "batch_size", "local_window"):
@@ -218,7 +209,7 @@ def test_the_finishing_line_is_both_the_loss_and_the_far_context(
 
 def test_the_muon_rival_takes_torchs_own_step_without_its_rounding(corpus):
     settings = {"num_layers": 1, "model_dim": 32, "batch_size": 256, "lr_hidden": 0.01}
-    exact, rounded = (Peer(settings, corpus, CPU) for _ in range(2))
+    exact, rounded = (ModernBert(settings, corpus, CPU) for _ in range(2))
     start = exact.model.model.layers[0].mlp.Wo.weight.detach().clone()
     gradient = torch.randn_like(start)
     for peer in (exact, rounded):
@@ -243,7 +234,9 @@ def test_a_race_trains_equal_settings_once_whatever_their_order(tmp_path, shard_
 
 @pytest.mark.slow
 def test_ul2_races_t5_under_one_scorer(tmp_path, corpus, shard_folder):
-    ours = OursUl2({"preset": "cpu", "compile": False, "precision": "fp32"}, corpus, CPU)
+    ours = pretraining(
+        train_ul2, {"preset": "cpu", "compile": False, "precision": "fp32"}, corpus, CPU
+    )
     ours.step()
     own = Validation(corpus, ours.objective.mixture, 128, 4, ours.shape, CPU).score(
         ours.model, False
@@ -258,7 +251,9 @@ def test_ul2_races_t5_under_one_scorer(tmp_path, corpus, shard_folder):
 
 @pytest.mark.slow
 def test_the_speedruns_gpt_races_gpt2_of_its_size_under_one_scorer(tmp_path, corpus, shard_folder):
-    ours = OursGpt(SMALL_SPEEDRUN | {"compile": False, "precision": "fp32"}, corpus, CPU)
+    ours = pretraining(
+        train_mup, SMALL_SPEEDRUN | {"compile": False, "precision": "fp32"}, corpus, CPU
+    )
     for _ in range(3):
         ours.step()
     scorer, peer = gpt_scorer(corpus, 512, CPU), Gpt2({"num_steps": 2}, corpus, CPU)
@@ -279,19 +274,24 @@ def test_the_speedruns_gpt_races_gpt2_of_its_size_under_one_scorer(tmp_path, cor
         assert {row["details"][side]["settings"]["seed"] for side in ("its run", "our run")} == {3}
 
 
-@pytest.mark.parametrize("kind", [Gpt2Settings, T5Settings, PeerSettings])
+@pytest.mark.parametrize("kind", [Gpt2, T5, ModernBert])
 def test_a_rival_that_had_no_trials_still_gets_its_fastest_path(
     kind, tmp_path, shard_folder, monkeypatch
 ):
-    def quickest(entered, *_):
-        return max(entered, key=lambda x: (x.settings.precision == "bf16", x.settings.compile))
+    class Unbuilt(kind):
+        def __init__(self, settings, *_):
+            self.step = self.path = settings
+
+    def times(paths, *_):
+        slow = ([x["precision"] == "fp32", not x["compile"], "sdpa" in x.values()] for x in paths)
+        return np.array([[sum(reasons)] for reasons in slow])
 
     flags = bench_race.Race(train_data=[str(shard_folder)], output_dir=str(tmp_path))
     track = bench_race.Racetrack(flags, CPU)
-    track.precisions = ["fp32", "bf16"]
-    monkeypatch.setattr(track, "enter", lambda settings: SimpleNamespace(settings=kind(**settings)))
-    monkeypatch.setattr(peers, "fastest_of", quickest)
-    assert track.fastest(vars(kind()), True) == vars(kind(precision="bf16", compile=True))
+    track.precisions, track.baseline = ["fp32", "bf16"], Unbuilt
+    monkeypatch.setattr(peers, "interleaved", times)
+    path = {"precision": "bf16", "compile": True} | ({} if kind is T5 else {"attention": "eager"})
+    assert track.fastest(kind.DEFAULTS, True) == kind.DEFAULTS | path
 
 
 @pytest.mark.slow
@@ -310,19 +310,9 @@ def test_speed_measures_every_part(tmp_path, shard_folder, chat_file, capsys, mo
     assert all(row["seconds"] > 0 and 0 <= row["MiB added"] < 300 for row in starts)
     stages = [row["at ten times the corpus"] for row in (writing, reading)]
     assert stages == ["prepare.py", "an epoch's reading"]
-    assert tuned["times the peer"] == pytest.approx(
-        tuned["real tokens/s"] / theirs["real tokens/s"]
-    )
-    for own, other, unit in [
-        (packed, padded, "examples/s"),
-        (ul2, t5, "tokens/s"),
-        (gpt, gpt2, "tokens/s"),
-    ]:
-        ratio = own[unit]["median"] / other[unit]["median"]
+    for own, other in [(ours, peer), (packed, padded), (ul2, t5), (gpt, gpt2), (tuned, theirs)]:
+        ratio = own["tokens/s"]["median"] / other["tokens/s"]["median"]
         assert own["times the peer"]["median"] == pytest.approx(ratio)
-    assert ours["times the peer"]["median"] == pytest.approx(
-        ours["tokens/s"]["median"] / peer["tokens/s"]["median"]
-    )
     assert ours["of its memory"] == pytest.approx(ours["peak MiB"] / peer["peak MiB"])
     assert (long_ours["length"], scaling["micro-batch"]) == (256, "64 and 640")
     assert (loader["part"], prepare["part"]) == (
@@ -346,16 +336,8 @@ def test_the_gpu_command_rehearses_on_two_cpu_ranks(tmp_path):
     assert not list(tmp_path.glob("runs/*"))
     rows = json.loads((tmp_path / "gpu.json").read_text())["rows"]
     assert [row["passed"] for row in rows if "check" in row] == [True] * 19
-    tables = {
-        "check",
-        "ranks",
-        "profile",
-        "classifier",
-        "recipe",
-        "length",
-        "instructions",
-    }
-    assert {next(iter(row)) for row in rows} == tables
+    assert {next(iter(row)) for row in rows} == {"check", "ranks", "profile", "recipe"}
+    assert [row["model"] for row in rows if "recipe" in row] == 5 * ["lmsprint", "transformers"]
 
 
 @needs_triton
@@ -370,7 +352,7 @@ def test_the_gpu_command_reports_a_wrong_kernel_and_goes_on(tmp_path, monkeypatc
         "the muon kernel, 32 columns",
         "the muon kernel, 64 columns",
     ]
-    assert rows[-1]["instructions"] == "transformers"
+    assert (rows[-1]["recipe"], rows[-1]["model"]) == ("instruction", "transformers")
     capsys.readouterr()
     assert "found no GPU" in refusal(capsys, bench, "gpu")
 

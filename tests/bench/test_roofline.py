@@ -10,9 +10,12 @@ from helpers import launch, refusal, reviews, run_main, write_tsv
 import bench
 import ops
 from lmsprint.bench import roofline
-from lmsprint.bench.finetuning import random_modernbert
+from lmsprint.bench.speed import Speed
 from lmsprint.errors import RunError
 from lmsprint.hf import exports
+from lmsprint.hf.configs import config_from
+from lmsprint.hf.families import FAMILIES
+from model import Transformer
 
 pytestmark = pytest.mark.skipif(
     not (
@@ -106,7 +109,9 @@ def test_fine_tuning_lowers(task, modernbert, tokenizer, chat_file, tmp_path, ca
     words = ["--train_data", chat_file, "--model_name", "llama2", "--tokenizer", modernbert]
     words += [*ONE_LAYER, "--num_attention_heads", 2, "--row_length", 256]
     if task == "classify":
-        model = random_modernbert(tokenizer, 1, 128)
+        sizes = Speed(num_layers=1, model_dim=128).modernbert_sizes
+        sizes |= {"vocab_size": tokenizer.padded_size}
+        model = Transformer(config_from(FAMILIES["modernbert"].fixed | sizes))
         exports.write(tmp_path / "base", model, tokenizer, {"parameters": 0, "tokens": 0}, {})
         words = ["--train_data", write_tsv(tmp_path / "a.tsv", reviews(3000))]
         words += ["--base_model", tmp_path / "base"]
