@@ -10,7 +10,9 @@ of runs are added until B is better, worse or no gain, or until --seeds are spen
 """
 
 import glob
+import itertools
 import math
+import operator
 import os
 import shutil
 import statistics
@@ -220,6 +222,8 @@ def read_side(flags: Compare, text: str) -> Side:
     settings = {name for run in runs for name in run if name.startswith(("--", "the "))}
     if all(run.get("--minutes") for run in runs):
         settings.discard("--num_steps")
+    if any("source_changed" in run for run in runs):
+        raise InputError(f"a run of {text} was resumed with other code; run it again")
     if names := differing(runs, sorted(settings - {"--seed"})) + edited(runs):
         raise InputError(f"the runs of {text} differ in {', '.join(names)}, not only in the seed")
     return Side(flags, text, runs=runs)
@@ -409,9 +413,7 @@ def draw(sides: dict[str, Side], path: Path, title: str) -> None:
     is left out, since its steep fall would hide any gap."""
     with reports.plot(path, panels=2, sharey=False) as (left, right):
         for color, (name, side) in zip(("C0", "C1"), sides.items(), strict=True):
-            left.plot(
-                [], color=color, label=textwrap.fill(f"{name}: {side.label}", 150, max_lines=3)
-            )
+            left.plot([], color=color, label=f"{name}: {textwrap.shorten(side.label, 130)}")
             for folder in (Path(run["folder"]) for run in side.runs):
                 if not (folder / "metrics.jsonl").exists():
                     continue
@@ -450,6 +452,17 @@ def flag_rows(a: Side, b: Side) -> Results:
         yield {"flag": name, "A": str(settled[0][name]), "B": str(settled[1][name])}
 
 
+def labels(a: str, b: str, against: str | None) -> list[str]:
+    """For two commands: their revisions, and their words from where they first differ."""
+    words = a.split(), b.split()
+    shared = len([*itertools.takewhile(bool, map(operator.eq, *words))])
+    if shared and words[0][shared:] and not words[0][shared].startswith("--"):
+        shared -= 1  # a value keeps its flag
+    codes = ([against], ["the working tree"]) if against else ([], [])
+    rests = (" ".join(code + own[shared:]) for code, own in zip(codes, words, strict=True))
+    return [rest or "the command as it is" for rest in rests]
+
+
 def side_row(name: str, side: Side) -> dict[str, Any]:
     row = {
         "side": name,
@@ -471,11 +484,12 @@ def compare(flags: Compare) -> Results:
         raise InputError("finished runs need a second side, and take no --against or --roofline")
     code, revision = b.code_folder, against or "HEAD"
     diff = reports.changes(code, revision)
+    if not (a.runs or b.runs):
+        a.label, b.label = labels(a.label, b.label, against)
     with ExitStack() as stack:
         if against:
             copy = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             a.quoted = at_revision(a.command, against, copy)
-            a.label, b.label = f"{against}: {a.label}", f"the working tree: {b.label}"
         stack.enter_context(locked(home := reports.report_folder(flags.output_dir)))
         for side in (a, b) if flags.roofline else ():
             side.cost = {"ms a step on an H100, estimated": side.roofline_ms()}
