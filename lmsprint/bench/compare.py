@@ -86,6 +86,8 @@ class Compare:
             raise InputError('usage: python bench.py compare "COMMAND" [--against REVISION]')
         if self.seeds < 2:
             raise InputError("--seeds must be at least 2, to tell a gain from noise")
+        if self.judges_time and self.equal == "time":
+            raise InputError(f"--figure {self.figure} measures time itself; add --equal steps")
         if self.figure.startswith("blimp") != bool(self.blimp):
             raise InputError("--figure blimp and --blimp PATH go together")
         if self.tasks and self.figure not in (names := [*task_folders(self.tasks), MEAN_OF_TASKS]):
@@ -97,6 +99,10 @@ class Compare:
         if self.blimp:
             return ["--blimp", self.blimp, "--blimp_pairs", str(self.blimp_pairs)]
         return ["--tasks", *self.tasks] if self.tasks else []
+
+    @property
+    def judges_time(self) -> bool:
+        return "second" in self.figure or self.figure == "mfu"
 
     @property
     def sign(self) -> int:
@@ -114,7 +120,7 @@ class Side:
     runs: list[Run] = field(default_factory=list)
     code: Any = None  # whatever tells its code from other code
     cost: dict[str, float] = field(default_factory=dict)  # by the roofline
-    diverged: bool = False
+    failed: bool = False
 
     @property
     def command(self) -> Quoted:
@@ -129,25 +135,35 @@ class Side:
     def figures(self) -> list[float]:
         return [run["figure"] for run in self.runs]
 
-    def train(self, folder: Path, index: int, steps: int | None, validations: int = 0) -> Run:
-        """With the whole machine, and from the start, since its time counts."""
-        given = self.command.flags
-        own: dict[str, Any] = {"export": bool(self.flags.scoring)}
-        if steps and is_pretraining(self.command):
-            own["valid_loss_every"] = validations and math.ceil(steps / validations)
-        own = {name: value for name, value in own.items() if name not in given}
+    def launch(self, folder: Path, index: int, steps: int | None, **wanted: Any) -> None:
+        """With the whole machine, and from the start, since its time counts. `index` counts seeds
+        from the command's own. The flags `wanted` hold unless the command gives them."""
+        wanted["export"] = bool(self.flags.scoring)
+        own = {name: value for name, value in wanted.items() if name not in self.command.flags}
         if steps:
             own |= dict.fromkeys(LENGTHS) | {"num_steps": steps}
-        shutil.rmtree(folder, ignore_errors=True)
         words = self.command.with_flags(seed=int(self.command.number("seed") or 0) + index, **own)
+        shutil.rmtree(folder, ignore_errors=True)
         (job,) = launch([Job(words, folder)], [dict(os.environ)])
-        try:
-            job.result()
-        except Diverged:
-            self.diverged = True
-            raise
+        if job.status:
+            self.failed = True
+            job.result()  # raises the run's error
         shutil.rmtree(folder / "checkpoints", ignore_errors=True)
+
+    def train(self, folder: Path, index: int, steps: int | None, validations: int = 0) -> Run:
+        """Tuning chooses its weights by its validations, so only pretraining's are changed."""
+        free = steps and is_pretraining(self.command) and not self.flags.judges_time
+        every = (validations and math.ceil(steps / validations)) if steps and free else None
+        self.launch(folder, index, steps, valid_loss_every=every)
         return read_run(folder)
+
+    def seconds_now(self, kept: Run, index: int, scratch: Path) -> float:
+        """What a kept run would take today, from a repeat of its first quarter."""
+        quarter = math.ceil(kept["steps"] / 4)
+        self.launch(scratch, index, kept["steps"], exit_steps=quarter)
+        now, then = (reports.logged(Path(x), "train_loss") for x in (scratch, kept["folder"]))
+        shutil.rmtree(scratch)
+        return kept["train_seconds"] * now[-1][0] / then[len(now) - 1][0]
 
     def bench(self, name: str, *words: str, after: Sequence[str] = ()) -> dict[str, Any]:
         """The figures from a command of this side's own bench.py."""
@@ -251,7 +267,7 @@ class Pairs:
     A machine's speed drifts, so only times that were taken side by side are ever compared. Each
     pair's times set B's steps in the next pair. An error of timing is then noise in one pair, which
     the interval counts, and never a bias in all of them. A kept run of A gives its figure, which
-    does not depend on the machine's speed, and a short run of A gives its present time.
+    does not depend on the machine's speed, and a repeat of its start gives its present time.
     """
 
     def __init__(self, a: Side, b: Side, home: Path):
@@ -265,7 +281,8 @@ class Pairs:
             raise
         first_a = a.train(home / "rehearsal_A", 0, short)
         require_comparable([first_a, self.first_b], self.flags.equal)
-        self.first_a, self.slower = a.scored(first_a), pace(self.first_b) / pace(first_a)
+        self.first_a = first_a if self.flags.judges_time else a.scored(first_a)
+        self.slower = pace(self.first_b) / pace(first_a)  # B's time for a step, over A's
         versions = logged_settings(home / "rehearsal_A").get("versions")
         for name in "AB":
             shutil.rmtree(home / f"rehearsal_{name}")
@@ -280,7 +297,7 @@ class Pairs:
             )
             return digest(side.code, side.command.text, side.command.flags, facts, ran_on)
 
-        self.kept = KEPT / key(a, first_a)
+        self.kept = (home if self.flags.judges_time else KEPT) / key(a, first_a)
         scoring = self.flags.equal, self.flags.figure, self.flags.scoring
         self.own = home / f"B_{digest(self.kept.name, key(b, self.first_b), scoring)}"
         self.kept.mkdir(parents=True, exist_ok=True)
@@ -330,11 +347,10 @@ class Pairs:
         a.runs.append(a.scored(run_a))
         b.runs.append(b.scored(run_b))
         if not is_kept or self.needs_timing():
-            if is_kept:
-                run_a = a.train(self.own / "timing_A", index, math.ceil(steps / 4))
-                shutil.rmtree(run_a["folder"])
-            self.slower = pace(run_b) / pace(run_a)
-            self.longer.append(math.log(run_b["train_seconds"] / (steps * pace(run_a))))
+            scratch = self.own / "timing_A"
+            seconds = a.seconds_now(run_a, index, scratch) if is_kept else run_a["train_seconds"]
+            self.slower = pace(run_b) / (seconds / steps)
+            self.longer.append(math.log(run_b["train_seconds"] / seconds))
         state = a.runs, b.runs, self.longer, self.slower
         reports.write_report(self.own / "pairs.json", {"state": state})
 
@@ -499,7 +515,7 @@ def compare(flags: Compare) -> Results:
         try:
             found, gain, ratio = (judge_finished if a.runs or b.runs else judge_pairs)(a, b, home)
         except Diverged as error:
-            if not b.diverged or a.diverged:
+            if a.failed:
                 raise
             found, gain, ratio = f"worse: B diverged; {error}", None, None
     sides = {"A": a, "B": b}

@@ -102,6 +102,31 @@ def test_a_gain_of_two_deviations_is_found_four_times_in_five(shared):
     assert simulated(2, 300, shared)["better"] >= 0.8
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("steps", [10, 1000])
+def test_equal_sides_get_no_winner_on_a_machine_whose_speed_wanders(steps, repo, monkeypatch):
+    """The whole loop. A step's time jumps by 10% from run to run, and drifts by 5% a run."""
+
+    def train(side, folder, index, count, validations=0):
+        folder.mkdir(parents=True, exist_ok=True)
+        drift[0] += rng.normal(0, 0.05)
+        seconds = count * math.exp(drift[0] + rng.normal(0, 0.1))
+        loss = 9 - 0.7 * math.log(count) + 0.02 * by_seed[index] + rng.normal(0, 0.001)
+        run = dict(val_loss=loss, steps=count, train_seconds=seconds, hardware="cpu", source={})
+        return run | {"folder": str(folder)}
+
+    monkeypatch.setattr(compare.Side, "train", train)
+    monkeypatch.setattr(compare.reports, "write_report", lambda *_: None)
+    monkeypatch.setattr(compare, "say", lambda _: None)
+    rng, winners, trials = np.random.default_rng(0), 0, 500
+    flags = compare.Compare(sides=(f"{COMMAND} --num_steps {steps}",))
+    for _ in range(trials):
+        drift, by_seed = [0.0], rng.normal(size=flags.seeds)
+        a, b = (compare.read_side(flags, flags.sides[0]) for _ in "AB")
+        winners += compare.judge_pairs(a, b, Path("runs"))[0].startswith(("better", "worse"))
+    assert winners <= 0.01 * trials
+
+
 def test_the_intervals_are_scipys():
     a, b = [4.70, 4.72, 4.69], [4.60, 4.66, 4.63, 4.59]
     welch = stats.ttest_ind(b, a, equal_var=False).confidence_interval(0.99)
@@ -185,18 +210,27 @@ def test_the_baseline_is_kept_until_its_code_or_command_changes(repo):
     assert baseline_runs().count(400) == 3
 
 
+def test_a_figure_that_is_a_time_never_comes_from_a_kept_run(repo, monkeypatch, capsys):
+    words = "compare", COMMAND, "--figure", "train_seconds", "--seeds", 3
+    assert "add --equal steps" in refusal(capsys, bench, *words)
+    for slowness in "12":
+        monkeypatch.setenv("MACHINE_SLOWNESS", slowness)
+        assert report(*words, "--equal", "steps")["verdict"].startswith("no gain")
+
+
 def test_the_same_folder_adds_seeds_which_start_at_each_commands_own(repo):
-    words = "compare", COMMAND, f"{COMMAND} --seed 50", "--output_dir", "runs/x"
+    words = "compare", COMMAND, f"{COMMAND} --seed 60", "--output_dir", "runs/x"
     words += "--smallest_gain", 1e-9
     report(*words, "--seeds", 3)
     assert sides(report(*words, "--seeds", 4))[1]["seeds"] == 4
-    assert [run["seed"] for run in launched() if run["steps"] > 30] == [3, 53]
+    assert [run["seed"] for run in launched() if run["steps"] > 30] == [3, 63]
 
 
 def test_flags_that_differ_a_leak_and_a_divergence_are_reported(repo):
     figures = report("compare", f"{COMMAND} --lr 2", f"{COMMAND} --leak blocks.0")
     assert figures["verdict"] == "better at equal time; but B LEAKS (blocks.0)"
     assert {"flag": "--lr", "A": "2.0", "B": "1.0"} in figures["rows"]
+    assert [side["runs"] for side in sides(figures)] == ["--lr 2", "--leak blocks.0"]
     assert report("compare", COMMAND, f"{COMMAND} --lr 100")["verdict"].startswith("worse: B div")
     with pytest.raises(compare.Diverged):
         report("compare", f"{COMMAND} --lr 100")
