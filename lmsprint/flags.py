@@ -231,12 +231,6 @@ def require_positive(flags: object, *names: str) -> None:
             raise InputError(f"--{name} must be greater than 0")
 
 
-def require_fraction(flags: object, *names: str) -> None:
-    for name in names:
-        if (value := getattr(flags, name) or 0) > 1:
-            raise InputError(f"--{name} is a fraction from 0 to 1, not {value}")
-
-
 def _show(value: Any) -> str:
     if value is None or value == ():
         return "none"

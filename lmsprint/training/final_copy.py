@@ -7,7 +7,7 @@ from typing import Any
 
 from lmsprint.errors import InputError, say
 from lmsprint.hf import exports
-from lmsprint.hf.loading import VERSION_KEY
+from lmsprint.hf.configs import VERSION_KEY
 from lmsprint.old_runs import kept_run
 from lmsprint.training.folder import same_model
 

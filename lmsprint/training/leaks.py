@@ -27,8 +27,8 @@ def disturbed(module: nn.Module) -> Any:
     """A copy with random weights and open gates, since zeros would hide what a new layer does."""
     replaced = {}
     for seed, param in enumerate(module.parameters()):
-        generator = torch.Generator(param.device).manual_seed(seed)
-        noise = torch.empty_like(param).uniform_(-1.7, 1.7, generator=generator)
+        uniform = torch.rand(param.shape, generator=torch.Generator().manual_seed(seed))
+        noise = (uniform.to(param) - 0.5) * 12**0.5  # with a deviation of 1
         values = noise / param.shape[1] ** 0.5 if param.ndim == 2 else 0.5 + noise / 8
         replaced[id(param)] = nn.Parameter(values)
     return deepcopy(module, replaced)
