@@ -264,7 +264,8 @@ class LabelledReader:
         label_of = self._labelling(table, columns)
         for record in table.records([*columns, *texts]):
             own = tuple(record.text(column).strip() for column in texts)
-            yield Labelled(own, label_of(record), record.where)
+            ends_early = table.separator and all(record.cells[c] is None for c in columns)
+            yield Labelled(own, "" if ends_early else label_of(record), record.where)
         if total:
             yield Labelled((), "", total.where)
 

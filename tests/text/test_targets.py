@@ -172,6 +172,11 @@ def test_an_ignored_label_leaves_its_row_out(tokenizer, tmp_path):
     assert found == [["red"], [], ["red", "wet"]]
 
 
+def test_a_row_that_ends_before_its_labels_is_no_row_without_any(tokenizer, tmp_path):
+    path = table(tmp_path, "text,labels", ["red", "", "wet\nExported on Monday"])
+    assert read(LabelSetReader, tokenizer, path) == [["red"], [], ["wet"]]
+
+
 def test_two_delimiters_need_the_flag(tokenizer, tmp_path):
     path = with_labels(tmp_path, ["Arts, Culture|Food", "Food", "Arts, Culture"])
     with pytest.raises(InputError, match=r"--label_separator '\|'"):
