@@ -11,6 +11,7 @@ os.environ["TRITON_INTERPRET"] = "1"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["LMSPRINT_CACHE"] = f"{SCRATCH.name}/cache"
 os.environ["HF_MODULES_CACHE"] = f"{SCRATCH.name}/modules"
+os.environ["LMSPRINT_CHECK_IN_PROCESS"] = "1"  # a fresh process for each export takes seconds
 # Else the compiler starts helpers and probes, each of which imports torch.
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 gc.set_threshold(100_000)  # as in warm-up
