@@ -1,15 +1,12 @@
 """Small models of every family, saved by transformers as released ones are."""
 
 import json
-import os
 
 import tokenizers
 import torch
 
 from lmsprint.decoder_tokenizer import DecoderTokenizer
 
-# A fresh process for the check of each export would take longer than most tests do.
-os.environ["LMSPRINT_CHECK_IN_PROCESS"] = "1"
 BERT_PAIR, ROBERTA_PAIR = "[CLS] $A [SEP] $B:1 [SEP]:1", "[CLS] $A [SEP] [SEP] $B [SEP]"
 SIZES = dict(num_hidden_layers=3, hidden_size=32, num_attention_heads=4)
 GATED = dict(SIZES, intermediate_size=44, num_key_value_heads=2)
