@@ -96,7 +96,7 @@ class _Probe:
                 before = f"the embedding ({before})" if name.endswith(".0") else before
                 block.register_forward_pre_hook(partial(self._on_input, before))
                 for part, layer in block.named_children():
-                    layer.register_forward_hook(partial(self._on_part, f"{name}.{part}"))
+                    layer.register_forward_hook(partial(self._on_part, name, part))
                 block.register_forward_hook(lambda _, __, x, name=name: self._between(name, x))
 
     def run(self, batch: Batch, watched: np.ndarray) -> str | None:
@@ -122,9 +122,12 @@ class _Probe:
     def _on_input(self, name: str, _: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         return self._between(name, inputs[0]), *inputs[1:]
 
-    def _on_part(self, name: str, _: nn.Module, __: Any, x: Any) -> None:
-        if self._differs(name, x):  # which alone proves nothing: a part may reorder the tokens
-            self.suspect = self.suspect or name
+    def _on_part(self, block: str, part: str, _: nn.Module, inputs: Any, x: Any) -> None:
+        """Only to name a leak that the block shows, since a part may take its tokens reordered."""
+        ends = {f"{block}, before its {part},": inputs and inputs[0], f"{block}.{part}": x}
+        for name, tensor in ends.items():
+            if self._differs(name, tensor):
+                self.suspect = self.suspect or name
 
     def _between(self, name: str, x: Any) -> Any:
         """Tests each block apart. Watched tokens are put back as they were, or rounding might build

@@ -113,6 +113,17 @@ def test_cross_attention_and_the_head_are_watched(monkeypatch):
     assert first_leak(fresh(), 64) == "the output head sees another document"
 
 
+def test_a_convolution_is_not_blamed_on_the_layer_after_it(monkeypatch):
+    leaky = fresh(causal=True)
+    leaky.blocks[1].conv = nn.Conv1d(32, 32, 3, padding=1)
+
+    def convolved(block, x, _):
+        return x + block.conv(x.T[None])[0].T if hasattr(block, "conv") else x
+
+    monkeypatch.setattr(model.Block, "mix_input", convolved)
+    assert first_leak(leaky, 64).startswith("blocks.1, before its attention_norm, sees a later")
+
+
 def test_a_block_that_runs_twice_is_not_accused():
     looped = fresh(causal=True)
     looped.blocks[1] = looped.blocks[0]
