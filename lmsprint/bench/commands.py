@@ -59,11 +59,18 @@ class Quoted:
             return None
 
     def with_flags(self, **values: Any) -> list[str]:
-        """The last value of a flag counts, if it has the same spelling. None only unsets a flag."""
-        given = {ALIASES.get(name, name): name for name in Command("", {}).glance(self.words)}
+        """In place of the command's own values. None only unsets a flag. A typed flag is taken
+        out, as an earlier revision may not know it; a config file's is overridden by its name."""
+        words, keep = [], True
+        for word in self.words:
+            if word.startswith("--"):
+                name = word[2:].partition("=")[0].rpartition(".")[2].replace("-", "_")
+                keep = ALIASES.get(name, name) not in values
+            words += [word] * keep
+        given = {ALIASES.get(name, name): name for name in Command("", {}).glance(words)}
         wanted = {name: x for name, x in values.items() if x is not None or name in given}
         more = ([f"--{given.get(name, name)}", str(x)] for name, x in wanted.items())
-        return [*self.launcher, *self.words, *(word for pair in more for word in pair)]
+        return [*self.launcher, *words, *(word for pair in more for word in pair)]
 
 
 def read_command(text: str) -> Quoted:

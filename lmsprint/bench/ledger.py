@@ -12,6 +12,8 @@ from lmsprint.errors import InputError, say
 from lmsprint.flags import Positive
 from lmsprint.training.reports import LEDGER
 
+FIGURES = "B's gain", "99% interval", "best figure"
+
 
 @dataclass(frozen=True)
 class Ledger:
@@ -34,7 +36,7 @@ def ledger(flags: Ledger) -> Results:
             entry = json.loads(line)
             row = {name: entry[name] for name in ("date", "revision")}
             row |= {"diff": summarised(entry["diff"]), "verdict": entry["verdict"]}
-            row |= {name: entry["figures"].get(name) for name in ("B's gain", "99% interval")}
+            row |= {name: entry["figures"].get(name) for name in FIGURES}
             yield row | {"commands": " | ".join(entry["commands"]), "details": entry}
         except (ValueError, KeyError, TypeError):
             say(f"warning: line {number} of {LEDGER} is damaged, and is not shown")

@@ -87,6 +87,7 @@ def sweep(flags: Sweep, axes: Mapping[str, list[str]]) -> Results:
             grid.draw_curves(panel, {label: runs}, flag, figure, best_of)
     say(f"drew {home / 'sweep.png'}")
     last = {"best_command": f"{command.text} {chosen}", figure: best[figure], "verdict": verdict}
-    entry = dict(commands=[command.text], figures=last | {"runs": runs}, folder=str(home))
+    figures = last | {"best figure": best[figure], "runs": runs}
+    entry = dict(commands=[command.text], figures=figures, folder=str(home))
     reports.add_to_ledger(command.code, "HEAD", diff, verdict=verdict, **entry)
     yield last | {"details": {"edges": edges}}

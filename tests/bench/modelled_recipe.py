@@ -22,7 +22,7 @@ for name, kind, default in [
     ("exit_steps", int, 0),
 ]:
     parser.add_argument(f"--{name}", type=kind, default=default)
-for name in ("output_dir", "export", "valid_loss_every", "minutes", "row_length", "leak"):
+for name in ("output_dir", "export", "valid_loss_every", "row_length", "leak"):
     parser.add_argument(f"--{name}")
 flags = parser.parse_args()
 folder, steps = Path(flags.output_dir), flags.num_steps
