@@ -184,7 +184,7 @@ class Side:
     def roofline_ms(self) -> float:
         recipe = Path(self.command.launcher[-1]).stem.removeprefix("train_")
         words = "--recipe", recipe, "--ranks", "8" if is_pretraining(self.command) else "1"
-        after = ["--", *self.command.words]
+        after = ["--", *self.command.words, "--compile", "true"]
         return self.bench("roofline", *words, "--assemble", "false", after=after)["roofline_ms"]
 
 
@@ -289,13 +289,9 @@ class Pairs:
 
         def key(side: Side, first: Run) -> str:
             facts = {name: x for name, x in first.items() if name.startswith(("--", "the "))}
-            ran_on = (
-                side.command.code_digest(),
-                first["hardware"],
-                versions,
-                bool(self.flags.scoring),
-            )
-            return digest(side.code, side.command.text, side.command.flags, facts, ran_on)
+            facts |= {"hardware": first["hardware"], "exports": bool(self.flags.scoring)}
+            code = side.code, side.command.code_digest(), versions
+            return digest(code, side.command.text, side.command.flags, facts)
 
         self.kept = (home if self.flags.judges_time else KEPT) / key(a, first_a)
         scoring = self.flags.equal, self.flags.figure, self.flags.scoring
@@ -418,7 +414,10 @@ def judge_finished(a: Side, b: Side, home: Path) -> Judged:
     gain = verdict.unpaired_gain(*([a.flags.sign * x for x in side.figures] for side in (a, b)))
     time_a, time_b = (sum(run["train_seconds"] for run in s.runs) / len(s.runs) for s in (a, b))
     ratio = time_b / time_a if time_a else None
-    return judge(a, gain, ratio, MOST_LONGER["finished"], True), gain, ratio
+    most = MOST_LONGER["finished"]
+    if "loss" in a.flags.figure:  # a loss never falls by a larger share than the time grows
+        most = max(most, 1 + max(gain.low, -gain.high) / max(a.figures + b.figures))
+    return judge(a, gain, ratio, most, True), gain, ratio
 
 
 # ------------------------------ The report

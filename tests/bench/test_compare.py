@@ -218,6 +218,16 @@ def test_a_figure_that_is_a_time_never_comes_from_a_kept_run(repo, monkeypatch, 
         assert report(*words, "--equal", "steps")["verdict"].startswith("no gain")
 
 
+def test_each_sides_own_bench_gives_its_roofline(repo):
+    Path("bench.py").write_text("""import sys
+path = sys.argv[sys.argv.index("--json") + 1]
+open(path, "w").write('{"roofline_ms": 20}')""")
+    commit()
+    edit("20", "25", "bench.py")
+    rows = sides(report("compare", COMMAND, "--equal", "steps", "--roofline"))
+    assert [row["ms a step on an H100, estimated"] for row in rows] == [20, 25]
+
+
 def test_the_same_folder_adds_seeds_which_start_at_each_commands_own(repo):
     words = "compare", COMMAND, f"{COMMAND} --seed 60", "--output_dir", "runs/x"
     words += "--smallest_gain", 1e-9
@@ -309,6 +319,8 @@ def finished(name, losses, seconds=10, **identity):
         ([4.60, 4.61, 4.59], 10, [], "better at equal time"),
         ([4.60, 4.61, 4.59], 5, [], "better at equal time"),
         ([4.60, 4.61, 4.59], 11, [], "undecided: B trained 1.10 times as long"),
+        ([3.60, 3.61, 3.59], 11, [], "better at equal time"),
+        ([3.60, 3.61, 3.59], 40, [], "undecided: B trained 4.00 times as long"),
         ([4.60, 4.61, 4.59], 11, ["--equal", "steps"], "better at equal steps"),
         ([4.80, 4.81, 4.79], 10, [], "worse at equal time"),
         ([4.80, 4.81, 4.79], 5, [], "undecided: A trained 2.00 times as long"),
