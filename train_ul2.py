@@ -149,8 +149,6 @@ class Objective(BaseObjective):
         chosen = self.mixture.choose(self.flags.seed, rows)
         return self.mixture.corrupt(self.reader.read(rows), chosen, self.flags.seed, rows)
 
-    pairs = rows
-
     def shape(self, rows: int) -> PairShape:
         # Documents of one token triple at the most, with BOS, EOS, prefixes and sentinels.
         return PairShape.fitting(self.sample, rows, 3 * self.flags.row_length, self.control.start)

@@ -225,12 +225,6 @@ def refuse_together(given: Values, name: str, *others: str) -> None:
             raise InputError(f"--{name} and --{other} conflict; give only one")
 
 
-def require_positive(flags: object, *names: str) -> None:
-    for name in names:
-        if getattr(flags, name) == 0:  # negative numbers do not get past parsing
-            raise InputError(f"--{name} must be greater than 0")
-
-
 def _show(value: Any) -> str:
     if value is None or value == ():
         return "none"
