@@ -884,7 +884,10 @@ def _attend_plain(
         return _attend_banded(q, k, v, layout.band_mask, dropout, qk_normed)
     q, k, v = (x.transpose(0, 1) for x in (q, k, v))
     seed = torch.randint(2**31, (1,)) if dropout else layout.first[:0]
-    return _attend_chunks(q, k, v, layout.first, layout.stop, seed, dropout).transpose(0, 1)
+    # An operator's first call imports the compiler, which would add seconds to a prediction.
+    predicts = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+    in_chunks = _attend_chunks._init_fn if predicts else _attend_chunks
+    return in_chunks(q, k, v, layout.first, layout.stop, seed, dropout).transpose(0, 1)
 
 
 def _scores(q: Tensor, k: Tensor, qk_normed: bool = False) -> Tensor:

@@ -39,7 +39,7 @@ DIGESTS = {
     "_grouped_outer": "9218219c",
     "_grouped_backward": "bada5b2f",
     "_groups": "cded9454",
-    "_attend_plain": "8f65e722",
+    "_attend_plain": "03d2656a",
     "_scores": "21fc7f74",
     "_attend_unfused": "9c3ae512",
     "_additive_mask": "93d8ef4c",
