@@ -14,7 +14,6 @@ import os
 import shutil
 import sys
 import tempfile
-import threading
 import time
 import traceback
 from collections.abc import Iterable
@@ -284,48 +283,27 @@ class Stages:
         return speed.instruction(self.made_up(records, 4), self.corpus, self.world)
 
 
-class Deadline:
-    """A compilation or a hung kernel cannot be interrupted, so at the time limit the process ends
-    where it is, with status 1."""
-
-    def __init__(self, seconds: float):
-        self.stage, self.end = "the start", time.monotonic() + seconds
-        self.timer = threading.Timer(seconds, self._end)
-        self.timer.daemon = True
-        self.timer.start()
-        # That thread cannot run while a hung call holds Python's lock. This one needs no lock.
-        faulthandler.dump_traceback_later(max(0, seconds) + 4, exit=True, file=STDERR)
-
-    def _end(self) -> None:
-        faulthandler.dump_traceback(STDERR)
-        say(
-            f"error: time ran out in the stage {self.stage}, at the place shown above. It hangs, "
-            "or needs more --minutes. The results so far are written"
-        )
-        sys.stdout.flush()
-        os._exit(1)
-
-    def cancel(self) -> None:
-        self.timer.cancel()
-        faulthandler.cancel_dump_traceback_later()
-
-
 def gpu(flags: Gpu, world: World) -> Results:
     rehearsal = flags.preset == "smoke" and os.environ.get("TRITON_INTERPRET") == "1"
     if world.device.type != "cuda" and not rehearsal:
         raise InputError(
             "found no GPU. To rehearse: TRITON_INTERPRET=1 python bench.py gpu --preset smoke"
         )
-    deadline = Deadline(60 * flags.minutes - process_seconds() - 5)
+    # A compilation or a hung kernel cannot be interrupted, and may hold Python's lock. This timer
+    # needs no lock: it shows where the process is, and ends it with status 1.
+    allowed = max(1, 60 * flags.minutes - process_seconds() - 1)
+    faulthandler.dump_traceback_later(allowed, exit=True, file=STDERR)
+    end = time.monotonic() + allowed
+    say(f'a stage that hangs or needs over --minutes {flags.minutes:g} ends this with "Timeout"')
     torch.manual_seed(0)
     with ExitStack() as stack:
-        stack.callback(deadline.cancel)
+        stack.callback(faulthandler.cancel_dump_traceback_later)
         stages = Stages(flags, world, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         for name in (*CHECKS, *COMPARISONS):
-            deadline.stage, left = name, deadline.end - time.monotonic()
-            if name in COMPARISONS and not world.all(left > COMPARISONS[name]):
+            if name in COMPARISONS and not world.all(end - time.monotonic() > COMPARISONS[name]):
                 yield {"skipped for lack of --minutes": name}
                 continue
+            say(f"stage: {name}")
             try:
                 yield from getattr(stages, name)()
             except Exception as error:

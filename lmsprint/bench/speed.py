@@ -323,24 +323,17 @@ def labelled(flags: Speed, corpus: Corpus, world: World) -> Results:
                 yield {"labelled rows": rows, "start": start, "seconds": took, "MiB added": added}
 
 
+PARTS = dict(
+    step=step, scaling=scaling, loader=loader, prepare=prepare, corpus=tenfold_corpus,
+    classify=classify, ul2=ul2, gpt=gpt, instruction=instruction, labelled=labelled,
+)  # fmt: skip
+
+
 def speed(flags: Speed, world: World) -> Results:
     corpus = load_corpus(flags, 10**8)
     say(corpus.description)
-    parts = (
-        step,
-        scaling,
-        loader,
-        prepare,
-        tenfold_corpus,
-        classify,
-        ul2,
-        gpt,
-        instruction,
-        labelled,
-    )
-    by_name = dict(zip(get_args(Part), parts, strict=True))
     for part in flags.parts:
         try:
-            yield from by_name[part](flags, corpus, world)
+            yield from PARTS[part](flags, corpus, world)
         except Skipped as reason:
             yield {"part": "prepare.py" if part == "prepare" else part, "skipped": str(reason)}
