@@ -5,7 +5,6 @@ import time
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -128,7 +127,7 @@ def count(recipe: Recipe, world: CountedWorld) -> tuple[list[Launch], dict[str, 
         return autotune.Timing(name, 0.0, float("kernel" in name))
 
     vars(ops).update(BlockMask=counted_mask)
-    vars(autotune).update(compare=our_kernels_win, disturbed=deepcopy)  # fakes have no values
+    vars(autotune).update(compare=our_kernels_win)
     vars(kernel_checks).update(relative_error=always(0.0))
     with counter:
         began = time.process_time()
