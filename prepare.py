@@ -24,7 +24,7 @@ from lmsprint.shards import MOVING_IN, SHARD_PATTERN, SHARD_TOKENS, open_shard
 from lmsprint.tasks.classify import choose_labels
 from lmsprint.text.flags import DataFlags, ReadFlags
 from lmsprint.text.labelled import LABELS_FILE, LabelledReader, TaskFlags, write_labelled_shards
-from lmsprint.text.paths import RAW_SUFFIXES, each_file_once, find_split, suffix
+from lmsprint.text.paths import RAW_SUFFIXES, each_file_once, find_split, suffix, without_tests
 from lmsprint.text.raw_text import report_short_vocabulary, sample_texts, write_shards
 from lmsprint.text.tables import TABLE_SUFFIXES, TableFlags
 from lmsprint.tokenizer import Tokenizer, load_tokenizer, train_bpe
@@ -65,7 +65,8 @@ def find_input(flags: Prepare, output: Path) -> list[Path]:
         return suffix(path) == ".bin" and (not labelled or path.parent.resolve() == output)
 
     kinds = TABLE_SUFFIXES if labelled else RAW_SUFFIXES
-    files = [path for name in flags.files for path in find_split(name, kinds, "train", is_output)]
+    names = without_tests(flags.files)
+    files = [path for name in names for path in find_split(name, kinds, "train", is_output)]
     return files if labelled else each_file_once(files)
 
 

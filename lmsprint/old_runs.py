@@ -10,10 +10,10 @@ from lmsprint.files import read_json
 
 RELEASE = "0.3"  # run.json records it; releases 0.1 and 0.2 recorded none
 HOW_TO_EXPORT = "To export its newest checkpoint without training, add --export_checkpoint"
-MISREAD_BY_0_1 = (
-    "Release 0.1 began this run. If the data is as it was, that release misread it (see "
-    f"CHANGELOG.md): finish the run with 0.1, or start again elsewhere. {HOW_TO_EXPORT}, "
-    "with data that this release accepts"
+READ_OTHERWISE = (
+    "An earlier release began this run. If the data is as it was, that release read it otherwise "
+    "(see CHANGELOG.md): finish the run with that release, or start again elsewhere. "
+    f"{HOW_TO_EXPORT}, with data that this release accepts"
 )
 
 # A run.json that lacks one of these flags is older than the flag, and its run had this value.
@@ -62,9 +62,10 @@ def resumes_0_1(flags: Mapping[str, Any]) -> bool:
 
 @contextmanager
 def reading_for(flags: Mapping[str, Any]) -> Iterator[bool]:
-    """Gives `resumes_0_1`. To such a run, a refusal's usual advice is no help, so more is added."""
-    resumes = resumes_0_1(flags)
+    """Gives `resumes_0_1`. To a run of an earlier release, a refusal's usual advice may be no
+    help, so more is added."""
     try:
-        yield resumes
+        yield resumes_0_1(flags)
     except InputError as error:
-        raise (InputError(f"{error}. {MISREAD_BY_0_1}") if resumes else error) from None
+        is_older = resumes_0_1(flags) or earlier_settings(flags)
+        raise (InputError(f"{error}. {READ_OTHERWISE}") if is_older else error) from None

@@ -87,7 +87,7 @@ def test_the_report_has_the_start_the_trivial_the_unseen_and_the_test(
         30,
     )
     labels = [label for _, label in train]
-    commonest = max(set(labels), key=labels.count)
+    commonest = max(sorted(set(labels)), key=labels.count)
     assert result["trivial"]["accuracy"] == np.mean([x == commonest for _, x in splits["dev"]])
     start = tune(*words[:2], tmp_path / "start", "--num_steps", 0, "--export", "false")
     assert result["before"] == {name: start[name] for name in result["before"]} == start["before"]
@@ -96,11 +96,26 @@ def test_the_report_has_the_start_the_trivial_the_unseen_and_the_test(
     assert f"{result['test']['accuracy']:.4f}" in (out / "model/README.md").read_text()
 
 
-@pytest.mark.parametrize("placeholder", [-1, "", "calm"])
-def test_a_test_split_without_answers_is_not_scored(placeholder, finished_run, tmp_path, capsys):
-    write_tsv(tmp_path / "train.tsv", reviews(40))
+@pytest.mark.parametrize(
+    ("task", "placeholder"),
+    [("classify", -1), ("classify", ""), ("classify", 4), ("regress", -1.0)],
+)
+def test_a_test_split_without_answers_is_not_scored(
+    task, placeholder, finished_run, tmp_path, capsys
+):
+    write_tsv(tmp_path / "train.tsv", [(text, len(label)) for text, label in reviews(40)])
     write_tsv(tmp_path / "test.tsv", [(text, placeholder) for text, _ in reviews(9, seed=1)])
-    result = tune(finished_run, tmp_path, tmp_path / "run", "--num_steps", 1, "--export", "false")
+    result = tune(
+        finished_run,
+        tmp_path,
+        tmp_path / "run",
+        "--task",
+        task,
+        "--num_steps",
+        1,
+        "--export",
+        "false",
+    )
     assert "test" not in result and "split test is not scored" in capsys.readouterr().err
 
 

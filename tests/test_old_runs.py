@@ -59,7 +59,7 @@ def test_a_refusal_says_what_works_for_such_a_run(tmp_path, tokenizer, begun):
     (path := tmp_path / "a.csv").write_text(
         "text,label\n" + "".join(f"row {i},{cell}\n" for i, cell in enumerate(cells))
     )
-    with pytest.raises(InputError, match=r"holds several labels.*finish the run with 0\.1"):
+    with pytest.raises(InputError, match=r"holds several labels.*finish the run with that"):
         classify(tokenizer, train_data=(str(path),), output_dir=begun)
     with pytest.raises(InputError, match=r"with --ignore_labels$"):
         classify(tokenizer, train_data=(str(path),))

@@ -147,6 +147,7 @@ def best_threshold(margins: np.ndarray, gains: np.ndarray) -> float:
 
 class QuestionAnswering(Task[Question]):
     kind, metrics, flaws = "qa", ("f1", "exact"), FLAWS
+    answer_field = "answers"
 
     def __init__(self, flags: TaskFlags, tokenizer: Tokenizer, trained: TaskHead | None):
         head = TaskHead(

@@ -101,7 +101,7 @@ def framed_source(text: str, control: Control, max_length: int) -> tuple[np.ndar
 
 
 class Seq2Seq(Task[Row]):
-    kind, metrics = "seq2seq", ("rouge_l", "exact")
+    kind, metrics, answer_field = "seq2seq", ("rouge_l", "exact"), "target"
     flaws: ClassVar = {
         "truncated": "row(s) of {name} are cut to --max_length or --max_target_length"
     }

@@ -138,7 +138,7 @@ def best_tags(log_probs: np.ndarray, firsts: np.ndarray, labels: Sequence[str]) 
 
 class Tag(Task[Sentence]):
     kind, metrics = "tag", ("f1", "precision", "recall", "accuracy")
-    suffixes = (*CONLL_SUFFIXES, *TABLE_SUFFIXES)
+    suffixes, answer_field = (*CONLL_SUFFIXES, *TABLE_SUFFIXES), "tags"
     scheme = ""  # of the first file's tags, which the other files must follow
     stated: Sequence[str] = ()  # the tags in the order of their numbers
 

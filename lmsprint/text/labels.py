@@ -22,6 +22,8 @@ EXCEL_ERROR = re.compile(r"#(n/a|[a-z/0]+[!?])")
 MISSING_NUMBERS = {"na", "n/a", "null", "none", "?"}
 PRINTED_LIST = re.compile(r"""[\[{(] ?('[^']*'|"[^"]*"|[\d.]+)[, ]+['"\d].*[\]})]""")
 MAYBE_THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")
+# A piece of a list that was cut off or is printed in another way, or a probability.
+NO_LABEL = re.compile(r"""[\[{(] ?['"]|^[\[{]\d[^]}]*$|^\s*0\.\d*[1-9]\d*\s*$""")
 DELIMITERS = ",;|"
 MAX_COMPARED_CLASSES = 200  # among more, similar names are usual
 
@@ -42,9 +44,9 @@ def label_key(label: str) -> str:
 
 
 def gaps(labels: Iterable[str]) -> set[str]:
-    """The keys that mean "no label" in a column that has these labels."""
+    """The keys that mean "no label" in a column that has these labels. \\N is a database's."""
     keys = set(map(label_key, labels))
-    found = {"", "nan", *filter(EXCEL_ERROR.fullmatch, keys)}
+    found = {"", "nan", "\\n", *filter(EXCEL_ERROR.fullmatch, keys)}
     if "+" not in keys:
         found.add("-")  # SNLI's label where its annotators disagreed
     if all(key.lstrip("-").isdigit() for key in keys - found - MISSING_NUMBERS):
@@ -81,6 +83,7 @@ def likely_typos(sizes: Counter[str]) -> dict[str, str]:
             common = [
                 x for x in sizes if sizes[x] >= 10 * sizes[key] and abs(len(x) - len(key)) < 2
             ]
+            common = [x for x in common if x[0] == key[0]]  # `atypical` is no slip for `typical`
             for near in difflib.get_close_matches(key, common, 1, cutoff=0.85):
                 found[key] = near
     return found
@@ -112,10 +115,9 @@ def decimal_mark(cells: Collection[str], earlier: str | None, separator: str | N
         return statistics.mode(re.findall("[.,]", cell)[-1] for cell in clear)
     if earlier or not marked:
         return earlier or "."
-    # A program that prints three decimals does so in every row, and they do not all end in 0.
-    is_round = all(cell.endswith("0") for cell in marked) and max(map(len, marked)) > len("5.000")
-    printed = len(marked) == len(cells) and not is_round and "," not in "".join(marked)
-    return "." if printed and separator != ";" else None
+    # Among scores below 10, as on a scale of five, a point before three digits is a decimal one.
+    is_small = all(re.fullmatch(r"[-+−]?\d(\.\d{3})?", cell) for cell in cells)
+    return "." if is_small and separator != ";" else None
 
 
 def number(cell: str, mark: str, grouped: bool) -> float | None:
@@ -134,9 +136,11 @@ def _items(cell: Any, delimiters: str) -> list[Any] | dict[Any, Any] | str:
     """The list or object that a cell holds or prints, or else its text."""
     value = structure(cell)
     if isinstance(value, list | set | dict):
-        return value if isinstance(value, dict) else list(value)
-    if re.fullmatch(r"\[.*\]|\(.*\)", text := str(value).strip(), re.DOTALL):
-        return [part.strip(" '\"") for part in re.split(delimiters, text[1:-1])]  # as in [a, b]
+        return value if isinstance(value, dict) and value else list(value)
+    text = str(value).strip()
+    if listed := re.fullmatch(r"\[([^]]*)\]|(?:set|c)?\(([^)]*)\)|\{([^}]*)\}", text):
+        inner = "".join(listed.groups(""))  # as in [a, b], or as R or PostgreSQL print a list
+        return [part.strip(" '\"") for part in re.split(delimiters, inner)]
     return text
 
 
@@ -158,6 +162,15 @@ class SetLayout:
         used = [mark for mark in DELIMITERS if any(mark in text for text in texts)]
         if not separator and not used and joined_labels(texts):
             delimiters = r"\s"
+        elif not separator and not used and len(texts) == len(values):
+            words = Counter(
+                word for text in set(map(label_key, texts)) for word in set(text.split())
+            )
+            if max(words.values(), default=0) > 2:
+                raise InputError(
+                    f"{where}: a space may separate labels, or be part of a name. Give "
+                    "--label_separator ' ' if it separates them, or else --label_separator ,"
+                )
         parts = {label_key(part) for text in texts for part in re.split(delimiters, text)}
         if not separator and used[1:] and not parts - {""} <= set(map(label_key, texts)):
             raise InputError(
@@ -187,10 +200,8 @@ class SetLayout:
         if isinstance(items, dict):
             return {str(name): mark for name, mark in items.items()}
         if isinstance(items, str):
-            if re.match(r"""[\[{] ?['"\d]""", items):  # a list that was cut off
-                return None
             items = re.split(self.delimiters, items)
-        if any(isinstance(item, list | dict) for item in items):
+        if any(isinstance(item, list | dict) or NO_LABEL.search(str(item)) for item in items):
             return None
         found = [str(item).strip() for item in items if self.width or has_content(item)]
         if self.width:

@@ -40,9 +40,9 @@ SHARD_WEIGHT = 8  # a byte of a shard stands for at most about this many of raw 
 
 Split = Literal["train", "valid", "test"]
 SPLIT_WORDS: dict[Split, str] = {
-    "train": "train training",
+    "train": "train training trn",
     "valid": "valid validation val dev devel development eval evaluation testa",
-    "test": "test testing testb devtest holdout heldout",
+    "test": "test testing tst testb devtest holdout heldout",
 }
 SPLIT_OF = {word: split for split, words in SPLIT_WORDS.items() for word in words.split()}
 WORD = re.compile(r"\d+|[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*")  # also parts camelCase
@@ -86,6 +86,10 @@ class Name(NamedTuple):
         """As dev_matched is of train, and dev of train_small, but not dev_de of train_en."""
         own, others = set(self.rest), set(other.rest)
         return self.before == other.before and (own <= others or others <= own)
+
+    def goes_with(self, others: Iterable["Name"]) -> bool:
+        """As test_gold and reviews_test go with reviews, and blood_test does not."""
+        return any(set(self.before) <= {*other.before, *other.after} for other in others)
 
 
 def unpacked_name(path: str | Path) -> str:
@@ -136,8 +140,14 @@ def held_out_beside(pattern: str, suffixes: Sequence[str], split: Split) -> list
     return _local_paths(pattern, _closest(beside, list(train.values())))
 
 
-def validation_beside(pattern: str, suffixes: Sequence[str]) -> list[Path]:
-    return held_out_beside(pattern, suffixes, "valid")
+def without_tests(patterns: Sequence[str]) -> list[str]:
+    """A shell expands `*.csv` to the files of all splits, and the test file must not train."""
+    names = {x: _file_name(Path(x)) for x in patterns if os.path.isfile(x)}
+    others = [name for name in names.values() if name.split != "test"]
+    tests = [x for x, name in names.items() if name.split == "test" and name.goes_with(others)]
+    if tests:
+        say(f"not training on the test split, {', '.join(tests)}; to train on it, rename it")
+    return [pattern for pattern in patterns if pattern not in tests]
 
 
 def find_files(patterns: Sequence[str], suffixes: Sequence[str] = RAW_SUFFIXES) -> list[Path]:
@@ -177,9 +187,11 @@ def _name(text: str, home: Path) -> Name:
     return Name(splits[at], tuple(words[:at]), tuple(words[at + 1 :]), home)
 
 
-def _file_name(path: Path) -> Name:
+def _file_name(path: Path, first_words: Sequence[str] = ()) -> Name:
     """Markdown files are prose, so a training.md or an eval.md is no split."""
-    return _name(Path(unpacked_name(path)).stem * (suffix(path) != ".md"), path.parent)
+    stem = Path(unpacked_name(path)).stem * (suffix(path) != ".md")
+    first = next(filter(stem.startswith, first_words), "")
+    return _name(f"{first} {stem.removeprefix(first)}", path.parent)
 
 
 def _split_names(data: Sequence[Entry]) -> dict[Entry, Name]:
@@ -192,10 +204,14 @@ def _split_names(data: Sequence[Entry]) -> dict[Entry, Name]:
         if folder == top:
             return None
         name = _name(folder.name, folder.parent)
-        return outermost(folder.parent) or (name if name.ends_in_split else None)
+        is_split = name.ends_in_split or (name.split and not name.before)
+        return outermost(folder.parent) or (name if is_split else None)
 
     folders = {entry: name for entry in data if (name := outermost(entry.path.parent))}
-    files = {entry: name for entry in data if (name := _file_name(entry.path)).split}
+    # In engtrain.bio and engtest.bio, only the pair shows where the words part.
+    stems = {Path(unpacked_name(entry.path)).stem for entry in data}
+    glued = [x[:-5] for x in stems if re.search("[a-z]train$", x) and f"{x[:-5]}test" in stems]
+    files = {entry: name for entry in data if (name := _file_name(entry.path, glued)).split}
     several = len({name.split for name in folders.values()}) > 1
     return files | folders if several else folders | files
 
@@ -211,7 +227,14 @@ def _by_split(pattern: str, data: list[Entry]) -> dict[Split | None, list[Entry]
     is_collection = is_prose and _total_size(unsplit) > _total_size(names)
     has_train = (train and held) or any(name.is_plain_train for name in train)
     if unsplit and (is_collection or not has_train):
-        titles = {e for e, name in names.items() if is_prose and not name.ends_in_split}
+        others = [_file_name(entry.path) for entry in unsplit] + train
+        strangers = {e for e, n in names.items() if n.split != "train" and not n.goes_with(others)}
+        if strangers and not is_prose:
+            raise InputError(
+                f"{pattern}: {_names(strangers)} may be held out, or only named so. Give the files "
+                "to train on one by one, and any others as --valid_data"
+            )
+        titles = strangers | {e for e, name in names.items() if is_prose and not name.ends_in_split}
         rest = unsplit + [e for e, name in names.items() if e in titles or name.split == "train"]
         names |= dict.fromkeys(rest, Name("train", (), (), Path()))
     else:
@@ -252,7 +275,9 @@ def _refuse_copies(pattern: str, entries: Sequence[Entry]) -> None:
     plain = {(n.split, n.home): e for e, n in names.items() if n.split and not n.rest}
     seen: dict[object, Entry] = {}
     for entry, name in names.items():
-        unpacked = entry.path.with_name(unpacked_name(entry.path))
+        # A browser saves a second train.csv as `train (1).csv`.
+        original = re.sub(r" \(\d\)(?=\.)| copy(?=\.)", "", unpacked_name(entry.path))
+        unpacked = entry.path.with_name(original if name.split else unpacked_name(entry.path))
         twin = seen.setdefault(unpacked.stem if name.split else unpacked, entry)
         if name.split and name.rest:
             twin = plain.get((name.split, name.home), twin)
@@ -335,7 +360,7 @@ def _mostly_passed_over(pattern: str, data: list[Entry], lost: set[Entry]) -> In
         ending = entry.path.name[len(Path(unpacked_name(entry.path)).stem) :]
         return shlex.quote(f"{pattern.rstrip('/')}/**/*{ending}")
 
-    cure = f"Unpack, convert or rename them to one of {', '.join(DATA_SUFFIXES)}"
+    cure = f"Name the files one by one, or unpack or convert them to {', '.join(DATA_SUFFIXES)}"
     if suffix((largest := max(lost, key=lambda entry: entry.size)).path) in DATA_SUFFIXES:
         cure = f"To read them, give {glob_for(largest)}"
     if data:

@@ -23,14 +23,16 @@ from lmsprint.text.tables import (
 )
 
 TAG_FIELDS = "ner_tags", "tags", "labels", "ner", "tag", "label", "pos_tags", "upos"
-COMMENT = re.compile(r"#[^\t]*?[ \w]=[^\t]*|# id\b.*")  # as in `# sent_id = 1`
+COMMENT = re.compile(r"# [\w. ]+=[^\t]*|# id\b.*")  # as in `# sent_id = 1`
+CONLLU_COLUMNS = 10  # the word is in the second, and its part of speech in the fourth
 # The ways to spell where in its entity a word stands, and the entity's type.
 SCHEMES = {
     "B-X and I-X": re.compile(r"(?i)(?P<place>[BIMELSU])[-_](?P<type>.+)"),
     "X-B and X-I": re.compile(r"(?i)(?P<type>.+)[-_](?P<place>[BIMELSU])"),
     "B and I": re.compile(r"(?P<place>[BIMELSU])"),
 }
-SEVERAL_TAGS = re.compile(r".*(\s|[,;|+/#]([BIMELSU]-.*|O$)|-[BIES][,;|+/]).*")
+ONE_TAG = r"(O|[BIMELSU]-[^\s,;|+/#]+|[^\s,;|+/#]+-[BIMELSU])"
+SEVERAL_TAGS = re.compile(rf"{ONE_TAG}([\s,;|+/#]+{ONE_TAG})+")
 
 
 class Sentence(NamedTuple):
@@ -43,26 +45,24 @@ class Sentence(NamedTuple):
 
 def scheme_of(sizes: Counter[str]) -> str:
     """The scheme that most tags follow, from how often each occurs. Where tags do not mark a word's
-    place, a run of one tag is an entity if O is the commonest; else, as with parts of speech, each
+    place, a run of one tag is an entity if some words are O; else, as with parts of speech, each
     word is."""
     tags = Counter({tag: size for tag, size in sizes.items() if tag.upper() != "O"})
     for name, pattern in SCHEMES.items():
         if 2 * sum(tags[tag] for tag in filter(pattern.fullmatch, tags)) > tags.total():
             return name
-    return "runs of X" if sizes["O"] == max(sizes.values()) else "one for each word"
+    has_outside = len(tags) < len(sizes) and any(len(tag) > 1 for tag in tags)
+    return "runs of X" if has_outside else "one for each word"
 
 
 def spelled_out(tag: str, scheme: str, where: str) -> str:
     """As O, or as a place and a type, such as B-PER."""
     if SEVERAL_TAGS.fullmatch(tag):
-        raise InputError(
-            f"{where}: {tag[:40]!r} is several tags, and a word takes one; keep one. If each "
-            "row is a sentence, put a header above them that names the columns `tokens` and `tags`"
-        )
-    if scheme == "one for each word":
-        return f"S-{tag}"
+        raise InputError(f"{where}: {tag[:40]!r} is several tags, and a word takes one; keep one")
     if tag.upper() == "O":
         return "O"
+    if scheme == "one for each word":
+        return f"S-{tag}"
     if scheme == "runs of X" and not SCHEMES["B-X and I-X"].fullmatch(tag):
         return f"I-{tag}"
     if scheme not in SCHEMES or not (found := SCHEMES[scheme].fullmatch(tag)):
@@ -90,7 +90,8 @@ def _conll_head(path: Path, flags: TableFlags) -> list[list[str]] | None:
     head = list(itertools.islice(lines, HEAD_ROWS))
     names = {plain_name(x) for x in (*WORD_FIELDS, flags.text_field) if x and not x.isdigit()}
     top = head[0] if head and not ENTITY_TAG.fullmatch(head[0][-1]) else []
-    return None if top[1:] and names.intersection(map(plain_name, top)) else head
+    has_sentences = any(re.search(r"^\[.|. .", cell) for cells in head[1:] for cell in cells)
+    return None if has_sentences and top[1:] and names & set(map(plain_name, top)) else head
 
 
 def holds_sentences(path: Path, flags: TableFlags) -> bool:
@@ -130,16 +131,22 @@ def _conll_columns(
     def mostly(pattern: str | re.Pattern[str], cells: Sequence[str]) -> bool:
         return 2 * sum(bool(re.fullmatch(pattern, cell)) for cell in cells) > len(cells)
 
+    if tagged and mostly(r"\S+( \S+){2,}", columns[tag]):
+        raise InputError(
+            f"{path} seems to have a sentence a line. Put a header above them that names the "
+            "columns `tokens` and `tags`"
+        )
     with_tags = [i for i, cells in enumerate(columns) if mostly(ENTITY_TAG, cells)]
-    kinds = [0 if mostly(r"[\d.-]+", cells) else len(set(cells)) for cells in columns]
-    wordiest = kinds.index(max(kinds))
-    no_words = word in with_tags or mostly(r"\d+", columns[word]) or kinds[tag] > 2 * kinds[word]
+    kinds = [0 if columns[2:] and mostly(r"[\d.-]+", x) else len(set(x)) for x in columns]
+    no_words = word in with_tags or kinds[tag] > 2 * kinds[word] or not kinds[word]
     no_tags = tagged and tag not in with_tags and (with_tags or mostly("[-_]", columns[tag]))
     if (no_words and not given[0]) or (no_tags and not given[1]):
-        likely = next((i for i in [*with_tags[::-1], tag, word] if i != wordiest), tag)
+        words = 1 if len(columns) == CONLLU_COLUMNS else kinds.index(max(kinds))
+        usual = 3 if len(columns) == CONLLU_COLUMNS else (word if words == tag else tag)
+        tags = max(with_tags, key=kinds.__getitem__, default=usual)
         raise InputError(
             f"{path} does not seem to have its words first and its tags last. Give their columns, "
-            f"as in --text_field {wordiest + 1} --label_field {likely + 1}"
+            f"as in --text_field {words + 1}" + f" --label_field {tags + 1}" * tagged
         )
     return word, tag
 
@@ -155,7 +162,11 @@ def _from_conll(
 
     def is_word(number: int, cells: list[str]) -> bool:
         names = [plain_name(cells[at]) for at in (word, tag) if at < len(cells)]
-        header = names[1:] and names[0] in ("word", "token") and names[1] in TAG_FIELDS
+        header = (
+            names[1:]
+            and names[0] in ("word", "token", *WORD_FIELDS)
+            and names[1] in map(plain_name, TAG_FIELDS)
+        )
         is_comment = cells[0][0] == "#" and (is_numbered or len(cells) != width)
         if header or is_comment or cells[0] == "-DOCSTART-":
             return False

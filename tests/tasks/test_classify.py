@@ -197,7 +197,7 @@ def test_a_slip_in_a_label_is_refused_with_its_line(tmp_path, tokenizer, slip):
 
 
 def test_names_that_differ_by_a_sign_or_a_digit_are_no_slips(tmp_path, tokenizer):
-    names = ["C"] * 30 + ["C#", "C++", "topic_11", "invalid"] + ["topic_1", "valid"] * 30
+    names = ["C"] * 30 + ["C#", "C++", "topic_11", "atypical"] + ["topic_1", "typical"] * 30
     assert len(task(tmp_path, tokenizer, enumerate(names)).head.labels) == 7
 
 

@@ -43,11 +43,12 @@ def test_entities_are_seqevals():
         ("a.txt", "-DOCSTART- -X- -X- O\n\n" + conll("{} NN B-NP {}\r\n", "\r\n\r\n")),
         ("eng.train", "\ufeff# id 12\n# text = a\n" + conll("{}  {} \n").strip()),
         ("a.tsv", "word\ttag\n" + conll("{}\t{}\n")),
+        ("b.conll", "tokens ner_tags\n" + conll("{} {}\n")),
         ("a.jsonl", "".join(json.dumps({"tokens": a, "ner_tags": b}) + "\n" for a, b in ROWS)),
         ("b.tsv", "tokens\tner_tags\n" + "".join(f"{a}\t{np.array(b)}\n" for a, b in ROWS)),
         ("c.tsv", "words\ttags\n" + "".join(f"{' '.join(a)}\t{' '.join(b)}\n" for a, b in ROWS)),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_each_layout_gives_the_same_sentences(name, content, tmp_path):
     (tmp_path / name).write_bytes(content.encode())
@@ -151,7 +152,8 @@ IOB2, FOUND = "O O B-LOC I-LOC I-LOC B-LOC I-LOC O", [[("LOC", 2, 5), ("LOC", 5,
         ("O O LOC-B LOC-I LOC-I LOC-B LOC-I O", FOUND[0]),
         ("O O B_LOC I_LOC E_LOC b_loc e_loc O", FOUND[0]),
         ("O O LOC LOC LOC O PER O", [("LOC", 2, 5), ("PER", 6, 7)]),
-        ("N V N N N N N O", [(x, i, i + 1) for i, x in enumerate("NVNNNNNO")]),
+        ("NUM ST ST ST O CITY CITY CITY", [("NUM", 0, 1), ("ST", 1, 4), ("CITY", 5, 8)]),
+        ("N V N N N N N O", [(x, i, i + 1) for i, x in enumerate("NVNNNNN")]),
     ],
 )
 def test_a_set_of_tags_has_one_scheme(tags, expected, tokenizer, tmp_path):
@@ -181,6 +183,19 @@ def test_other_columns_are_refused_with_flags_that_read_them(line, above, tokeni
         task_of(path, tokenizer)
     _, words, _, tags = str(error.value).split()[-4:]
     assert entities_of(task_of(path, tokenizer, text_field=words, label_field=tags)) == FOUND
+
+
+def test_a_type_may_hold_a_space_and_a_word_an_equals_sign(tmp_path, tokenizer):
+    (path := tmp_path / "a.conll").write_text("#a=b\tO\nchief\tB-Job Title\nB/C\tB-Vitamin-B/C\n")
+    assert entities_of(task_of(path, tokenizer)) == [[("Job Title", 1, 2), ("Vitamin-B/C", 2, 3)]]
+    path.write_text("#a=b O\n12 B-X\n13 O\n")
+    assert entities_of(task_of(path, tokenizer)) == [[("X", 1, 2)]]
+
+
+def test_conll_u_is_pointed_at_its_parts_of_speech(tmp_path, tokenizer):
+    line = "{2}\t{0}\t{0}\t{1}\t_\t_\t0\troot\t_\t_\n"
+    with pytest.raises(InputError, match=r"--text_field 2 --label_field 4$"):
+        task_of(places(tmp_path, "PRON VERB " * 4, line), tokenizer)
 
 
 def test_sentences_in_rows_need_a_header_and_spans_a_conversion(tokenizer, tmp_path):

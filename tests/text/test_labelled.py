@@ -116,6 +116,10 @@ def test_glues_stray_quotes_swallow_no_rows(tmp_path, tokenizer):
     rows = [('"It opens', "a"), ("in between", "b"), ('and closes"', "a"), ('"whole"', "b")]
     assert read(tokenizer, write_tsv(tmp_path / "t.tsv", rows)) == rows
     assert read(tokenizer, write_tsv(tmp_path / "t.tsv", rows[3:]), quoted=False) == rows[3:]
+    uneven = write_tsv(tmp_path / "t.tsv", [*rows, ("no label",)])
+    with pytest.raises(InputError, match=r"line 2: .*whole rows.*--quoted false"):
+        read(tokenizer, uneven)
+    assert read(tokenizer, uneven, quoted=False) == rows
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from lmsprint.text.paths import (
     find_files,
     find_split,
     held_out_beside,
-    validation_beside,
+    without_tests,
 )
 from lmsprint.text.tables import TABLE_SUFFIXES, TableFlags, find_tables, read_table
 
@@ -74,7 +74,7 @@ def test_splits(place, capsys, train, valid, left):
     assert names(find_split(folder, RAW_SUFFIXES)) == train
     said = capsys.readouterr().err
     assert all(name in said for name in left)
-    assert names(validation_beside(folder, RAW_SUFFIXES)) == valid
+    assert names(held_out_beside(folder, RAW_SUFFIXES, "valid")) == valid
 
 
 def split_files(pattern):
@@ -124,6 +124,11 @@ def test_glue_as_it_is_downloaded(place, task):
         ("Train/a.csv", "Validation/a.csv", "imdb_test/a.csv", ""),
         ("eng.train.txt", "eng.testa.txt", "eng.testb.txt", ""),
         ("train.csv", "val.csv", "test.csv", "train_val.csv train_test.csv test_labels.csv"),
+        ("engtrain.txt", "", "engtest.txt", ""),
+        ("trn.csv", "dev.csv", "tst.csv", ""),
+        ("train_en/a.csv", "dev_en/a.csv", "test_en/a.csv", ""),
+        ("constrain.csv contest.csv latest.csv", "", "", ""),
+        ("blood_test.txt cars.txt web_development.txt", "", "", ""),
         ("train_1.csv train_2.csv", "dev_1.csv dev_2.csv dev_3.csv", "", ""),
     ],
 )
@@ -141,12 +146,22 @@ def test_a_file_named_outright_takes_only_its_own_validation_file(tmp_path):
     assert "dev_de" not in split_files(f"{tmp_path}/train_en.csv")[1]
 
 
-@pytest.mark.parametrize("twin", ["train.csv.gz", "train.jsonl", "train_small.csv"])
+@pytest.mark.parametrize(
+    "twin", ["train.csv.gz", "train.jsonl", "train_small.csv", "train (1).csv"]
+)
 def test_copies_are_refused_until_one_is_named(tmp_path, twin):
     write(tmp_path, {name: name.encode() for name in ("train.csv", twin, "dev.csv")})
     with pytest.raises(InputError, match="may hold the same rows"):
         split_files(str(tmp_path))
     assert split_files(f"{tmp_path}/train.csv") == ["train.csv", "dev.csv", ""]
+
+
+def test_a_test_file_that_the_shell_names_never_trains(tmp_path):
+    files = [f"{tmp_path}/{x}.csv" for x in ("blood_test", "reviews", "reviews_test", "test")]
+    write(tmp_path, dict.fromkeys(files, b""))
+    assert without_tests(files) == files[:2] and without_tests(files[3:]) == files[3:]
+    with pytest.raises(InputError, match=r"blood_test\.csv may be held out.*one by one"):
+        find_split(str(tmp_path), TABLE_SUFFIXES)
 
 
 def test_documents_with_attributes_name_the_folder_to_give(place):

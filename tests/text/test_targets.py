@@ -41,6 +41,8 @@ def test_what_is_no_plain_number_is_refused_with_advice_that_works(cell, tokeniz
     [
         ",".join, " | ".join, ";".join, " ".join, list, str, json.dumps,
         lambda x: str(np.array(x)), lambda x: str(tuple(x)), lambda x: f"[{', '.join(x)}]",
+        lambda x: f"{{{','.join(x)}}}", lambda x: str(set(x)),
+        lambda x: f"c({json.dumps(x)[1:-1]})",
         lambda x: [NAMES.index(name) for name in x],
         lambda x: ",".join(str(NAMES.index(name)) for name in x),
         lambda x: [float(name in x) for name in NAMES],
@@ -103,6 +105,7 @@ def table(tmp_path, header, cells, separator=",", name="a.csv"):
         (["850", "12.500", "1.200"], ";", ",", [850, 12500, 1200]),
         (["850", "12.500", "1.200"], "\t", ".", [850, 12.5, 1.2]),
         (["12.500", "1.200"], "\t", ",", [12500, 1200]),
+        (["12.500", "7.995"], "\t", ",", [12500, 7995]),
         (["12.513", "1.207"], ";", ",", [12513, 1207]),
         (["12,513", "1,207"], "\t", ".", [12513, 1207]),
         (["1.234.567,5", "3,5"], ";", ",", [1234567.5, 3.5]),
@@ -119,7 +122,7 @@ def test_three_decimals_need_no_flag_where_they_cannot_be_thousands(tokenizer, t
     train = table(tmp_path, "text,score", ["0.000", "3.800", "5"])
     dev = table(tmp_path, "text,score", ["4.750", "5"], name="b.csv")
     assert read(NumberReader, tokenizer, train, dev) == [0, 3.8, 5, 4.75, 5]
-    assert read(NumberReader, tokenizer, table(tmp_path, "text,score", [3.142])) == [3.142]
+    assert read(NumberReader, tokenizer, table(tmp_path, "text,score", [3.333, 4])) == [3.333, 4]
     records = [{"text": "a", "score": x} for x in (1.125, 2)]
     assert read(NumberReader, tokenizer, write_records(tmp_path / "a.jsonl", records)) == [1.125, 2]
 
@@ -151,6 +154,8 @@ def test_a_gap_among_vectors_costs_only_its_row(gap, spell, tokenizer, tmp_path)
         ([[0, 1, 0], [1, 1, 0]], "unsure"),
         ([{"a": 1, "b": 0}, {"a": 0, "b": 0}], "a"),
         (["a", "a,b"], "['a', 'b"),
+        ([["a"], ["a", "b"]], "array(['a', 'b'], dtype=object)"),
+        ([[0, 1, 0], [1, 1, 0]], [0.2, 0.8, 0]),
         ([["a"], ["a", "b"]], [{"name": "a"}]),
     ],
 )
@@ -175,6 +180,26 @@ def test_an_ignored_label_leaves_its_row_out(tokenizer, tmp_path):
 def test_a_row_that_ends_before_its_labels_is_no_row_without_any(tokenizer, tmp_path):
     path = table(tmp_path, "text,labels", ["red", "", "wet\nExported on Monday"])
     assert read(LabelSetReader, tokenizer, path) == [["red"], [], ["wet"]]
+
+
+def test_spaces_that_may_separate_labels_need_the_flag(tokenizer, tmp_path):
+    path = with_labels(tmp_path, ["cs.AI cs.LG", "cs.AI cs.CL", "cs.CV cs.AI"])
+    with pytest.raises(InputError, match="--label_separator ' '"):
+        read(LabelSetReader, tokenizer, path)
+    assert read(LabelSetReader, tokenizer, path, label_separator=" ")[0] == ["cs.AI", "cs.LG"]
+
+
+def test_a_note_under_no_name_is_no_part_of_a_text(tokenizer, tmp_path):
+    path = table(tmp_path, "text,label,", ["1,", "2,", "1,check this"])
+    assert read(LabelledReader, tokenizer, path) == [1, 2, 1]
+    with pytest.raises(InputError, match="line 4: 3 cells under 2 named"):
+        read(LabelledReader, tokenizer, table(tmp_path, "text,label,", ["1,", "2,", " so,1"]))
+
+
+def test_a_column_of_splits_is_refused(tokenizer, tmp_path):
+    with pytest.raises(InputError, match="several splits"):
+        read(LabelledReader, tokenizer, table(tmp_path, "text,label,split", ["1,train", "2,test"]))
+    assert read(LabelledReader, tokenizer, table(tmp_path, "text,label,split", ["1,train"])) == [1]
 
 
 def test_two_delimiters_need_the_flag(tokenizer, tmp_path):
