@@ -47,7 +47,6 @@ from lmsprint.text.tables import (
     CONLL_SUFFIXES,
     TABLE_SUFFIXES,
     TableFlags,
-    find_tables,
     open_table,
     plain_name,
 )
@@ -252,8 +251,6 @@ def task_flags(folder: Path) -> list[str]:
         words += ["--task", "regress"]
     if any(path.suffix in CONLL_SUFFIXES for path in folder.iterdir()):
         words += ["--task", "tag"]
-    if name == "cola" and find_tables(str(folder))[0].suffix == ".tsv":  # GLUE's has no header
-        words += ["--text_field", "4", "--label_field", "2"]
     return words
 
 

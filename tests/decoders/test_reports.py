@@ -11,7 +11,7 @@ from helpers import chats, exported_weights, predicted, result_of, run_main, wri
 import finetune
 import finetune_decoder
 from lmsprint.decoder_tokenizer import load_decoder_tokenizer
-from lmsprint.hf import native
+from lmsprint.hf import probe
 
 
 @pytest.fixture
@@ -109,8 +109,8 @@ def test_the_replies_shown_are_the_exports_and_are_plain_text(tune, tmp_path, ca
 
 
 def test_the_model_is_compared_with_its_family_once(tune, monkeypatch):
-    calls, usual = [], native.objection
-    monkeypatch.setattr(native, "objection", lambda *given: calls.append(given) or usual(*given))
+    calls, usual = [], probe.objection
+    monkeypatch.setattr(probe, "objection", lambda *given: calls.append(given) or usual(*given))
     run_main(*tune, "--num_steps", 1, "--export", "true", "--lora_rank", 2)
     assert len(calls) == 1
 

@@ -109,7 +109,12 @@ def test_whatever_the_csv_module_writes_reads_back(tmp_path, separator):
         ]
         rows[0][0] = rng.choice(["", '"']) + rows[0][0]
         path = saved(tmp_path, "t.csv", delimited(separator, rows=rows))
-        assert [cells for _, cells in read_table(path, TableFlags(), ["text"]).rows] == rows
+        try:
+            table = read_table(path, TableFlags(), ["text"])
+        except InputError as error:  # a cell with a tab and a newline may be two rows
+            assert separator == "\t" and "--quoted true" in str(error)
+            table = read_table(path, TableFlags(quoted=True), ["text"])
+        assert [cells for _, cells in table.rows] == rows
 
 
 def test_glues_stray_quotes_swallow_no_rows(tmp_path, tokenizer):
