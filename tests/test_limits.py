@@ -21,9 +21,10 @@ import train_mup
 import train_ul2
 from lmsprint.errors import InputError
 from lmsprint.shards import TokenStream, open_shard
+from lmsprint.text.delimited import MAX_COLUMNS
 from lmsprint.text.documents import read_documents
 from lmsprint.text.flags import ReadFlags
-from lmsprint.text.tables import MAX_COLUMNS, TableFlags, read_table
+from lmsprint.text.tables import TableFlags, read_table
 
 READ_ALL = """
 import sys

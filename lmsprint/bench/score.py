@@ -40,16 +40,11 @@ from lmsprint.hub import required_file
 from lmsprint.tasks.masked_lm import PIECE, ROWS_AT_ONCE, Logits, far_context, padded_logits
 from lmsprint.tasks.validation import validation_rows
 from lmsprint.text.corpus import Corpus, load_corpus, token_stream
+from lmsprint.text.delimited import plain_name
 from lmsprint.text.flags import DataFlags
 from lmsprint.text.paths import find_files
 from lmsprint.text.sources import find_corpus_files
-from lmsprint.text.tables import (
-    CONLL_SUFFIXES,
-    TABLE_SUFFIXES,
-    TableFlags,
-    open_table,
-    plain_name,
-)
+from lmsprint.text.tables import CONLL_SUFFIXES, TABLE_SUFFIXES, TableFlags, open_table
 from lmsprint.tokenizer import Tokenizer
 from lmsprint.training.folder import logged_settings
 from lmsprint.training.going_on import require_same_validation

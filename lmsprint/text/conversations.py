@@ -10,8 +10,9 @@ from typing import Any
 
 from lmsprint.errors import InputError, say
 from lmsprint.text.chat import Message
+from lmsprint.text.delimited import Faults, plain_name
 from lmsprint.text.records import has_content, structure, without_surrogates
-from lmsprint.text.tables import Faults, Record, Table, TableFlags, open_table, plain_name
+from lmsprint.text.tables import Record, Table, TableFlags, open_table
 
 CALL_ROLES = "function_call", "tool_call"  # ShareGPT's roles for a reply that is a call
 ROLES = {

@@ -135,7 +135,7 @@ def _table_texts(path: Path, flags: ReadFlags, note: Note) -> Iterator[str]:
     if not (columns := columns or text_columns(table, table_flags)):
         raise table.lacks("obvious column of text", "--text_field")
     note(f"columns {columns}", f"{path}: reading {' and '.join(map(repr, columns))}")
-    cells = ((c, value) for c in table.columns for value in table.values(c)[:INSPECTED_RECORDS])
+    cells = ((c, value) for c in table.columns for value in table.head(INSPECTED_RECORDS).cells(c))
     _note_unused(cells, columns, str(path), note)
     return map("\n".join, zip(*map(table.texts, columns), strict=True))
 

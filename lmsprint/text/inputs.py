@@ -8,19 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from lmsprint.errors import say
+from lmsprint.text.delimited import HEAD_ROWS, MAX_TITLE_ROWS, Faults, plain_name
 from lmsprint.text.labelled import KNOWN_FIELDS, guess_by_content, text_columns
 from lmsprint.text.labels import label_key
 from lmsprint.text.paths import TEXT_SUFFIXES, suffix
 from lmsprint.text.records import read_lines
-from lmsprint.text.tables import (
-    FASTTEXT_LABEL,
-    HEAD_ROWS,
-    MAX_TITLE_ROWS,
-    Faults,
-    TableFlags,
-    open_table,
-    plain_name,
-)
+from lmsprint.text.tables import FASTTEXT_LABEL, TableFlags, open_table
 
 
 def _lines(path: Path, flags: TableFlags) -> Iterator[str]:

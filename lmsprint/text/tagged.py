@@ -9,18 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lmsprint.errors import InputError, say
+from lmsprint.text.delimited import HEAD_ROWS, plain_name
 from lmsprint.text.labelled import WORD_FIELDS
 from lmsprint.text.labels import ENTITY_TAG
 from lmsprint.text.paths import JSON_SUFFIXES, suffix
 from lmsprint.text.records import read_lines, structure, without_surrogates
-from lmsprint.text.tables import (
-    CONLL_SUFFIXES,
-    HEAD_ROWS,
-    Record,
-    TableFlags,
-    open_table,
-    plain_name,
-)
+from lmsprint.text.tables import CONLL_SUFFIXES, Record, TableFlags, open_table
 
 TAG_FIELDS = "ner_tags", "tags", "labels", "ner", "tag", "label", "pos_tags", "upos"
 COMMENT = re.compile(r"# [\w. ]+=[^\t]*|# id\b.*")  # as in `# sent_id = 1`

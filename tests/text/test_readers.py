@@ -195,7 +195,7 @@ def test_pick_follows_keys_indices_and_cells_that_spell_an_object(name, expected
 def test_a_parquet_column_whose_name_is_also_a_nested_path_keeps_its_cells(tmp_path):
     row = {"a.b": {"b": 3}, "data": "x", "a": {"b": {"c": "y"}}}
     table = read_table(write_rows(tmp_path / "a.parquet", [row]), TableFlags(), [])
-    assert table.values("data") == ["x"] and table.values("a") == [row["a"]]
+    assert list(table.cells("data")) == ["x"] and list(table.cells("a")) == [row["a"]]
 
 
 def test_the_advice_for_a_record_of_another_shape_reads_both_shapes(tmp_path):
