@@ -181,7 +181,8 @@ def test_cached_generation_equals_uncached(tokenizer, settings, monkeypatch):
     seen, pick = [], Sampling.pick
     monkeypatch.setattr(Sampling, "pick", lambda *args: seen.append(args[1]) or pick(*args))
     written = list(generate(model, control, sources, Sampling(12, temperature=1)))
-    for source, ids, cached in zip(sources, written, torch.stack(seen, dim=1), strict=True):
+    rows = torch.stack(seen, dim=1)[[2, 0, 1]]  # a batch holds its longest source first
+    for source, ids, cached in zip(sources, written, rows, strict=True):
         assert_close(cached, logits(model, batch_of([(source, ids)]))[:, : control.tokenizer.size])
     written = list(generate(model, control, sources, Sampling(12)))
     control.end = int(written[0][4])  # the others go on without the one that ends
@@ -195,5 +196,7 @@ def test_cached_generation_equals_uncached(tokenizer, settings, monkeypatch):
 )
 def test_sampling_follows_its_settings(flags, expected):
     logits = 2 * torch.tensor([0.2, 0.5, 0.3]).log().expand(4000, 3)
-    picked = Sampling(temperature=2, **flags).pick(logits, torch.Generator().manual_seed(0))
+    picked = Sampling(temperature=2, **flags).pick(
+        logits, [torch.Generator().manual_seed(0)] * 4000
+    )
     assert (picked.bincount(minlength=3) / 4000).tolist() == pytest.approx(expected, abs=0.025)

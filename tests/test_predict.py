@@ -1,17 +1,28 @@
 """How predict.py reads a file. Tuned models' answers are tested with their tasks."""
 
+import itertools
+
+import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 from helpers import predicted, random_model, refusal, write_records
-from released import save_decoder
+from released import in_transformers, save_decoder
 
 import predict
 from lmsprint.decoder_tokenizer import DecoderTokenizer
+from lmsprint.devices import has_fast_bf16
 from lmsprint.errors import InputError
+from lmsprint.hf.loading import load_model
+from lmsprint.tasks import generation
 from lmsprint.tasks.denoisers import with_control_tokens
-from lmsprint.tasks.heads import TaskHead, with_head
+from lmsprint.tasks.frozen import freeze
+from lmsprint.tasks.heads import TaskHead, document_logits, with_head
 from lmsprint.text.chat import chatml
 
 TEXTS = ["A fox, at last", "The mill", "Well, no"]
+CPU = torch.device("cpu")
+needs_bf16 = pytest.mark.skipif(not has_fast_bf16(CPU), reason="this CPU has no bf16")
 
 
 @pytest.fixture
@@ -119,3 +130,93 @@ def test_an_absurd_max_new_tokens_is_refused(llama, capsys):
     for number in ("1e12", 10**12):
         assert "--max_new_tokens" in refusal(capsys, predict, *flags, number)
     assert predicted(capsys, *flags, 2)
+
+
+@pytest.mark.parametrize("name", ["gpt", "mistral"])
+def test_greedy_batches_give_transformers_tokens(name, tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr(generation, "AT_ONCE", 4)
+    folder = save_decoder(tmp_path / name, name, tokenizer)
+    model, theirs = freeze(load_model(str(folder))[0]), in_transformers(folder)
+    draw, vocab = np.random.default_rng(0), model.config.vocab_size
+    prompts = [draw.integers(4, tokenizer.size, size) for size in (9, 1, 120, 30, 9, 2, 70)]
+    assert name == "gpt" or model.config.local_window < 120
+
+    def alone(ids, stops):
+        ids = torch.from_numpy(ids)[None]
+        options = dict(max_new_tokens=20, do_sample=False, eos_token_id=stops, pad_token_id=0)
+        return theirs.generate(ids, attention_mask=ids > 0, **options)[0, len(ids.T) :].tolist()
+
+    stops = [alone(prompts[i], [vocab])[at] for i, at in ((0, 0), (2, 11), (3, 5))]
+    expected = [alone(ids, stops) for ids in prompts]
+    assert len(set(map(len, expected))) > 2
+    written = generation.continue_ids(model, prompts, 20, stops, generation.Sampling(), vocab)
+    assert [ids.tolist() for ids in written] == expected
+
+
+def test_a_sample_follows_its_seed_and_not_its_neighbours(llama, tmp_path, capsys, monkeypatch):
+    def sampled(texts, seed=1):
+        flags = "--temperature", 5, "--top_p", 0.9, "--max_new_tokens", 9, "--seed", seed
+        path = write_records(tmp_path / "a.jsonl", texts)
+        return [p["text"] for p in predicted(capsys, "--model", llama, "--input", path, *flags)]
+
+    together = sampled([*TEXTS, TEXTS[1]])
+    assert len(set(together)) == 4  # a repeated prompt gets a new sample
+    assert sampled(TEXTS[1:2]) == together[1:2] != sampled(TEXTS[1:2], seed=2)
+    monkeypatch.setattr(predict, "AT_ONCE", 1)
+    assert sampled([*TEXTS, TEXTS[1]]) == together
+
+
+def test_a_file_is_answered_while_it_is_read_with_its_faults_in_order(monkeypatch):
+    def read(path, faults):
+        for line in range(1, 100):
+            reached.append(line)
+            if line % 4:
+                yield line, line
+            else:
+                faults[line] = "unreadable"
+
+    monkeypatch.setattr(predict, "AT_ONCE", 3)
+    reached = []
+    found = predict._of_files(["a"], read, lambda rows: ({"text": row} for row in rows))
+    first = [p.get("text") or p["error"] for p in itertools.islice(found, 9)]
+    assert first == [1, 2, 3, "unreadable", 5, 6, 7, "unreadable", 9] and max(reached) == 11
+
+
+@pytest.mark.parametrize("settings", [{}, {"causal": True}, {"num_experts": 3}])
+def test_a_frozen_model_computes_the_same_and_lets_an_edit_read_its_weights(settings):
+    model, tokens = random_model(**settings), torch.arange(40)
+    expected, matrix = document_logits(model, tokens), model.blocks[0].attention.key.weight
+    with torch.inference_mode():
+        found = document_logits(freeze(model), tokens)
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+        frozen = model.blocks[0].attention.key.weight
+        assert torch.equal(2 * frozen.T, 2 * matrix.T) and frozen.shape == matrix.shape
+        assert torch.equal(frozen.to(torch.float64), matrix.double())
+
+
+@needs_bf16
+def test_only_a_wide_model_that_writes_takes_bf16_unasked(llama, capsys, monkeypatch):
+    def taken(*flags):
+        predict.main(["--model", str(llama), "--text", "The fox", "--max_new_tokens", "3", *flags])
+        return capsys.readouterr().err.partition("computing in ")[2][:4]
+
+    assert (taken(), taken("--precision", "bf16")) == ("fp32", "bf16")
+    monkeypatch.setattr(predict, "BF16_WIDTH", 1)
+    assert (taken(), taken("--precision", "fp32")) == ("bf16", "fp32")
+    assert predict.choose_dtype("auto", random_model().config, CPU) == torch.float32
+
+
+@needs_bf16
+def test_bf16_keeps_the_odds_of_logits_far_from_zero(tokenizer, tmp_path):
+    theirs = in_transformers(folder := save_decoder(tmp_path / "gpt", "gpt", tokenizer))
+    tokens = torch.arange(4, 40)
+    with torch.no_grad():  # one channel lowers every logit by 400, as GPT-2's do by 100
+        norm = theirs.transformer.ln_f
+        norm.weight[0], norm.bias[0], theirs.lm_head.weight[:, 0] = 0, -400, 1
+        theirs.save_pretrained(tmp_path / "low")
+        for file in folder.glob("tokenizer*"):
+            (tmp_path / "low" / file.name).write_bytes(file.read_bytes())
+        model = freeze(load_model(str(tmp_path / "low"), dtype=torch.bfloat16)[0])
+        found, expected = document_logits(model, tokens), theirs(tokens[None]).logits[0]
+    odds = [logits.log_softmax(dim=1) for logits in (found, expected)]
+    assert F.kl_div(*odds, log_target=True, reduction="batchmean") < 0.01

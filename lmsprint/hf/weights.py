@@ -169,4 +169,5 @@ class Naming:
                 raise ValueError(f"{key} has the shape {tuple(whole.shape)}, against config.json")
             parts = self._unstacked(whole, rows) if rows else [whole]
             for name, part in zip(ours, parts, strict=True):
-                yield name, (part.float() + self._offset(name)).contiguous()
+                own = part.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+                yield name, own.add_(self._offset(name))

@@ -151,7 +151,7 @@ def _chunks(documents: Sequence[np.ndarray], tokens: int) -> Iterator[Sequence[n
             start, size = stop, 0
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def infer(model: Transformer, documents: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
     """For each document, its labels' logits; or each token's, if the task is not pooled."""
     device = model.embedding.weight.device

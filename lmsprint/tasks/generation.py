@@ -1,9 +1,12 @@
-"""Generating text, for several prompts or sources at a time, with a KV cache."""
+"""Generating text, for a batch of prompts or sources at a time, with a KV cache."""
 
+import hashlib
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,10 +20,12 @@ from lmsprint.tasks.denoisers import Control
 from lmsprint.tasks.examples import packed
 from lmsprint.text.chat import Chat, Scored
 from lmsprint.tokenizer import Tokenizer
-from model import Batch, Extras, Transformer, with_source
-from ops import upcast
+from model import Batch, CrossAttention, Extras, Transformer, with_source
+from ops import make_masks
 
-AT_ONCE = 16  # prompts in a batch
+AT_ONCE = 128  # prompts in a batch, at most
+SMALL_CACHE = 2**26  # numbers that a batch's cache may hold, or half as many as the weights
+GROWTH = 8  # slots that a full cache adds to each row; attention reads the empty ones too
 SHOWN_TOKENS = 48  # of each prompt and reply, at the end of a run
 
 
@@ -34,76 +39,139 @@ class Sampling:
     )
     seed: int = 0  # random seed for sampling
 
-    def picker(self, model: Transformer, tokenizer: Tokenizer) -> Callable[[Tensor], Tensor]:
-        """A function from logits to tokens. It never picks from the vocabulary's padding."""
-        generator = torch.Generator(model.embedding.weight.device).manual_seed(self.seed)
-        return lambda logits: self.pick(logits[:, : tokenizer.size], generator)
+    @cached_property
+    def _asked(self) -> Counter[bytes]:
+        return Counter()
 
-    def pick(self, logits: Tensor, generator: torch.Generator) -> Tensor:
-        logits = upcast(logits)
+    def generator(self, prompt: np.ndarray, device: torch.device) -> torch.Generator:
+        """A prompt's own random numbers, whatever shares its batch. A repeat gets new ones."""
+        digest = hashlib.sha256(prompt.astype(np.int64).tobytes()).digest()
+        if self.temperature:
+            self._asked[digest] += 1
+        seed = hashlib.sha256(b"%d %d %b" % (self.seed, self._asked[digest], digest)).digest()
+        return torch.Generator(device).manual_seed(int.from_bytes(seed[:8], "big"))
+
+    def pick(self, logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+        """A token for each row, by the Gumbel-max trick, which rounding seldom sways."""
         if self.temperature < 1e-6:
-            return logits.argmax(dim=1)
-        best, ids = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]), dim=1)
-        probs = ((best - best[:, :1]) / self.temperature).softmax(dim=1)
-        probs = probs * (probs.cumsum(dim=1) - probs < self.top_p)
-        return ids.gather(1, probs.multinomial(1, generator=generator))[:, 0]
+            return logits.max(dim=1).indices
+        scores, size = (logits - logits.amax(dim=1, keepdim=True)) / self.temperature, len(logits.T)
+        if self.top_k or self.top_p < 1:
+            best, ids = scores.topk(min(self.top_k or size, size), dim=1)
+            probs = best.softmax(dim=1)
+            best[probs.cumsum(dim=1) - probs >= self.top_p] = -math.inf
+            scores.fill_(-math.inf).scatter_(1, ids, best)
+        for row, generator in zip(scores, generators, strict=True):
+            uniform = torch.rand(size, generator=generator, device=row.device)
+            row -= uniform.clamp_(min=1e-10).log_().neg_().log_()
+        return scores.max(dim=1).indices
 
 
-@dataclass
 class Cache:
-    """The KV cache: each attention layer's keys and values, in `size` slots that prompts share."""
+    """The KV cache: each attention layer's keys and values, (slots, H, D). The prefill leaves them
+    packed, and `arrange` gives each text a row of slots."""
 
-    size: int
-    slots: Tensor  # (T,) where the tokens of this pass belong
-    stored: dict[torch.nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self.slots: Tensor | None = None  # (B,) where the tokens of a later pass belong
+        self.stored: dict[torch.nn.Module, list[Tensor]] = {}
 
-    def extend(self, layer: torch.nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if layer not in self.stored:
-            shape = self.size, *k.shape[1:]
-            self.stored[layer] = k.new_zeros(shape), v.new_zeros(shape)
+    def extend(self, layer: torch.nn.Module, k: Tensor, v: Tensor) -> list[Tensor]:
+        if self.slots is None:
+            return self.stored.setdefault(layer, [k, v])
         keys, values = self.stored[layer]
-        return keys.index_copy_(0, self.slots, k), values.index_copy_(0, self.slots, v)
+        return [keys.index_copy_(0, self.slots, k), values.index_copy_(0, self.slots, v)]
+
+    def arrange(self, starts: Tensor, lengths: Tensor, cross: bool) -> tuple[Tensor, int]:
+        """Keeps these runs of slots, in the self-attention or the cross-attention layers, as rows.
+        Returns where the rows start, and their length."""
+        room = int(lengths.max()) + (0 if cross else GROWTH)
+        places = torch.arange(room, device=starts.device).minimum(lengths[:, None] - 1)
+        for layer, pair in self.stored.items():
+            if isinstance(layer, CrossAttention) == cross:
+                pair = [x.index_select(0, (starts[:, None] + places).flatten()) for x in pair]
+                self.stored[layer] = pair
+        return room * torch.arange(len(starts), device=starts.device), room
 
 
-@torch.no_grad()
+def _passes(
+    model: Transformer, prompts: Sequence[np.ndarray], sources: Sequence[np.ndarray]
+) -> Generator[Tensor, tuple[Tensor, list[int]], None]:
+    """Yields each text's last hidden state. Is sent their next tokens, and the rows that go on."""
+    device, cache, room, width = model.embedding.weight.device, Cache(), 0, 0
+    batch, owner = packed(prompts, device), torch.arange(len(prompts), device=device)
+    starts, stops = batch.doc_start.unique().long(), batch.doc_stop.unique().long()
+    lengths, none = stops - starts, batch.target_index
+    if source := packed(sources, device) if sources else None:
+        batch = with_source(batch, source, owner.repeat_interleave(lengths))
+        source_starts = source.doc_start.unique().long()
+        source_lengths = source.doc_stop.unique() - source_starts
+    hidden = model(batch, keep=stops - 1, extras=Extras(cache=cache))
+    while True:
+        tokens, kept = yield hidden
+        if len(kept) < len(tokens) or lengths.max() >= room:
+            tokens, owner, lengths = tokens[kept], owner[kept], lengths[kept]
+            starts, room = cache.arrange(starts[kept], lengths, cross=False)
+            if source:
+                own = source_lengths[owner]
+                source_starts, width = cache.arrange(source_starts[kept], own, cross=True)
+        batch = Batch(tokens, lengths, torch.zeros_like(lengths), lengths + 1, none, none, none)
+        batch = with_source(batch, source, owner) if source else batch
+        masks = make_masks(model.config, batch, model.backend.eager(), slots=lengths)
+        for kind, mask in masks.items():  # so that each text attends within its own row
+            first, stop = (bound.view(-1, 1, 1, 1) for bound in mask.layout[:2])
+            key = torch.arange(width if "cross" in kind else room, device=device)
+            seen = key < stop - first if "cross" in kind else (key >= first) & (key < stop)
+            masks[kind] = mask._replace(layout=mask.layout._replace(row_mask=seen))
+        cache.slots, lengths = starts + lengths, lengths + 1
+        hidden = model(batch, extras=Extras(masks=masks, cache=cache))
+
+
+def _batches(model: Transformer, sizes: Sequence[int]) -> Iterator[list[int]]:
+    """The indices of texts that may reach these sizes. The longest go first, to fail early."""
+    c, weights = model.config, sum(p.numel() for p in model.parameters())
+    per_slot = 2 * c.num_layers * (c.kv_heads or c.num_attention_heads) * c.head_dim
+    slots = max(SMALL_CACHE, weights // 2) // per_slot
+    left = sorted(range(len(sizes)), key=lambda i: -sizes[i])
+    while left:
+        count = min(AT_ONCE, max(1, slots // sizes[left[0]]))
+        count = math.ceil(len(left) / math.ceil(len(left) / count))  # leaves no tiny last batch
+        yield left[:count]
+        left = left[count:]
+
+
+@torch.inference_mode()
 def continue_ids(
     model: Transformer,
     prompts: Sequence[np.ndarray],
     max_new: int,
     stops: Sequence[int],
-    pick: Callable[[Tensor], Tensor],
+    sampling: Sampling,
+    vocab: int,
     sources: Sequence[np.ndarray] = (),
-) -> list[np.ndarray]:
-    """What follows each prompt, up to and including a stop token. Each prompt has its own slots in
-    the cache. The first pass is the prefill; later ones read one token of each unfinished text."""
+) -> Iterator[np.ndarray]:
+    """What follows each prompt, up to and including a stop token. Ids from `vocab` on are only
+    padding, and are never picked."""
     device, limit = model.embedding.weight.device, model.config.learned_positions or math.inf
-    if (longest := max(map(len, prompts))) > limit:
+    if (longest := max(map(len, prompts), default=0)) > limit:
         raise InputError(f"a prompt has {longest:,} tokens, and the model only {limit:,} positions")
-    batch, room = packed(prompts, device), longest + max_new
-    source = packed(sources, device) if sources else None
-    owner, none = (batch.positions == 0).cumsum(0) - 1, batch.target_index
-    tokens, positions, last = batch.tokens, batch.positions, batch.doc_stop.unique().long() - 1
-    cache, written = Cache(len(prompts) * room, none), [list[int]() for _ in prompts]
-    while len(tokens):
-        starts = (owner * room).int()
-        batch = Batch(tokens, positions, starts, starts + room, none, none, none)
-        cache.slots = starts + positions
-        batch = batch if source is None else with_source(batch, source, owner)
-        hidden = model(batch, keep=last, extras=Extras(cache=cache))
-        tokens, owner, positions = pick(model.logits(hidden)), owner[last], positions[last] + 1
-        unfinished = []
-        for i, (number, token) in enumerate(zip(owner.tolist(), tokens.tolist(), strict=True)):
-            written[number].append(token)
-            count = len(written[number])
-            if token not in stops and count < max_new and len(prompts[number]) + count <= limit:
-                unfinished.append(i)
-        tokens, owner, positions = tokens[unfinished], owner[unfinished], positions[unfinished]
-        last = torch.arange(len(unfinished), device=device)
-    return [np.array(ids) for ids in written]
+    given, written = sources or prompts, [list[int]() for _ in prompts]
+    generators = [sampling.generator(ids, device) for ids in given]
 
+    def goes_on(i: int) -> bool:
+        most = min(max_new, limit + 1 - len(prompts[i]))
+        return written[i][-1] not in stops and len(written[i]) < most
 
-def _in_groups(items: Sequence[np.ndarray]) -> Iterator[Sequence[np.ndarray]]:
-    return (items[at : at + AT_ONCE] for at in range(0, len(items), AT_ONCE))
+    for rows in _batches(model, [len(ids) + max_new for ids in given]):
+        passes = _passes(model, [prompts[i] for i in rows], [sources[i] for i in rows if sources])
+        hidden = next(passes)
+        while rows:
+            tokens = sampling.pick(model.logits(hidden)[:, :vocab], [generators[i] for i in rows])
+            for i, token in zip(rows, tokens.tolist(), strict=True):
+                written[i].append(token)
+            kept = [row for row, i in enumerate(rows) if goes_on(i)]
+            if rows := [rows[row] for row in kept]:
+                hidden = passes.send((tokens, kept))
+    yield from map(np.array, written)
 
 
 def generate(
@@ -111,11 +179,9 @@ def generate(
 ) -> Iterator[np.ndarray]:
     """For each source of an encoder-decoder, the ids generated before EOS."""
     max_new = sampling.max_new_tokens or (model.task.max_answer_length if model.task else 64)
-    pick = sampling.picker(model, control.tokenizer)
-    for some in _in_groups(sources):
-        starts = [np.array([control.start])] * len(some)
-        for ids in continue_ids(model, starts, max_new, [control.end], pick, some):
-            yield ids[ids != control.end]
+    starts, vocab = [np.array([control.start])] * len(sources), control.tokenizer.size
+    for ids in continue_ids(model, starts, max_new, [control.end], sampling, vocab, sources):
+        yield ids[ids != control.end]
 
 
 def write(
@@ -127,12 +193,10 @@ def write(
 ) -> Iterator[dict[str, Any]]:
     """A decoder's continuation of each prompt, or its reply, and whether it `stopped` itself."""
     max_new = sampling.max_new_tokens or (256 if chat else 64)
-    pick = sampling.picker(model, tokenizer)
     stops = [*tokenizer.stops, *([chat.stop] if chat else [])]
-    for some in _in_groups(prompts):
-        for ids in continue_ids(model, some, max_new, stops, pick):
-            text = as_text(ids, tokenizer, continues=chat is None)
-            yield {"text": text.strip() if chat else text, "stopped": int(ids[-1]) in stops}
+    for ids in continue_ids(model, prompts, max_new, stops, sampling, tokenizer.size):
+        text = as_text(ids, tokenizer, continues=chat is None)
+        yield {"text": text.strip() if chat else text, "stopped": int(ids[-1]) in stops}
 
 
 def show_replies(

@@ -15,7 +15,8 @@ from lmsprint.decoders.stage import Stage
 from lmsprint.errors import InputError
 from lmsprint.hf import exports, loading, weights
 from lmsprint.hf.weights import Naming
-from lmsprint.tasks.generation import continue_ids
+from lmsprint.tasks.frozen import freeze
+from lmsprint.tasks.generation import Sampling, continue_ids
 
 
 def gradients_of(model, ids):
@@ -60,7 +61,7 @@ def test_logits_gradients_and_cached_generation_are_transformers(
     model, theirs, logits = compare(base, ids)
 
     prompts = [ids[:length].numpy() for length in (1, 9, 140)]
-    written = continue_ids(model, prompts, 8, [], lambda logits: logits.argmax(dim=1))
+    written = continue_ids(freeze(model), prompts, 8, [], Sampling(), model.config.vocab_size)
     for prompt, ours in zip(prompts, written, strict=True):
         whole = torch.from_numpy(np.append(prompt, ours))
         assert (
