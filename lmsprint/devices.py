@@ -225,7 +225,12 @@ def tune_cpu() -> None:
     # Else compiled code sums an embedding's gradient in any order, and a resume is not exact.
     torch.use_deterministic_algorithms(True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    if platform.libc_ver()[0] == "glibc":  # keep freed memory, or each step page-faults anew
+    keep_freed_memory()
+
+
+def keep_freed_memory() -> None:
+    """Or each step page-faults anew."""
+    if platform.libc_ver()[0] == "glibc":
         m_trim_threshold, m_mmap_max = -1, -4
         ctypes.CDLL(None).mallopt(m_mmap_max, 0)
         ctypes.CDLL(None).mallopt(m_trim_threshold, 2**31 - 1)

@@ -132,13 +132,14 @@ def test_an_absurd_max_new_tokens_is_refused(llama, capsys):
     assert predicted(capsys, *flags, 2)
 
 
-@pytest.mark.parametrize("name", ["gpt", "mistral"])
-def test_greedy_batches_give_transformers_tokens(name, tokenizer, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("name", "shared"), [("gpt", 0), ("gpt", 7), ("mistral", 7)])
+def test_greedy_batches_give_transformers_tokens(name, shared, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(generation, "AT_ONCE", 4)
     folder = save_decoder(tmp_path / name, name, tokenizer)
     model, theirs = freeze(load_model(str(folder))[0]), in_transformers(folder)
     draw, vocab = np.random.default_rng(0), model.config.vocab_size
     prompts = [draw.integers(4, tokenizer.size, size) for size in (9, 1, 120, 30, 9, 2, 70)]
+    prompts = [np.append(prompts[2][: min(shared, len(ids))], ids[shared:]) for ids in prompts]
     assert name == "gpt" or model.config.local_window < 120
 
     def alone(ids, stops):

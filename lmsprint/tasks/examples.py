@@ -16,7 +16,7 @@ from lmsprint.tokenizer import Tokenizer
 from model import Batch, StepOptions, Transformer, unpadded_batch
 
 OPEN_ROWS = 16  # rows that an example may still join; more would pack no better
-INFERENCE_TOKENS = {"cpu": 2**11, "cuda": 2**15}
+INFERENCE_TOKENS = {"cpu": 2**10, "cuda": 2**15}
 MAX_WINDOWED = 2**22  # characters in a text that is read whole, in windows
 
 

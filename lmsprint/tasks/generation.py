@@ -71,13 +71,14 @@ class Cache:
     """The KV cache: each attention layer's keys and values, (slots, H, D). The prefill leaves them
     packed, and `arrange` gives each text a row of slots."""
 
-    def __init__(self) -> None:
-        self.slots: Tensor | None = None  # (B,) where the tokens of a later pass belong
+    def __init__(self, slots: Tensor, origins: Tensor):
+        self.slots = slots  # (T,) where the tokens of this pass belong
+        self.origins = origins  # for each slot that the prefill fills, the token that does
         self.stored: dict[torch.nn.Module, list[Tensor]] = {}
 
     def extend(self, layer: torch.nn.Module, k: Tensor, v: Tensor) -> list[Tensor]:
-        if self.slots is None:
-            return self.stored.setdefault(layer, [k, v])
+        if layer not in self.stored:
+            return self.stored.setdefault(layer, [x.index_select(0, self.origins) for x in (k, v)])
         keys, values = self.stored[layer]
         return [keys.index_copy_(0, self.slots, k), values.index_copy_(0, self.slots, v)]
 
@@ -97,15 +98,22 @@ def _passes(
     model: Transformer, prompts: Sequence[np.ndarray], sources: Sequence[np.ndarray]
 ) -> Generator[Tensor, tuple[Tensor, list[int]], None]:
     """Yields each text's last hidden state. Is sent their next tokens, and the rows that go on."""
-    device, cache, room, width = model.embedding.weight.device, Cache(), 0, 0
+    device, room, width = model.embedding.weight.device, 0, 0
     batch, owner = packed(prompts, device), torch.arange(len(prompts), device=device)
     starts, stops = batch.doc_start.unique().long(), batch.doc_stop.unique().long()
     lengths, none = stops - starts, batch.target_index
-    if source := packed(sources, device) if sources else None:
-        batch = with_source(batch, source, owner.repeat_interleave(lengths))
+    # An opening that all prompts share, such as a system message, is read only in the first.
+    openings = np.stack([ids[: min(map(len, prompts)) - 1] for ids in prompts])
+    shared = int((openings == openings[0]).all(axis=0).cumprod().sum())
+    read = (batch.positions >= shared) | (batch.doc_start == 0)
+    origins = torch.where(read, read.cumsum(0) - 1, batch.positions)
+    cache = Cache(read.nonzero()[:, 0], origins)
+    batch = Batch._make([*(x[read] for x in batch[:4]), *batch[4:]])
+    if source := packed(sources, device) if sources else None:  # each prompt is then one token
+        batch = with_source(batch, source, owner)
         source_starts = source.doc_start.unique().long()
         source_lengths = source.doc_stop.unique() - source_starts
-    hidden = model(batch, keep=stops - 1, extras=Extras(cache=cache))
+    hidden = model(batch, keep=origins[stops - 1], extras=Extras(cache=cache))
     while True:
         tokens, kept = yield hidden
         if len(kept) < len(tokens) or lengths.max() >= room:
