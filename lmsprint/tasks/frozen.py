@@ -34,10 +34,8 @@ class Packed(nn.Parameter):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and isinstance(args[1], cls) and not kwargs:
-            x, matrix, bias, *_ = *args, None
-            return torch.ops.mkldnn._linear_pointwise.default(
-                x, matrix.blocks, bias, "none", [], ""
-            )
+            operands = args[0], args[1].blocks, args[2] if args[2:] else None
+            return torch.ops.mkldnn._linear_pointwise.default(*operands, "none", [], "")
         args, kwargs = tree_map_only(cls, lambda x: x.blocks.to_dense(), (args, kwargs or {}))
         return func(*args, **kwargs)
 
