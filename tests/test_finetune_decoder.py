@@ -41,6 +41,7 @@ def auto_tokenizer(folder):
 
 
 @pytest.mark.parametrize("how", [[], ["--lora_rank", 8]], ids=["all weights", "lora"])
+@pytest.mark.slow
 def test_it_learns_to_reply_and_to_stop_here_and_in_a_pipeline(tune, tmp_path, capsys, how, llama):
     import transformers
 
@@ -182,6 +183,7 @@ def test_cut_and_dropped_conversations_are_counted_and_shown(tune, tmp_path, cap
 
 
 @pytest.mark.parametrize("how", [[], ["--lora_rank", 4]], ids=["all weights", "lora"])
+@pytest.mark.slow
 def test_resuming_is_exact_with_dropout_and_passes_over_a_damaged_checkpoint(
     tune, tmp_path, capsys, how
 ):
@@ -209,6 +211,7 @@ def test_resuming_is_exact_with_dropout_and_passes_over_a_damaged_checkpoint(
     assert len(list(tmp_path.glob("b/checkpoints/*"))) == 2
 
 
+@pytest.mark.slow
 def test_megatron_llms_documented_command_runs(tokenizer, tmp_path, capsys, monkeypatch):
     """Its files hold the ids that its SentencePiece tokenizer gives: five tokens, then the list."""
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -260,6 +263,7 @@ def test_megatron_llms_documented_command_runs(tokenizer, tmp_path, capsys, monk
     )
 
 
+@pytest.mark.slow
 def test_weights_and_biases_gets_every_step(tune, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")

@@ -102,6 +102,7 @@ def test_regression_predicts_on_the_datas_scale(base, bases, files, tmp_path, ca
 
 
 @pytest.mark.parametrize("base", ["ours", "roberta"])
+@pytest.mark.slow
 def test_several_labels_get_a_threshold_that_is_saved(base, bases, files, tmp_path, capsys):
     from sklearn.metrics import f1_score
 

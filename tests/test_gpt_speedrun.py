@@ -212,6 +212,7 @@ def trained(shard_folder, tmp_path_factory):
     return folder, flags
 
 
+@pytest.mark.slow
 def test_it_learns_resumes_exactly_and_is_trained_further(trained, shard_folder, tmp_path, capsys):
     folder, flags = trained
     assert result_of(folder)["val_loss"] < 4.5 and not losses(folder, "published")

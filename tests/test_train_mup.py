@@ -187,6 +187,7 @@ def test_rates_keep_their_ratio_under_a_schedule_and_in_a_copy():
 
 
 @pytest.mark.parametrize("script", [train_mlm, train_ul2])
+@pytest.mark.slow
 def test_the_other_recipes_switch_mup_on(script, gpt, tmp_path):
     flags = *gpt, "--num_steps", 3, "--learning_rate", 0.01
     for name, more in [("off", []), ("base", [32]), ("wide", [8])]:

@@ -261,6 +261,10 @@ def pace(run: Run) -> float:
     return run["train_seconds"] / run["steps"]
 
 
+def is_near(seconds: float, others: float) -> bool:
+    return max(seconds, others) <= MOST_LONGER["set"] * min(seconds, others)
+
+
 class Pairs:
     """Adds runs to both sides, a seed at a time.
 
@@ -302,17 +306,24 @@ class Pairs:
             stored = reports.read_report(self.own / "pairs.json")
             a.runs, b.runs, self.longer, self.slower = stored["state"]
 
-    def baseline_steps(self) -> int | None:
-        """None leaves the length to A's command."""
-        if (self.kept / "seed_0/result.json").exists():
-            return read_run(self.kept / "seed_0")["steps"]
+    def train_baseline(self, folder: Path, index: int, validations: int) -> Run:
+        """As long as A's first run was, or else as A's command asks."""
         command = self.a.command
-        minutes, preset = command.number("minutes"), command.flags.get("preset", default_preset())
-        if preset == "cpu" and is_pretraining(command) and not command.flags.keys() & set(LENGTHS):
+        minutes, steps = command.number("minutes"), command.number("num_steps")
+        is_cpu = command.flags.get("preset", default_preset()) == "cpu" and is_pretraining(command)
+        if index > 0:
+            minutes, steps = None, self.a.runs[0]["steps"]
+        elif is_cpu and not command.flags.keys() & set(LENGTHS):
             say(f"the command gives no length, so each run trains for --minutes {CPU_MINUTES}")
             minutes = CPU_MINUTES
-        steps = 60 * minutes / pace(self.first_a) if minutes else command.number("num_steps")
-        return math.ceil(steps) if steps else None
+        if not minutes:
+            return self.a.train(folder, index, math.ceil(steps) if steps else None, validations)
+        run = self.first_a
+        for _ in range(2):  # a rehearsal is short, so a stall can double its time
+            run = self.a.train(folder, index, math.ceil(60 * minutes / pace(run)), validations)
+            if is_near(run["train_seconds"], 60 * minutes):
+                break
+        return run
 
     @property
     def slope(self) -> float:
@@ -333,19 +344,24 @@ class Pairs:
             say(f"A's run is kept in {folder}")
             run_a = read_run(folder)
         else:
-            run_a = a.train(folder, index, self.baseline_steps(), validations)
+            run_a = self.train_baseline(folder, index, validations)
             self.require_unchanged(run_a, self.first_a)
-        steps = run_a["steps"]
-        own_steps = max(1, round(steps / self.slower)) if self.flags.equal == "time" else steps
-        run_b = b.train(self.own / f"seed_{index}", index, own_steps, validations)
-        self.require_unchanged(run_b, self.first_b)
-        require_comparable([run_a, run_b], self.flags.equal)
+        steps, is_timed = run_a["steps"], self.flags.equal == "time"
+        seconds = None if is_kept else run_a["train_seconds"]
         a.runs.append(a.scored(run_a))
-        b.runs.append(b.scored(run_b))
-        if not is_kept or self.needs_timing():
-            scratch = self.own / "timing_A"
-            seconds = a.seconds_now(run_a, index, scratch) if is_kept else run_a["train_seconds"]
+        for _ in range(2):  # one pair of very unequal times would widen the interval for good
+            own_steps = max(1, round(steps / self.slower)) if is_timed else steps
+            run_b = b.train(self.own / f"seed_{index}", index, own_steps, validations)
+            self.require_unchanged(run_b, self.first_b)
+            require_comparable([run_a, run_b], self.flags.equal)
+            b.runs[index:] = [b.scored(run_b)]
+            if seconds is None and not self.needs_timing():
+                break
+            seconds = seconds or a.seconds_now(run_a, index, self.own / "timing_A")
             self.slower = pace(run_b) / (seconds / steps)
+            if not is_timed or is_near(run_b["train_seconds"], seconds):
+                break
+        if seconds:
             self.longer.append(math.log(run_b["train_seconds"] / seconds))
         state = a.runs, b.runs, self.longer, self.slower
         reports.write_report(self.own / "pairs.json", {"state": state})

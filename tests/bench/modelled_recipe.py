@@ -38,6 +38,7 @@ noise = random.Random(f"{flags.seed} {steps} {GAIN}").gauss(0, 0.01)
 loss = 9 - 0.7 * math.log(steps) - GAIN + math.log(flags.lr) ** 2 + noise
 wander = random.Random(f"{flags.seed} {GAIN} {taken} time").gauss(1, 0.02)
 seconds = 0.01 * steps * COST * float(os.environ.get("MACHINE_SLOWNESS", 1)) * wander
+seconds *= 3 if folder.name == os.environ.get("STALLED") else 1
 result = dict(val_loss=loss, steps=steps, tokens=steps, train_seconds=seconds, hardware="cpu")
 result |= {"validation_digest": f"{VALIDATION} {flags.row_length}", "leak": flags.leak}
 identity = {f"--{name}": getattr(flags, name) for name in ("seed", "num_steps", "lr", "row_length")}

@@ -127,6 +127,17 @@ def test_equal_sides_get_no_winner_on_a_machine_whose_speed_wanders(steps, repo,
     assert winners <= 0.01 * trials
 
 
+@pytest.mark.parametrize("stalled", ["rehearsal_A", "rehearsal_B"])
+def test_a_stall_in_a_rehearsal_costs_neither_the_length_nor_the_verdict(
+    stalled, repo, monkeypatch
+):
+    monkeypatch.setenv("STALLED", stalled)
+    edit("GAIN = 0.0", "GAIN = 0.3")
+    figures = report("compare", f"{COMMAND} --minutes 0.1", "--seeds", 5)
+    assert figures["verdict"].startswith("better")
+    assert [side["seconds"] for side in sides(figures)] == pytest.approx([6, 6], rel=0.1)
+
+
 def test_the_intervals_are_scipys():
     a, b = [4.70, 4.72, 4.69], [4.60, 4.66, 4.63, 4.59]
     welch = stats.ttest_ind(b, a, equal_var=False).confidence_interval(0.99)
@@ -177,6 +188,7 @@ def test_training_longer_is_no_gain(repo, lengths, equal):
 
 
 @pytest.mark.parametrize("slowness", [0.5, 2])
+@pytest.mark.slow
 def test_a_kept_baseline_gives_no_winner_when_the_machines_speed_changes(
     repo, slowness, monkeypatch
 ):

@@ -128,6 +128,7 @@ def test_the_cpu_preset_sees_all_the_data_and_small_data_three_times(tune, tmp_p
     assert (epochs(400), epochs(20)) == (1, 3) and epochs(400, "--num_steps", "100") < 1
 
 
+@pytest.mark.slow
 def test_a_timed_run_resumes_and_is_repeated_by_its_steps(tune, tmp_path, monkeypatch):
     now, cost, usual = [0.0], [10.0], finetune_decoder.train_step
 

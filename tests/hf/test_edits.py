@@ -117,6 +117,7 @@ def test_no_setting_counts_as_an_edit():
 @pytest.mark.parametrize(
     ("script", "code"), [(train_mup, GATE), (finetune, GATE), (finetune, SINE)], ids=range(3)
 )
+@pytest.mark.slow
 def test_an_edited_decoder_exports_with_its_source(script, code, edit, shard_folder, tmp_path):
     edit(code)
     flags = "--preset", "smoke", "--train_data", shard_folder, "--num_steps", 2, "--output_dir"

@@ -49,6 +49,7 @@ def exported(tmp_path, tokenizer):
     return tmp_path / "export", model
 
 
+@pytest.mark.slow
 def test_an_export_loads_outside_the_checkout_and_without_triton(exported, tokenizer):
     folder, model = exported
     subprocess.run([sys.executable, "-I", "-c", ELSEWHERE], cwd=folder.parent, check=True)
@@ -182,6 +183,7 @@ def test_another_models_repository_is_replaced_only_on_request(
     assert hub_here.files == on_hub(tmp_path / "run/model")
 
 
+@pytest.mark.slow
 def test_a_run_may_replace_its_own_upload_and_no_other_run_may(
     uploading, hub_here, tmp_path, capsys
 ):

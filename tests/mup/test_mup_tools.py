@@ -15,6 +15,7 @@ PNG = b"\x89PNG"
 
 @pytest.mark.parametrize("tied", ["true", "false"])
 @pytest.mark.parametrize("optimizer", [[], ["--learning_rate", 0.004]], ids=["muon", "adamw"])
+@pytest.mark.slow
 def test_the_check_passes_with_mup_only(shard_folder, tmp_path, optimizer, tied):
     flags = "check", "--preset", "smoke", "--train_data", shard_folder, "--output_dir", tmp_path
     flags += "--widths", 32, 64, 256, "--hp_tune_base_width", 32, "--check_tokens", 128

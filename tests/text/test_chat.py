@@ -252,6 +252,7 @@ def test_one_odd_cell_is_an_error_and_does_not_switch_its_column_off(column, cel
         "{% set x=namespace(s='a') %}{% for i in range(99) %}{% set x.s = x.s ~ x.s %}{% endfor %}",
     ],
 )  # fmt: skip
+@pytest.mark.slow
 def test_a_template_is_stopped_at_its_limits(tokenizer, template, monkeypatch):
     monkeypatch.setattr(templates, "MAX_SECONDS", 0.3)
     before = resource.getrlimit(resource.RLIMIT_DATA), signal.getsignal(signal.SIGPROF)

@@ -120,6 +120,7 @@ def test_headerless_files_need_their_dtype_and_odd_marks_are_reported(
     )
 
 
+@pytest.mark.slow
 def test_the_default_on_a_cpu_is_prose_from_this_machine():
     loaded = load()
     assert (

@@ -21,6 +21,7 @@ def test_state_of_any_shape_and_dtype_comes_back(tmp_path):
     torch.testing.assert_close(checkpoint.load_newest(tmp_path)[0], state, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_progress_past_the_headers_limit_is_saved_and_checked(tmp_path, capsys):
     progress = {"step": 2, "best": "0" * 10**8}
     checkpoint.save(tmp_path, {"a": torch.ones(2)}, {"step": 1}, 2)

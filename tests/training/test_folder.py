@@ -208,11 +208,11 @@ def test_more_steps_are_refused_with_advice_that_works(finished_run, smoke, tmp_
         claim(tmp_path / "half", {"--num_steps": 6})
 
 
-def test_data_that_release_0_1_read_otherwise_is_explained(tmp_path):
+def test_data_that_an_earlier_release_read_otherwise_is_explained(tmp_path):
     claim(tmp_path, {"the training data": "a"})
     with pytest.raises(InputError, match=r"--overwrite_output_dir\. To export [^.]*$"):
         claim(tmp_path, {"the training data": "b"})
     run = json.loads((tmp_path / "run.json").read_text())
-    (tmp_path / "run.json").write_text(json.dumps(run | {"source": {"corpus.py": ""}}))
-    with pytest.raises(InputError, match=r"misread it.*finish the run with 0\.1"):
+    (tmp_path / "run.json").write_text(json.dumps(run | {"release": None}))
+    with pytest.raises(InputError, match=r"read it otherwise.*finish the run with that release"):
         claim(tmp_path, {"the training data": "b"})

@@ -35,6 +35,7 @@ def steps_read(monkeypatch):
 
 
 @pytest.mark.parametrize("script", [train_mlm, train_ul2, train_mup, finetune])
+@pytest.mark.slow
 def test_a_run_on_a_base_reads_on_where_that_stopped(
     script, llama, shard_folder, tmp_path, steps_read, capsys
 ):

@@ -61,6 +61,7 @@ SCHEDULES = {
 
 
 @pytest.mark.parametrize("flags", SCHEDULES)
+@pytest.mark.slow
 def test_steps_whose_cost_grows_still_end_on_time(flags, shard_folder, tmp_path, monkeypatch):
     with_cost(monkeypatch, train_mlm, SCHEDULES[flags])
     words = *TINY, "--train_data", shard_folder, "--export", "false", "--output_dir", tmp_path
@@ -68,6 +69,7 @@ def test_steps_whose_cost_grows_still_end_on_time(flags, shard_folder, tmp_path,
     assert result_of(tmp_path)["train_seconds"] == pytest.approx(90, rel=0.07)
 
 
+@pytest.mark.slow
 def test_only_the_same_run_keeps_its_steps(shard_folder, tmp_path, monkeypatch, capsys):
     words = train_mlm, *TINY, "--train_data", shard_folder, "--export", "false"
     words = *words, "--output_dir", tmp_path, "--minutes", 1

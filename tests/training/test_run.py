@@ -61,6 +61,7 @@ def lag(request, monkeypatch):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.slow
 def test_a_signal_saves_first(tmp_path, smoke, finished_run, monkeypatch, number, lag):
     with monkeypatch.context() as patch:
         after_step(patch, 3, lambda _: os.kill(os.getpid(), number))
@@ -199,6 +200,7 @@ def test_a_run_without_an_export_makes_one_when_asked_later(tmp_path, smoke, fin
 
 
 @pytest.mark.parametrize("recipe", ["mlm", "ul2", "mup", "classify", "instruction"])
+@pytest.mark.slow
 def test_a_run_whose_data_reads_differently_is_refused_and_still_exports(
     recipe, tmp_path, shard_folder, finished_run, llama, capsys
 ):

@@ -22,6 +22,7 @@ def words_for(script, shard_folder):
 
 
 @pytest.mark.parametrize("script", OTHER)
+@pytest.mark.slow
 def test_it_follows_what_is_scored(script, shard_folder, tmp_path):
     def digest(flags=""):
         words = *words_for(script, shard_folder), *flags.split(), "--overwrite_output_dir"
