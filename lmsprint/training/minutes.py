@@ -24,8 +24,7 @@ from lmsprint.training.run import run_identity
 Flags = TypeVar("Flags", bound=Any)
 TakeSteps = Callable[[int], Iterator[Any]]  # from the given step on, it trains one for each item
 REHEARSED_STEPS = 512  # the length over which a rehearsal's schedules run
-BURST_STEPS, BURST_SECONDS = 8, 0.25  # about what is timed at one place in the schedules
-FEWEST_STEPS = 3  # at one place, since steps differ in cost by their rows
+BURST_STEPS, BURST_SECONDS = 8, 0.25  # the most that is timed at one place in the schedules
 FEWEST_PLACES, MOST_PLACES = 5, 32
 BUDGET_SHARE = 1 / 3  # of --minutes, after which a rehearsal times no more places
 
@@ -86,8 +85,7 @@ def mean_step_seconds(take_steps: TakeSteps, num_steps: int, budget: float, worl
         world.synchronize()
         return max(world.gather(time.perf_counter() - began)) / count
 
-    count = int(np.clip(BURST_SECONDS / burst(0, 1), FEWEST_STEPS, BURST_STEPS))
-    count = min(count, num_steps - 1)
+    count = int(np.clip(BURST_SECONDS / burst(0, 1), 1, min(BURST_STEPS, num_steps - 1)))
     last = num_steps - 1 - count
     timed = {first: burst(first, count) for first in sorted({0, last})}
     while len(timed) < min(MOST_PLACES, last + 1):
