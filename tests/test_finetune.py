@@ -206,6 +206,7 @@ def test_three_ranks_equal_one(modernbert, files, tmp_path, task):
 
 
 @pytest.mark.parametrize("task", ["classify", "qa"])
+@pytest.mark.slow
 def test_a_compiled_run_has_no_graph_break(modernbert, files, tmp_path, monkeypatch, task):
     compile_afresh_with("eager", monkeypatch)
     run_main(

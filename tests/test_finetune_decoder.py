@@ -311,6 +311,7 @@ def test_documents_that_are_reset_score_as_they_do_alone(tokenizer, tmp_path):
     assert result_of(tmp_path / "run")["val_loss"] == pytest.approx(sum(alone) / 102, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_model_stored_in_bf16_is_exported_so_only_if_it_trains_so(tokenizer, tune, tmp_path):
     base = save_decoder(tmp_path / "base", "llama", tokenizer, torch.bfloat16)
     for precision, dtype in [("bf16", torch.bfloat16), ("fp32", torch.float32)]:

@@ -82,6 +82,7 @@ def tuned(task, base, files, out, capsys):
 
 
 @pytest.mark.parametrize("base", ["ours", "bert"])
+@pytest.mark.slow
 def test_regression_predicts_on_the_datas_scale(base, bases, files, tmp_path, capsys):
     from scipy import stats
 
@@ -133,6 +134,7 @@ def test_the_threshold_is_the_one_with_the_best_f1(tokenizer, tmp_path):
 
 
 @pytest.mark.parametrize("base", ["ours", "roberta"])
+@pytest.mark.slow
 def test_entities_have_their_offsets_also_in_a_long_text(base, bases, files, tmp_path, capsys):
     result, ours, theirs = tuned("tag", bases[base], files, tmp_path, capsys)
     assert result["f1"] == 1

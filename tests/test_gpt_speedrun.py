@@ -187,6 +187,7 @@ def test_the_flops_count_the_pairs_that_attention_sees(tokenizer, tmp_path):
     assert objective.flops_per_token(model) == pytest.approx(6 * products)
 
 
+@pytest.mark.slow
 def test_it_downloads_the_tracks_data_and_prints_the_published_losses(
     tmp_path, hub_server, shard_folder
 ):

@@ -43,6 +43,7 @@ def live_model(folder, *flags):
 
 
 @pytest.mark.parametrize("more", [[], ["--tie_head", "false"], ["--use_mup", "false"]], ids=str)
+@pytest.mark.slow
 def test_the_export_is_a_plain_gpt2_with_the_multipliers_folded_in(gpt, tmp_path, more, capsys):
     flags = *gpt, *more, "--model_dim", 64, "--output_mult", 3, "--num_steps", 40
     run_main(train_mup, *flags, "--output_dir", tmp_path)
@@ -64,6 +65,7 @@ def test_the_export_is_a_plain_gpt2_with_the_multipliers_folded_in(gpt, tmp_path
     assert predicted(capsys, *asked, "--temperature", 5) != [ours]
 
 
+@pytest.mark.slow
 def test_an_edited_architecture_exports_with_its_code_and_can_be_tuned(gpt, tmp_path):
     import finetune
 
@@ -77,6 +79,7 @@ def test_an_edited_architecture_exports_with_its_code_and_can_be_tuned(gpt, tmp_
         assert result_of(folder)["val_loss"] < result_of(tmp_path / "a")["val_loss"]
 
 
+@pytest.mark.slow
 def test_resuming_is_exact_with_dropout_and_exit_steps_leaves_a_result(gpt, tmp_path):
     flags = (
         *gpt, "--unified_dropout", 0.2, "--learning_rate", 0.01, "--log_warmup",

@@ -61,6 +61,7 @@ def trained(small, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_it_learns_under_every_denoiser_with_all_experts(trained):
     for name in "RS":
         (_, before), (_, after) = losses(trained, f"val_loss/{name}")
@@ -85,6 +86,7 @@ def test_three_ranks_equal_one(small, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_a_resume_is_exact_with_dropout_and_checkpointing(small, tmp_path):
     flags = *small, *EXPERTS, "--num_steps", 6, "--dropout", 0.1, "--sampled_logits", 64
     run_main(train_ul2, *flags, "--output_dir", tmp_path / "a")

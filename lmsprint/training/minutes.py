@@ -101,4 +101,6 @@ def mean_step_seconds(take_steps: TakeSteps, num_steps: int, budget: float, worl
         middle = max(doubt, key=doubt.__getitem__)
         timed[middle] = burst(middle, count)
     firsts, seconds = zip(*sorted(timed.items()), strict=True)
-    return float(np.interp(range(num_steps), np.add(firsts, (count + 1) / 2), seconds).mean())
+    # A step of a new shape may stall once. The median of three places drops that, and keeps a ramp.
+    smooth = np.median([seconds[:1] + seconds[:-1], seconds, seconds[1:] + seconds[-1:]], axis=0)
+    return float(np.interp(range(num_steps), np.add(firsts, (count + 1) / 2), smooth).mean())

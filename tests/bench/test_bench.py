@@ -397,6 +397,7 @@ def test_the_gpu_command_fails_on_a_fault_that_warm_up_would_step_around(tmp_pat
     assert failed_checks(tmp_path, monkeypatch, "step") == ["the masked LM's warm-up"]
 
 
+@pytest.mark.slow
 def test_the_gpu_command_fails_on_a_resume_that_loses_the_weights(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint, "load_optimizer_state", lambda *_: None)
     monkeypatch.setattr(train_mlm.Transformer, "load_state_dict", lambda *_, **__: None)

@@ -128,6 +128,7 @@ def test_equal_sides_get_no_winner_on_a_machine_whose_speed_wanders(steps, repo,
 
 
 @pytest.mark.parametrize("stalled", ["rehearsal_A", "rehearsal_B"])
+@pytest.mark.slow
 def test_a_stall_in_a_rehearsal_costs_neither_the_length_nor_the_verdict(
     stalled, repo, monkeypatch
 ):
@@ -203,6 +204,7 @@ def test_a_kept_baseline_gives_no_winner_when_the_machines_speed_changes(
     assert max(run["steps"] for run in launched() if not run["gain"]) == math.ceil(steps / 4)
 
 
+@pytest.mark.slow
 def test_the_baseline_is_kept_until_its_code_or_command_changes(repo):
     def baseline_runs(command=COMMAND):
         assert report("compare", command, "--seeds", 3)["verdict"].startswith("better")

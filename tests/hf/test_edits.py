@@ -147,6 +147,7 @@ def test_added_parameters_keep_their_initial_values_and_are_named(base, request,
 
 
 @pytest.mark.parametrize("how", [[], ["--lora_rank", 2]], ids=["all weights", "lora"])
+@pytest.mark.slow
 def test_a_streamed_decoder_starts_as_released(how, llama, chat_file, tmp_path, edit, capsys):
     flags = "--task", "instruction", "--preset", "smoke", "--train_data", chat_file, *how
     flags += "--base_model", llama, "--num_steps", 1

@@ -137,6 +137,7 @@ def test_unusable_models_are_refused(finished_run, tmp_path, capsys, name, conte
     )
 
 
+@pytest.mark.slow
 def test_uploading_to_the_hub_and_using_it_from_there(tmp_path, smoke, hub_server):
     flags = (
         *smoke, "--num_steps", 1, "--output_dir", tmp_path / "run",

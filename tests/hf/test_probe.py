@@ -136,6 +136,7 @@ def test_every_command_refuses(finished_run, smoke, chat_file, tmp_path, monkeyp
         assert REFUSED in refusal(capsys, script, *words), words
 
 
+@pytest.mark.slow
 def test_both_ways_to_go_on_work(tmp_path, smoke, capsys):
     (edited := tmp_path / "an edited copy").mkdir()
     for path in ROOT.glob("*.py"):

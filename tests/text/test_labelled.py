@@ -225,6 +225,7 @@ def test_prepared_shards_equal_their_table(tmp_path, tokenizer, shard_folder, ca
         ("nli/new-protocols-base-val.tsv", 1268, ["sentence1", "sentence2", "gold_label"]),
     ],
 )
+@pytest.mark.slow
 def test_real_files_equal_the_csv_modules_reading(tokenizer, name, count, columns):
     with (SHARED / name).open(newline="", encoding="utf-8") as file:
         rows = [

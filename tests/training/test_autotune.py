@@ -142,6 +142,7 @@ def test_an_edit_that_starts_as_the_identity_shows_too(monkeypatch):
         (False, [(5, 4), (3, 4)], "flash attention 2 in L layers"),
     ],
 )
+@pytest.mark.slow
 def test_flash_attention_3_joins_where_it_is_installed(monkeypatch, tmp_path, loads, times, chosen):
     """Through torch's own registry. The times are of version 2 in G and L layers, then of 3."""
 

@@ -87,6 +87,7 @@ def test_a_requeued_job_resumes_only_with_the_same_code(edited, smoke, tmp_path,
     assert "source_changed" not in result_of(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_run_of_two_codes_says_so_in_its_result(smoke, tmp_path, monkeypatch, capsys):
     words = train_mlm, *smoke, "--output_dir", tmp_path, "--export=false"
     run_main(*words, "--exit_steps", 3)

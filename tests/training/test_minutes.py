@@ -28,6 +28,7 @@ def with_cost(monkeypatch, script, cost):
 
 
 @pytest.mark.parametrize("script", [train_mlm, train_ul2, train_mup])
+@pytest.mark.slow
 def test_a_timed_run_resumes_and_is_repeated_by_its_steps(
     script, shard_folder, tmp_path, monkeypatch
 ):

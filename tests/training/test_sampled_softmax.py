@@ -56,6 +56,7 @@ def test_mfu_counts_only_the_logits_that_are_computed(gpu_objective):
         assert spared == pytest.approx(6 * 0.25 * 768 * (50_432 - size))
 
 
+@pytest.mark.slow
 def test_no_stage_compiles_after_warm_up(smoke, tmp_path, monkeypatch, capsys):
     compile_afresh_with("eager", monkeypatch)
     run_main(train_mlm, *smoke, *GROWING, "--num_layers", 1, "--compile", "--output_dir", tmp_path)
