@@ -66,6 +66,8 @@ MAX_VALIDATIONS = 4  # in a run, unless --valid_loss_every is given
 FEW_STEPS = 30  # a run of fewer gets a warning
 AMPLE_STEPS = 1000  # a batch doubles only if the run keeps this many
 LENGTHS = "minutes", "num_steps", "epochs"  # each sets the length of a run
+# A user chooses these flags for one batch size, so with any of them the batch does not double.
+FIX_THE_BATCH = "batch_size", "batch_size_start", "num_steps", "minutes", "learning_rate", *LRS
 AUX_LOSS = 0.001  # weight of the routers' load-balancing loss, in a model with experts
 
 
@@ -143,15 +145,8 @@ def configure(words: Sequence[str]) -> Finetune:
     COMMAND.exit_if_help(words, dict.fromkeys(LRS, "(fits the base model)") | values)
     if given.keys() & LENGTHS:  # the user's length replaces the preset's
         values |= {"epochs": None, "min_epochs": None, "max_epochs": None} | given
-    if given.keys() & {
-        "batch_size",
-        "batch_size_start",
-        "num_steps",
-        "minutes",
-        "learning_rate",
-        *LRS,
-    }:
-        values |= {"max_batch_size": None} | given  # the user chose those for a fixed batch
+    if given.keys() & FIX_THE_BATCH:
+        values |= {"max_batch_size": None} | given
     values |= earlier_settings(given) | given
     refuse_together(given, *LENGTHS, "min_epochs")
     refuse_together(given, "num_steps", "epochs")
