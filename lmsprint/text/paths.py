@@ -45,6 +45,7 @@ SPLIT_WORDS: dict[Split, str] = {
     "test": "test testing tst testb devtest holdout heldout",
 }
 SPLIT_OF = {word: split for split, words in SPLIT_WORDS.items() for word in words.split()}
+WHOLE_SET_WORDS = {"all", "full", "whole", "complete", "combined", "merged"}
 WORD = re.compile(r"\d+|[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*")  # also parts camelCase
 FILLER = re.compile(r"(data)?(set)?$|^(split|of|part|shard)$")  # as in trainset or test_data
 DATASET_PREFIX = "hf://datasets/"
@@ -237,6 +238,7 @@ def _by_split(pattern: str, data: list[Entry]) -> dict[Split | None, list[Entry]
         titles = strangers | {e for e, name in names.items() if is_prose and not name.ends_in_split}
         rest = unsplit + [e for e, name in names.items() if e in titles or name.split == "train"]
         names |= dict.fromkeys(rest, Name("train", (), (), Path()))
+        _refuse_whole_sets(pattern, unsplit, [e for e, n in names.items() if n.split != "train"])
     else:
         # Where there are several splits, other folders and the Hub's numbered parts are set apart.
         homes = {entry.path.parent for entry in names}
@@ -266,6 +268,16 @@ def _closest(held_out: dict[Entry, Name], train: Sequence[Name]) -> list[Entry]:
     alike = [entry for entry, name in held_out.items() if tuple(name.rest) in rests]
     same = [entry for entry in alike if len(train) == 1 and held_out[entry].after == train[0].after]
     return same or alike or list(held_out)
+
+
+def _refuse_whole_sets(pattern: str, train: Sequence[Entry], held_out: Sequence[Entry]) -> None:
+    """An all.jsonl beside a dev.jsonl probably holds the rows of dev.jsonl too."""
+    wholes = [e for e in train if WHOLE_SET_WORDS.intersection(_file_name(e.path).rest)]
+    if wholes and held_out and 2 * _total_size(wholes) > _total_size(train):
+        raise InputError(
+            f"{pattern}: {_names(wholes)} may hold the rows of {_names(held_out)} too. If so, give "
+            "it alone, and some of its rows are held out. If not, put `train` in its name"
+        )
 
 
 def _refuse_copies(pattern: str, entries: Sequence[Entry]) -> None:

@@ -88,6 +88,20 @@ def test_faults_of_a_validation_set_are_named_and_cost_accuracy(tmp_path, tokeni
     assert (scores["unseen"]["examples"], scores["unseen"]["accuracy"]) == (1, 0)
 
 
+def test_a_folder_that_splits_one_data_set_in_two_ways_is_refused(tmp_path, tokenizer):
+    rows = [(f"fox {i}", "ab"[i % 2]) for i in range(100)]
+    for name, order in [("forward", rows), ("backward", rows[::-1])]:
+        (tmp_path / name).mkdir()
+        write_tsv(tmp_path / name / "train.tsv", order[:70])
+        write_tsv(tmp_path / name / "dev.tsv", order[70:])
+    with pytest.raises(InputError, match=r"30 of the 30 rows of .*dev\.tsv are in the training"):
+        Classify(TaskFlags(train_data=(str(tmp_path),)), tokenizer, None)
+    one = Classify(TaskFlags(train_data=(str(tmp_path / "forward"),)), tokenizer, None)
+    assert (len(one.train), one.counts["also_in_training"]) == (70, 0)
+    named = TaskFlags(train_data=(str(tmp_path),), valid_data=(str(tmp_path / "forward/dev.tsv"),))
+    assert Classify(named, tokenizer, None).counts["also_in_training"] == 30
+
+
 def test_held_out_rows_share_no_text_with_training(tmp_path, tokenizer):
     made = task(tmp_path, tokenizer, reviews(100) * 3)
     assert (

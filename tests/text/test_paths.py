@@ -164,6 +164,17 @@ def test_a_test_file_that_the_shell_names_never_trains(tmp_path):
         find_split(str(tmp_path), TABLE_SUFFIXES)
 
 
+@pytest.mark.parametrize("whole", ["all.jsonl", "reviews_full.jsonl", "CombinedData.jsonl"])
+def test_a_whole_data_set_beside_its_validation_split_is_refused(place, whole):
+    with pytest.raises(InputError, match=r"may hold the rows of dev\.jsonl"):
+        find_split(place({whole: 90, "dev.jsonl": 10}), RAW_SUFFIXES)
+
+
+def test_a_whole_data_set_with_train_in_its_name_trains(place):
+    folder = place({"all_train.jsonl": 90, "dev.jsonl": 10})
+    assert names(find_split(folder, RAW_SUFFIXES)) == ["all_train.jsonl"]
+
+
 def test_documents_with_attributes_name_the_folder_to_give(place):
     folder = place({"v1/documents/a.jsonl": 50, "v1/attributes/quality/a.jsonl": 50})
     with pytest.raises(InputError, match="attributes") as error:
