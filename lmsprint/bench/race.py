@@ -1,17 +1,19 @@
 """Time to as good a model as a baseline's.
 
 --recipe mlm races KBERT's recipe, and transformers' ModernBERT with AdamW and with Muon, to both
-their validation loss and their far-context gain. --recipe ul2 races transformers' T5, and gpt its
-GPT-2, to the loss alone.
+their validation loss and their far-context gain. --recipe ul2 races transformers' T5 with AdamW,
+with nanoT5's optimizer and with Muon, and gpt races its GPT-2, to the loss alone.
 
 Each baseline is tuned in short trials of equal time. It then trains for --peer_tokens twice: as
 tuned, and with settings that are known to do well. We search for our shortest run that is as good
 as each, and the smaller of the two leads counts. Every run's schedule ends at its last step.
+
+--track cpu-long gives ModernBERT with Muon ten times as long, and keeps its run in the cache. With
+--blimp we also train for that long, and both models' grammar is scored.
 """
 
 import json
 import math
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -22,18 +24,20 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 
 import train_mlm
 import train_mup
 import train_ul2
 from lmsprint.bench import peers
+from lmsprint.bench.commands import digest
 from lmsprint.bench.measure import Results, interleaved, seconds
-from lmsprint.bench.ours import pretraining
-from lmsprint.bench.score import masked_loss
+from lmsprint.bench.ours import as_words, pretraining
+from lmsprint.bench.score import blimp, masked_loss, read_paradigms
 from lmsprint.decoder_tokenizer import DecoderTokenizer
 from lmsprint.devices import World, device_name, has_fast_bf16
-from lmsprint.errors import say
-from lmsprint.files import read_json, write_json
+from lmsprint.errors import InputError, say
+from lmsprint.files import read_json, save_tensors, write_json
 from lmsprint.flags import Positive
 from lmsprint.tasks import next_token
 from lmsprint.tasks.denoisers import validation_pairs
@@ -69,17 +73,32 @@ KBERT: Settings = dict(  # at the other baselines' scale. Its layers come in fou
 )
 # fmt: on
 BEST_KBERT = KBERT | dict(lr_hidden=0.0135, lr_embed=0.009, mask_prob=0.3, mask_prob_end=0.18)
+UL2, _ = train_ul2.configure(["--preset", "cpu"])
+T5 = peers.T5.DEFAULTS | dict(row_length=UL2.row_length)
+NANO_T5 = T5 | dict(learning_rate=0.02, rms_scaled=True, schedule="cosine")
+MUON_T5 = T5 | dict(learning_rate=0.05, lr_hidden=0.01)
+MUON_NAME = "transformers ModernBERT with Muon"
 BASELINES = {
     "mlm": {
         "transformers ModernBERT": Entry(ADAMW, ADAMW, ADAMW | dict(num_layers=2)),
-        "transformers ModernBERT with Muon": Entry(
-            MUON, MUON, MUON | dict(num_layers=2, local_window=3)
-        ),
+        MUON_NAME: Entry(MUON, MUON, MUON | dict(num_layers=2, local_window=3)),
         "KBERT's recipe": Entry(KBERT, BEST_KBERT, BEST_KBERT),
     },
-    "ul2": {"transformers T5": Entry(peers.T5.DEFAULTS)},
+    "ul2": {
+        "transformers T5": Entry(T5, T5),
+        "transformers T5 with nanoT5's optimizer": Entry(NANO_T5, NANO_T5),
+        "transformers T5 with Muon": Entry(MUON_T5, MUON_T5),
+    },
     "gpt": {"transformers GPT-2": Entry(GPT2, GPT2)},
 }
+
+# The cpu-long track. Our settings are flags of train_mlm.py; the race adds --num_steps.
+LONGER = 10  # the baseline's time, over that of the cpu track's known-good baseline with Muon
+LONG_MUON = MUON | dict(num_layers=6, batch_size=4096)
+OUR_LONG_CHASE: Settings = {"preset": "cpu"}  # to reach the baseline's figures soonest
+OUR_LONG_EQUAL_TIME: Settings = {"preset": "cpu"}  # to get furthest in all of the baseline's time
+REHEARSAL = 1 / 50  # the share of a long run by which its time is estimated
+
 # Our GPT is the speedrun's, at the size of the `cpu` preset, which is also GPT-2's size here.
 SIZES = "num_layers", "model_dim", "size_per_head", "row_length", "batch_size", "sampled_logits"
 SMALL_SPEEDRUN: Settings = {"preset": "speedrun"}
@@ -106,13 +125,37 @@ SCORED_ROWS = 16  # in one forward pass of validation
 @dataclass(frozen=True)
 class Race(DataFlags):
     recipe: Literal["mlm", "ul2", "gpt"] = "mlm"  # race train_mlm.py, train_ul2.py or train_mup.py
+    track: Literal["cpu", "cpu-long"] = "cpu"  # cpu-long: the Muon baseline has ten times as long
+    rivals: tuple[str, ...] = ()  # race only baselines with one of these words in their name
+    blimp: str | None = None  # cpu-long: also train for equal time, and score this BLiMP on both
+    blimp_pairs: Positive[int] = 1000  # pairs to score in each BLiMP paradigm, which has 1,000
     valid_tokens: Positive[int] = DataFlags.valid_tokens  # the most tokens to validate on
-    peer_tokens: Positive[int] = 8_000_000  # tokens in each baseline's final run
+    peer_tokens: Positive[int] = 8_000_000  # tokens in a baseline's final run on the cpu track
     trial_tokens: Positive[int] = 1_000_000  # in a baseline's first trial; others get as much time
     trials: int = 8  # tuning trials for each baseline; 0 takes settings found on the cpu track
     compile: bool = True  # let final runs use torch.compile; trials never do
     output_dir: str | None = None  # for the plot and the results; by default runs/race_RECIPE
     seed: int = 0  # seed of the final runs; races with other seeds in one folder share their trials
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.track == "cpu-long" and (self.recipe != "mlm" or self.rivals):
+            raise InputError(
+                "--track cpu-long has one masked LM as its baseline; drop --recipe and --rivals"
+            )
+        if self.blimp and self.track != "cpu-long":
+            raise InputError("--blimp needs --track cpu-long; `bench.py score` takes any other run")
+        if not self.baselines:
+            names = "; ".join(BASELINES[self.recipe])
+            raise InputError(
+                f"--rivals matches no baseline; give a word from one of these: {names}"
+            )
+
+    @property
+    def baselines(self) -> dict[str, Entry]:
+        words = [word.lower() for word in self.rivals] or [""]
+        entries = BASELINES[self.recipe].items()
+        return {name: entry for name, entry in entries if any(x in name.lower() for x in words)}
 
 
 def scaled(settings: Settings, knob: str, factor: float) -> Settings:
@@ -181,10 +224,9 @@ def token_losses(contestant: Any, inputs: Any, labels: np.ndarray) -> np.ndarray
 
 
 def ul2_scorer(corpus: Corpus, max_tokens: int, world: World) -> Scorer:
-    flags, _ = train_ul2.configure(["--preset", "cpu"])
-    mixture = train_ul2.Objective(flags, corpus).mixture
-    rows = min(flags.eval_sample, -(-max_tokens // flags.row_length))
-    by_denoiser = validation_pairs(corpus, mixture, flags.row_length, rows)
+    mixture = train_ul2.Objective(UL2, corpus).mixture
+    rows = min(UL2.eval_sample, -(-max_tokens // UL2.row_length))
+    by_denoiser = validation_pairs(corpus, mixture, UL2.row_length, rows)
 
     def score(contestant: Any) -> float:
         sums = np.zeros(len(by_denoiser))
@@ -221,13 +263,16 @@ RECIPES: dict[str, Any] = {  # our script and its settings, transformers' model,
 class Racetrack:
     def __init__(self, flags: Race, world: World):
         self.flags, self.world = flags, world
-        self.corpus = load_corpus(flags, flags.peer_tokens)
-        self.script, self.our_settings, self.baseline, scorer = RECIPES[flags.recipe]
+        self.is_long = flags.track == "cpu-long"
+        self.peer_tokens = flags.peer_tokens * (LONGER if self.is_long else 1)
+        self.paradigms = read_paradigms(flags.blimp, flags.blimp_pairs) if flags.blimp else {}
+        self.corpus = load_corpus(flags, self.peer_tokens)
+        self.script, self.preset, self.baseline, scorer = RECIPES[flags.recipe]
         self.score = scorer(self.corpus, flags.valid_tokens, world)
         self.precisions = ["fp32", "bf16"] if has_fast_bf16(world.device) else ["fp32"]
         self.folder = report_folder(flags.output_dir or f"runs/race_{flags.recipe}")
-        source, libraries = str(source_files()).encode(), map(version, ["torch", "transformers"])
-        self.code = [zlib.crc32(source), *libraries, torch.get_num_threads(), flags.recipe]
+        self.machine = [device_name(world.device), *map(version, ["torch", "transformers"])]
+        self.code = [digest(source_files()), *self.machine, flags.recipe]
         self.made: set[str] = set()
         self.trials: list[Settings] = []
         self.our_runs: dict[int, Settings] = {}  # by their steps
@@ -254,29 +299,36 @@ class Racetrack:
         kind = partial(pretraining, self.script) if "preset" in settings else self.baseline
         return kind(settings, self.corpus, self.world)
 
-    def train(self, settings: Settings, points: int) -> Settings:
-        """A run that is scored `points` times. The clock leaves out warm-up and scoring."""
+    def run(self, contestant: Any, points: int) -> Settings:
+        """Trains, and scores `points` times. The clock leaves out warm-up and scoring."""
+        curve, clock, done = [], 0.0, 0
+        stops = {math.ceil(contestant.num_steps * (i + 1) / points) for i in range(points)}
+        for stop in sorted(stops):
+            clock += (stop - done) * seconds(contestant.step, self.world, stop - done)
+            curve.append((clock, self.score(contestant)))
+            done = stop
+        figures = {"path": contestant.path, "seconds": clock, "loss": curve[-1][1], "curve": curve}
+        return figures | self.description(contestant)
+
+    def train(self, settings: Settings, points: int, with_blimp: bool = False) -> Settings:
+        """The figures of a run with these settings, which is trained only once."""
         settings = settings | ({"seed": self.flags.seed} if points > 1 else {})
 
         def run() -> Settings:
-            contestant, curve, clock, done = self.enter(settings), [], 0.0, 0
-            stops = {math.ceil(contestant.num_steps * (i + 1) / points) for i in range(points)}
-            for stop in sorted(stops):
-                clock += (stop - done) * seconds(contestant.step, self.world, stop - done)
-                curve.append((clock, self.score(contestant)))
-                done = stop
-            return {
-                "settings": settings,
-                "path": contestant.path,
-                "seconds": clock,
-                "loss": curve[-1][1],
-                "curve": curve,
-            } | self.description(contestant)
+            contestant = self.enter(settings)
+            figures = {"settings": settings} | self.run(contestant, points)
+            return figures | (self.grammar(contestant) if with_blimp else {})
 
         # A trial gives only a loss. A time holds only for the code that took it.
-        result = self.remembered([settings, self.code if points > 1 else None], run)
+        key = [settings, self.code if points > 1 else None]
+        result = self.remembered([*key, digest(self.paradigms)] if with_blimp else key, run)
         say(f"loss {result['loss']:.3f} in {result['seconds']:.0f} s: {json.dumps(settings)}")
         return result
+
+    def grammar(self, contestant: Any) -> Settings:
+        tokenizer, device = self.corpus.tokenizer, self.world.device
+        means, each = blimp(contestant.logits, tokenizer, self.paradigms, device)
+        return means | {"blimp_by_paradigm": each}
 
     def description(self, contestant: Any) -> Settings:
         """A trained contestant's size and, for an encoder, its use of distant text."""
@@ -291,22 +343,23 @@ class Racetrack:
             found["reach"] = min(reach, contestant.flags.row_length - 1)
         return found
 
+    def steps_in_equal_time(self, start: Settings, settings: Settings) -> int:
+        """The steps with `settings` that take as long as the whole run `start`."""
+        steps = [self.enter(each | {"num_steps": 100}).step for each in (start, settings)]
+        usual, own = np.median(interleaved(steps, self.world, min(30, start["num_steps"])), 1)
+        return math.ceil(start["num_steps"] * usual / own)
+
     def tuned(self, name: str, entry: Entry) -> Settings:
         """The settings that won a baseline's trials."""
-        if not self.flags.trials and entry.tuned:
-            return entry.tuned
+        if not self.flags.trials:
+            return entry.tuned or entry.start
         start = self.fastest(entry.start, may_compile=False)
         start = start | {"num_steps": math.ceil(self.flags.trial_tokens / start["batch_size"])}
-
-        def steps_in_equal_time(settings: Settings) -> int:
-            steps = [self.enter(each | {"num_steps": 100}).step for each in (start, settings)]
-            usual, own = np.median(interleaved(steps, self.world, min(15, start["num_steps"])), 1)
-            return math.ceil(start["num_steps"] * usual / own)
 
         def trial(settings: Settings) -> float:
             if settings != start:
                 key = ["steps", start, settings]
-                steps = self.remembered(key, lambda: steps_in_equal_time(settings))
+                steps = self.remembered(key, partial(self.steps_in_equal_time, start, settings))
                 settings = settings | {"num_steps": steps}
             result = self.train(settings, points=1)
             self.trials.append({"rival": name, "settings": settings, "loss": result["loss"]})
@@ -319,9 +372,13 @@ class Racetrack:
         runs, choices = {}, {"tuned": self.tuned(name, entry), "known good": entry.known_good}
         for kind, best in choices.items():
             if best is not None:
-                best = best | {"num_steps": math.ceil(self.flags.peer_tokens / best["batch_size"])}
-                runs[kind] = self.train(self.fastest(best, self.flags.compile), CURVE_POINTS)
+                runs[kind] = self.train(self.full_length(best), CURVE_POINTS)
         return runs
+
+    def full_length(self, settings: Settings) -> Settings:
+        """A baseline's settings with the track's tokens, on its fastest path."""
+        steps = math.ceil(self.peer_tokens / settings["batch_size"])
+        return self.fastest(settings, self.flags.compile) | {"num_steps": steps}
 
     def fastest(self, settings: Settings, may_compile: bool) -> Settings:
         if "preset" in settings:  # our warm-up chooses a path itself
@@ -332,6 +389,17 @@ class Racetrack:
             ["fastest", settings, may_compile], partial(peers.fastest, *ways, repeats)
         )
 
+    def our_settings(self, steps: int, chosen: Settings | None = None) -> Settings:
+        """The settings `chosen`, or else those with which we chase a baseline, for `steps`."""
+        settings = chosen or (OUR_LONG_CHASE if self.is_long else self.preset)
+        if self.flags.recipe == "mlm" and not self.is_long and steps < SHORT_RUN:
+            settings = settings | SHORT_RUN_SIZE
+        return settings | {"compile": self.flags.compile, "num_steps": steps}
+
+    def our_steps(self, tokens: float, chosen: Settings | None = None) -> int:
+        flags, _ = self.script.configure(as_words(self.our_settings(1, chosen)))
+        return math.ceil(tokens / flags.batch_size)
+
     def chase(self, target: float, first_tokens: int, far: float | None = None) -> Settings | None:
         """Our shortest run with a loss of at most `target`, and a far-context gain of `far`."""
 
@@ -340,13 +408,10 @@ class Racetrack:
             lacking = -math.inf if far is None else far - run["far_context"]
             return max(run["loss"] - target, lacking / FAR_PER_LOSS)
 
-        first = math.ceil(first_tokens / self.script.PRESETS["cpu"]["batch_size"])
+        first = self.our_steps(first_tokens)
         first = min(self.our_runs, key=lambda steps: abs(excess(steps)), default=first)
         for steps in budgets(first, excess):
-            settings = self.our_settings | {"compile": self.flags.compile, "num_steps": steps}
-            if self.flags.recipe == "mlm" and steps < SHORT_RUN:
-                settings |= SHORT_RUN_SIZE
-            self.our_runs[steps] = self.train(settings, CURVE_POINTS)
+            self.our_runs[steps] = self.train(self.our_settings(steps), CURVE_POINTS)
         enough = [run for steps, run in self.our_runs.items() if excess(steps) <= 0]
         return min(enough, key=lambda run: run["seconds"], default=None)
 
@@ -368,7 +433,7 @@ def draw(runs: dict[str, Settings], path: Path, title: str) -> None:
 
 def against(track: Racetrack, name: str, kind: str, baseline: Settings) -> dict[str, Any]:
     far = baseline.get("far_context")
-    ours = track.chase(baseline["loss"], track.flags.peer_tokens // 6, far)
+    ours = track.chase(baseline["loss"], track.peer_tokens // 6, far)
     row = {"rival": name, "settings": kind, "loss": baseline["loss"]}
     row |= ({} if far is None else {"far context": far}) | {"its seconds": baseline["seconds"]}
     if ours:
@@ -381,18 +446,81 @@ def against(track: Racetrack, name: str, kind: str, baseline: Settings) -> dict[
     return row | {"details": {"its run": baseline, "its trials": trials, "our run": ours}}
 
 
-def race(flags: Race, world: World) -> Results:
-    require_installed("transformers")
-    track = Racetrack(flags, world)
-    finals = {name: track.finals(name, entry) for name, entry in BASELINES[flags.recipe].items()}
-    runs: dict[str, Settings] = {}
+def kept_baseline(track: Racetrack) -> Settings:
+    """The cpu-long track's baseline. Its figures and weights stay in the cache, so that neither an
+    edit to our code nor other BLiMP pairs make it train again."""
+    flags, data = track.flags, [track.corpus.digests, track.flags.valid_tokens]
+    settings = [MUON, LONG_MUON, track.peer_tokens, flags.compile, flags.seed]
+    folder = flags.cache / "race" / digest(track.machine, data, settings)
+    path, weights = folder / "run.json", folder / "weights.safetensors"
+    if is_kept := path.exists() and weights.exists():
+        run = read_json(path)
+        say(f"using the baseline's kept run in {folder}; delete that folder to train it anew")
+        contestant = track.enter(run["settings"])
+        # The machine may have been busier or idler then, so a part of the run is timed again.
+        part = math.ceil(REHEARSAL * contestant.num_steps)
+        today = contestant.num_steps * seconds(contestant.step, track.world, part)
+        contestant.model.load_state_dict(load_file(weights), strict=False)  # its head is tied
+    else:
+        report_folder(folder)
+        usual, own = track.full_length(MUON), track.fastest(LONG_MUON, flags.compile)
+        own = own | {"num_steps": track.steps_in_equal_time(usual, own), "seed": flags.seed}
+        say(f"training the baseline, to keep in {folder}: {json.dumps(own)}")
+        contestant, today = track.enter(own), None
+        run = {"settings": own} | track.run(contestant, CURVE_POINTS)
+        save_tensors(weights, {k: v.detach() for k, v in contestant.model.named_parameters()}, {})
+        write_json(path, run)
+    say(f"the baseline has a loss of {run['loss']:.3f} after {run['seconds']:.0f} s")
+    if track.paradigms:
+        if not (scores := folder / f"blimp_{digest(track.paradigms)}.json").exists():
+            write_json(scores, track.grammar(contestant))
+        run |= read_json(scores)
+    return run | {"kept": is_kept, "seconds_today": today}
+
+
+def in_equal_time(track: Racetrack, budget: float) -> Settings:
+    """Our run of about `budget` seconds, with BLiMP. A step's cost follows the schedules, so the
+    number of steps comes from a short but whole run."""
+    short = track.our_steps(REHEARSAL * track.peer_tokens, OUR_LONG_EQUAL_TIME)
+    rehearsal = track.train(track.our_settings(short, OUR_LONG_EQUAL_TIME), points=2)
+    steps = math.ceil(short * budget / rehearsal["seconds"])
+    return track.train(
+        track.our_settings(steps, OUR_LONG_EQUAL_TIME), CURVE_POINTS, with_blimp=True
+    )
+
+
+def long_race(track: Racetrack) -> Results:
+    baseline = kept_baseline(track)
+    row = against(track, MUON_NAME, "long", baseline)
+    kept = {"kept run": baseline["kept"], "its seconds today": baseline["seconds_today"]}
+    yield row | kept | {"counts": True}
+    if track.paradigms:
+        ours = in_equal_time(track, baseline["seconds"])
+        shown = "seconds", "loss", "far_context", "blimp", "blimp_distractors"
+        lead = {"points ahead": 100 * (ours["blimp"] - baseline["blimp"])}
+        for name, run, more in [(MUON_NAME, baseline, {}), (OURS, ours, lead)]:
+            row = {"at equal time": name} | {x.replace("_", " "): run.get(x) for x in shown}
+            yield row | {"pairs": sum(map(len, track.paradigms.values()))} | more | {"details": run}
+
+
+def short_race(track: Racetrack) -> Results:
+    finals = {name: track.finals(name, entry) for name, entry in track.flags.baselines.items()}
     for name, entries in finals.items():
         rows = [against(track, name, kind, run) for kind, run in entries.items()]
         closest = min(rows, key=lambda row: row.get("times sooner", 0))
         yield from (row | {"counts": row is closest} for row in rows)
-        runs[name] = closest["details"]["its run"]
-        if ours := closest["details"]["our run"]:
-            runs[f"{OURS}, chasing {name}"] = ours
-    picture = track.folder / "race.png"
+
+
+def race(flags: Race, world: World) -> Results:
+    require_installed("transformers")
+    track = Racetrack(flags, world)
+    runs: dict[str, Settings] = {}
+    for row in long_race(track) if track.is_long else short_race(track):
+        yield row
+        if row.get("counts"):
+            runs[row["rival"]] = row["details"]["its run"]
+            if ours := row["details"]["our run"]:
+                runs[f"{OURS}, chasing {row['rival']}"] = ours
+    picture = track.folder / ("race_long.png" if track.is_long else "race.png")
     draw(runs, picture, f"{flags.recipe.upper()} pretraining on {device_name(world.device)}")
     say(f"drew {picture}")

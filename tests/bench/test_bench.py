@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, launch, refusal, reviews, run_main, write_tsv
+from helpers import CPU, launch, refusal, reviews, run_main, write_records, write_tsv
 
 import bench
 import ops
@@ -224,6 +224,79 @@ def test_the_muon_rival_takes_torchs_own_step_without_its_rounding(corpus):
     assert torch.linalg.svdvals(changes[0])[0] == pytest.approx(rate, rel=0.3)
 
 
+def test_nanot5s_optimizer_moves_each_tensor_by_a_share_of_its_own_size(corpus):
+    peer = T5(bench_race.NANO_T5 | {"batch_size": 256, "num_steps": 20}, corpus, CPU)
+    before = [p.detach().clone() for p in peer.parameters]
+    for param in peer.parameters:
+        param.grad = torch.ones_like(param)
+    peer.update()
+    rate = 0.02 / 3  # at the first of three steps of warm-up
+    for old, new in zip(before, peer.parameters, strict=True):
+        assert ((old - new).norm() / old.norm()).item() == pytest.approx(rate, rel=0.03)
+
+
+def test_muon_trains_t5s_matrices_but_not_its_tables(corpus):
+    peer = T5(bench_race.MUON_T5 | {"batch_size": 256}, corpus, CPU)
+    with_muon = set(peer.optimizers[1].param_groups[0]["params"])
+    left = [name for name, p in peer.model.named_parameters() if p.ndim == 2 and p not in with_muon]
+    assert [name.split(".")[-2] for name in left] == ["shared", *2 * ["relative_attention_bias"]]
+
+
+@pytest.mark.slow
+def test_the_long_track_keeps_its_baseline_and_scores_blimp_in_equal_time(
+    tmp_path, shard_folder, monkeypatch, capsys
+):
+    def race(folder, *more):
+        words = "race --track cpu-long --compile false --peer_tokens 2000 --valid_tokens 2000"
+        places = "--train_data", shard_folder, "--cache_dir", tmp_path / "cache"
+        return rows_of(tmp_path, *words.split(), *places, "--output_dir", tmp_path / folder, *more)
+
+    def grammar(track, contestant, original=bench_race.Racetrack.grammar):
+        scored.append(track.score(contestant))
+        return original(track, contestant)
+
+    monkeypatch.setattr(bench_race, "LONG_MUON", bench_race.MUON | {"num_layers": 1})
+    monkeypatch.setattr(bench_race.Racetrack, "grammar", grammar)
+    monkeypatch.setattr(bench_race, "interleaved", lambda *_: [[3.0], [2.0]])
+    (first,), scored = race("a"), []
+    assert not first["kept run"] and "kept run" not in capsys.readouterr().err
+    assert first["details"]["its run"]["settings"]["num_steps"] == 15  # 10 of the usual model's
+    assert first["our loss"] <= first["loss"]
+
+    monkeypatch.setattr(bench_race, "source_files", lambda: {"model.py": "an edit"})
+    pairs = [dict(UID="a", sentence_good=text, sentence_bad=text[::-1]) for text, _ in reviews(5)]
+    again, theirs, ours = race("b", "--blimp", write_records(tmp_path / "blimp.jsonl", pairs))
+    assert again["kept run"] and "kept run" in capsys.readouterr().err
+    assert again["its seconds"] == theirs["seconds"] == first["its seconds"]
+    assert scored == pytest.approx([first["loss"], ours["loss"]])  # so the weights were restored
+    assert ours["pairs"] == 5
+    assert ours["points ahead"] == pytest.approx(100 * (ours["blimp"] - theirs["blimp"]))
+
+    monkeypatch.setattr(bench_race, "version", lambda name: "another release")
+    assert not race("b")[0]["kept run"]
+
+
+def test_our_run_in_equal_time_gets_the_steps_that_fill_the_baselines(tmp_path, shard_folder):
+    flags = bench_race.Race(
+        train_data=[str(shard_folder)], output_dir=str(tmp_path), track="cpu-long"
+    )
+    track = bench_race.Racetrack(flags, CPU)
+    track.train = lambda settings, *_, **__: {"seconds": settings["num_steps"] / 40}
+    assert bench_race.in_equal_time(track, 3000)["seconds"] == pytest.approx(3000, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--track cpu-long --recipe ul2", "drop --recipe"),
+        ("--blimp blimp", "needs --track cpu-long"),
+        ("--rivals t5", "KBERT's recipe"),
+    ],
+)
+def test_a_race_refuses_flags_that_it_would_ignore(words, message, capsys):
+    assert message in refusal(capsys, bench, "race", *words.split())
+
+
 def test_a_race_trains_equal_settings_once_whatever_their_order(tmp_path, shard_folder):
     flags = bench_race.Race(train_data=[str(shard_folder)], output_dir=str(tmp_path))
     track = bench_race.Racetrack(flags, CPU)
@@ -243,10 +316,10 @@ def test_ul2_races_t5_under_one_scorer(tmp_path, corpus, shard_folder):
     )
     assert ul2_scorer(corpus, 512, CPU)(ours) == pytest.approx(own["val_loss"], rel=1e-5)
     words = "race --recipe ul2 --compile false --peer_tokens 12000 --trial_tokens 2000 --trials 2"
-    (row,) = rows_of(
-        tmp_path, *words.split(), "--train_data", shard_folder, "--output_dir", tmp_path
-    )
-    assert row["rival"] == "transformers T5" and row["our loss"] <= row["loss"]
+    more = "--rivals", "muon", "--train_data", shard_folder, "--output_dir", tmp_path
+    rows = rows_of(tmp_path, *words.split(), *more)
+    assert [row["rival"] for row in rows] == 2 * ["transformers T5 with Muon"]
+    assert all(row["our loss"] <= row["loss"] for row in rows)
 
 
 @pytest.mark.slow
@@ -290,7 +363,7 @@ def test_a_rival_that_had_no_trials_still_gets_its_fastest_path(
     track = bench_race.Racetrack(flags, CPU)
     track.precisions, track.baseline = ["fp32", "bf16"], Unbuilt
     monkeypatch.setattr(peers, "interleaved", times)
-    path = {"precision": "bf16", "compile": True} | ({} if kind is T5 else {"attention": "eager"})
+    path = {"precision": "bf16", "compile": True, "attention": "eager"}
     assert track.fastest(kind.DEFAULTS, True) == kind.DEFAULTS | path
 
 
