@@ -1,5 +1,9 @@
 """Speeding up a model that will only predict, and so never changes its weights."""
 
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -7,9 +11,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from lmsprint.devices import keep_freed_memory
 from model import Linear, Transformer
 
 LARGEST_COPY = 2**27  # bytes of a tied head that may be held twice, packed and as the embedding
+
+
+@contextmanager
+def returning_freed_memory() -> Iterator[None]:
+    """Converting and packing free a copy of each weight. On the heap those would leave holes that
+    add up to half the model's size, so meanwhile each large tensor gets pages of its own."""
+    if platform.libc_ver()[0] == "glibc":
+        m_mmap_threshold = -3
+        ctypes.CDLL(None).mallopt(m_mmap_threshold, 2**18)
+    yield
+    keep_freed_memory()
 
 
 class Packed(nn.Parameter):
