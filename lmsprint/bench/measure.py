@@ -15,6 +15,7 @@ from lmsprint.devices import World
 
 Results = Iterator[dict[str, Any]]  # the rows of a table
 REPEATS = {"cpu": 1, "cuda": 10}  # steps that are timed together, as one turn
+UNTIMED_STEPS = 2  # of `side_by_side`: a warm-up, and one whose memory is measured
 
 
 class Contestant(Protocol):
@@ -76,8 +77,9 @@ def side_by_side(name: str, ours: Recipe, peer: Any, rounds: int, repeats: int =
     """Our row and the baseline's. Speeds are for one device."""
     world, sides, tokens = ours.world, (ours, peer), list[float]()
     repeats = repeats or REPEATS[world.device.type]
-    # The first steps are also a warm-up. Padded ones vary in size, so there are two.
-    memory = [max(peak_bytes(side, world) for _ in range(2)) for side in sides]
+    for side in sides:  # a first step allocates the optimizer's state, which would count twice
+        side.step()
+    memory = [peak_bytes(side, world) for side in sides]
     ceiling = matmul_ceiling(ours)
     turns = [partial(lambda side: tokens.append(side.step()), side) for side in sides]
     times = interleaved(turns, world, rounds, repeats)
@@ -91,6 +93,7 @@ def side_by_side(name: str, ours: Recipe, peer: Any, rounds: int, repeats: int =
         "ceiling GFLOP/s": ceiling / 1e9,
     }
     for i, model in enumerate(["lmsprint", "transformers"]):
-        row = {"recipe": name, "length": ours.flags.row_length, "model": model}
+        row = {"recipe": name, "length": ours.flags.row_length, "batch": ours.flags.batch_size}
+        row["model"] = model
         row |= {"tokens/s": median_and_range(speeds[i]), "peak MiB": memory[i] / 2**20}
         yield row | ({} if i else ours_only) | {"path": sides[i].path}

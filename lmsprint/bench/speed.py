@@ -1,8 +1,10 @@
-"""Throughput and memory, beside transformers' models of the same shape and precision.
+"""Throughput and memory beside transformers at its best, on a small and a large input.
 
 --parts chooses among:
     step, ul2, gpt           pretraining, beside ModernBERT, T5 and GPT-2
     classify, instruction    fine-tuning, on --labelled_data and --instruction_data
+    classes, tags            predict.py, with --classifier and --tagger
+    generation               predict.py, with --base_decoder
     scaling, corpus          growth with ten times the micro-batch, and ten times the corpus
     loader, prepare          tokens/s of the data loader and of prepare.py
     labelled                 the time and memory to start fine-tuning on a large table
@@ -10,6 +12,7 @@
 
 import csv
 import itertools
+import json
 import multiprocessing
 import random
 import resource
@@ -22,25 +25,30 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+import numpy as np
+import tokenizers
+
 import train_mlm
 import train_mup
 import train_ul2
 from data import RowReader
-from lmsprint.bench import peers
+from lmsprint.bench import peers, predicting
 from lmsprint.bench.measure import REPEATS, Results, interleaved, median_and_range, side_by_side
 from lmsprint.bench.ours import DecoderTuning, EncoderTuning, as_words, pretraining
 from lmsprint.decoder_tokenizer import DecoderTokenizer
 from lmsprint.decoders.settings import SizeFlags, architecture
-from lmsprint.devices import World, tune_cpu
+from lmsprint.devices import World, has_fast_bf16, tune_cpu
 from lmsprint.errors import InputError, say
 from lmsprint.flags import Positive
 from lmsprint.hf import exports
 from lmsprint.hf.configs import config_from
 from lmsprint.hf.families import FAMILIES, family_of
-from lmsprint.hf.loading import load_config
+from lmsprint.hf.loading import load_config, load_model
+from lmsprint.hub import required_file
 from lmsprint.shards import SHARD_PATTERN, TokenStream, open_shard
 from lmsprint.tasks.base import digest
 from lmsprint.tasks.classify import Classify
+from lmsprint.tasks.heads import TaskHead, with_head
 from lmsprint.text.corpus import Corpus, load_corpus
 from lmsprint.text.documents import read_documents
 from lmsprint.text.flags import DataFlags
@@ -53,10 +61,13 @@ from model import Transformer
 EXAMPLES = {"cpu": 32, "cuda": 128}  # in a baseline's step; ours holds about as many
 CONVERSATIONS = {"cpu": 8, "cuda": 32}  # in a baseline's step; ours holds about as many
 CONVERSATION_LENGTH = {"cpu": 512, "cuda": 2048}  # both sides truncate to this
+SMALL_BATCH = 1 / 4  # the share of those examples or conversations in a small step
+LONGEST_DENSE = 2048  # tokens in a row of T5 or GPT-2, all of whose layers attend over all of it
+TEXTS_A_PROMPT = 16  # generation takes this many times fewer inputs than --texts
 TUNING = {"learning_rate": 1e-5, "num_steps": 1000}
 Part = Literal[
     "step", "scaling", "loader", "prepare", "corpus", "classify", "ul2", "gpt", "instruction",
-    "labelled",
+    "labelled", "classes", "tags", "generation",
 ]  # fmt: skip
 
 
@@ -70,9 +81,12 @@ class Speed(DataFlags):
     labelled_data: tuple[str, ...] = ()  # labelled files for the part `classify`
     base_model: str | None = None  # the encoder for `classify`; by default a random ModernBERT
     instruction_data: tuple[str, ...] = ()  # conversations for the part `instruction`
-    base_decoder: str | None = None  # the decoder for `instruction`; by default a random Llama
+    base_decoder: str | None = None  # for `instruction` and `generation`; by default a random Llama
+    classifier: str | None = None  # the model for `classes`; by default a random ModernBERT
+    tagger: str | None = None  # the model for `tags`; by default a random ModernBERT
+    texts: Positive[int] = 512  # sentences in predict.py's large input; generation takes 1 in 16
     rounds: Positive[int] = 3  # times that each side is timed, in alternation
-    precision: Literal["auto", "fp32", "bf16"] = "auto"  # precision of both models
+    precision: Literal["auto", "fp32", "bf16"] = "auto"  # of both sides
     compile: bool = True  # compile our model, and the baseline if that makes it faster
 
     def __post_init__(self) -> None:
@@ -81,11 +95,15 @@ class Speed(DataFlags):
             raise InputError("give as many --batch_sizes as --lengths")
 
     def recipe(self, **more: Any) -> dict[str, Any]:
-        """A `base` preset at this size, by default with the first length and the last batch."""
+        """A `base` preset at this size."""
         shared = "num_layers", "model_dim", "precision", "compile"
-        length = self.lengths[0]
-        sizes = {"row_length": length, "batch_size": max(length, self.batch_sizes[-1])}
-        return {"preset": "base"} | {name: getattr(self, name) for name in shared} | sizes | more
+        return {"preset": "base"} | {name: getattr(self, name) for name in shared} | more
+
+    def dense_recipes(self, **more: Any) -> list[dict[str, Any]]:
+        """For each length, with the last batch size. These recipes' AdamW needs no larger one."""
+        lengths = dict.fromkeys(min(length, LONGEST_DENSE) for length in self.lengths)
+        sizes = (dict(row_length=x, batch_size=max(x, self.batch_sizes[-1])) for x in lengths)
+        return [self.recipe(**own, **more) for own in sizes]
 
     @property
     def heads(self) -> int:
@@ -112,6 +130,22 @@ class Skipped(Exception):
     """A part of a benchmark lacks its input. The message says which."""
 
 
+def random_encoder(flags: Speed, corpus: Corpus, folder: Path, head: TaskHead | None = None) -> str:
+    sizes = flags.modernbert_sizes | {"vocab_size": corpus.tokenizer.padded_size}
+    model = with_head(Transformer(config_from(FAMILIES["modernbert"].fixed | sizes)), head)
+    exports.write(folder, model, corpus.tokenizer, peers.UNTRAINED, {})
+    return str(folder)
+
+
+def random_decoder(flags: Speed, corpus: Corpus, folder: Path) -> str:
+    width, tokenizer = flags.model_dim, DecoderTokenizer.for_new_model(corpus.tokenizer)
+    sizes = SizeFlags("llama2", flags.num_layers, width, flags.heads)
+    config = architecture(replace(sizes, intermediate_dim=3 * width), None, 2048)
+    model = Transformer(replace(config, vocab_size=corpus.tokenizer.size))
+    exports.write(folder, model, tokenizer, peers.UNTRAINED, {})
+    return str(folder)
+
+
 # ------------------------------ Training steps
 
 
@@ -125,16 +159,16 @@ def step(flags: Speed, corpus: Corpus, world: World) -> Results:
 def ul2(flags: Speed, corpus: Corpus, world: World) -> Results:
     """ROT5's architecture and AdamW beside T5."""
     heads = dict(num_attention_heads=flags.heads, head_size=flags.model_dim // flags.heads)
-    settings = flags.recipe(**heads, intermediate_dim=4 * flags.model_dim, dropout=0)
-    ours = pretraining(train_ul2, settings, corpus, world)
-    return side_by_side("ul2", ours, peers.of_our_size(ours, flags.compile), flags.rounds)
+    for settings in flags.dense_recipes(**heads, intermediate_dim=4 * flags.model_dim, dropout=0):
+        ours = pretraining(train_ul2, settings, corpus, world)
+        yield from side_by_side("ul2", ours, peers.of_our_size(ours, flags.compile), flags.rounds)
 
 
 def gpt(flags: Speed, corpus: Corpus, world: World) -> Results:
     """GPT-2 under muP, with AdamW and the full softmax."""
-    settings = flags.recipe(size_per_head=min(64, flags.model_dim), unified_dropout=0)
-    ours = pretraining(train_mup, settings, corpus, world)
-    return side_by_side("gpt", ours, peers.of_our_size(ours, flags.compile), flags.rounds)
+    for settings in flags.dense_recipes(size_per_head=min(64, flags.model_dim), unified_dropout=0):
+        ours = pretraining(train_mup, settings, corpus, world)
+        yield from side_by_side("gpt", ours, peers.of_our_size(ours, flags.compile), flags.rounds)
 
 
 def scaling(flags: Speed, corpus: Corpus, world: World) -> Results:
@@ -152,48 +186,80 @@ def scaling(flags: Speed, corpus: Corpus, world: World) -> Results:
     yield {"micro-batch": f"{2 * length} and {20 * length}", "times the time": ratios}
 
 
-def classify(flags: Speed, corpus: Corpus, world: World) -> Results:
+def classify(flags: Speed, corpus: Corpus, world: World, share: float = 1) -> Results:
+    """With this `share` of the usual batch."""
     if not flags.labelled_data:
         raise Skipped("it needs --labelled_data")
     if flags.base_model and not family_of(load_config(flags.base_model)):
         raise InputError("--base_model must be a ModernBERT, BERT or RoBERTa, as transformers has")
-    count = EXAMPLES[world.device.type]
+    count = round(share * EXAMPLES[world.device.type])
     with tempfile.TemporaryDirectory() as folder:
-        if not flags.base_model:
-            sizes = flags.modernbert_sizes | {"vocab_size": corpus.tokenizer.padded_size}
-            model = Transformer(config_from(FAMILIES["modernbert"].fixed | sizes))
-            exports.write(Path(folder), model, corpus.tokenizer, peers.UNTRAINED, {})
-        settings = TUNING | {"base_model": flags.base_model or folder, "precision": flags.precision}
+        base = flags.base_model or random_encoder(flags, corpus, Path(folder))
+        settings = TUNING | {"base_model": base, "precision": flags.precision}
         words = *as_words(settings), "--train_data", *flags.labelled_data
         ours = EncoderTuning(words, World(world.device), count).start()
-    return side_by_side(
-        "classify", ours, peers.Padded(ours, count), flags.rounds, max(2, count // 12)
-    )
+    peer = peers.Padded(ours, count)
+    return side_by_side("classify", ours, peer, flags.rounds, max(3, count // 12))
 
 
-def instruction(flags: Speed, corpus: Corpus, world: World) -> Results:
+def instruction(flags: Speed, corpus: Corpus, world: World, share: float = 1) -> Results:
+    """With this `share` of the usual batch."""
     if not flags.instruction_data:
         raise Skipped("it needs --instruction_data")
-    count, length = CONVERSATIONS[world.device.type], CONVERSATION_LENGTH[world.device.type]
+    device = world.device.type
+    count, length = round(share * CONVERSATIONS[device]), CONVERSATION_LENGTH[device]
     with tempfile.TemporaryDirectory() as folder:
-        if not flags.base_decoder:
-            width, tokenizer = flags.model_dim, DecoderTokenizer.for_new_model(corpus.tokenizer)
-            sizes = SizeFlags("llama2", flags.num_layers, width, flags.heads)
-            config = architecture(replace(sizes, intermediate_dim=3 * width), None, 2048)
-            model = Transformer(replace(config, vocab_size=corpus.tokenizer.size))
-            exports.write(Path(folder), model, tokenizer, peers.UNTRAINED, {})
+        base = flags.base_decoder or random_decoder(flags, corpus, Path(folder))
         settings = TUNING | dict(task="instruction", row_length=length, global_batch_size=count)
-        settings |= {"base_model": flags.base_decoder or folder, "precision": flags.precision}
+        settings |= {"base_model": base, "precision": flags.precision}
         words = *as_words(settings), "--train_data", *flags.instruction_data
         ours = DecoderTuning(words, World(world.device)).start()
-    own, theirs = side_by_side("instruction", ours, peers.Padded(ours, count), flags.rounds)
+    peer, repeats = peers.Padded(ours, count), max(3, REPEATS[device])
+    own, theirs = side_by_side("instruction", ours, peer, flags.rounds, repeats)
     estimate = replace(ours.tuner.footprint, rows=ours.tuner.shape.rows).total
     yield from (own | {"estimated MiB": estimate / 2**20}, theirs)
+
+
+def at_two_sizes(
+    tuning: Callable[..., Results], flags: Speed, corpus: Corpus, world: World
+) -> Results:
+    for share in (SMALL_BATCH, 1):
+        yield from tuning(flags, corpus, world, share)
+
+
+# ------------------------------ Predicting
+
+HEADS = {
+    "classes": TaskHead("classify", 512, ("a", "b", "c"), fields=("text",)),
+    "tags": TaskHead("tag", 512, ("O", "B-a", "I-a")),
+}
+
+
+def predictions(task: str, flags: Speed, corpus: Corpus, world: World) -> Results:
+    """On one text and on many."""
+    model = {"classes": flags.classifier, "tags": flags.tagger}.get(task, flags.base_decoder)
+    many = flags.texts if task in HEADS else max(2, flags.texts // TEXTS_A_PROMPT)
+    may_round = flags.precision != "fp32" and has_fast_bf16(world.device)
+    precisions = flags.precision, ["fp32", "bf16"] if may_round else ["fp32"]
+    with tempfile.TemporaryDirectory() as name:
+        (folder := Path(name, "model")).mkdir()
+        if model:  # as a local folder, so that neither side waits for the Hub
+            load_model(model)
+            model = str(required_file(model, "config.json").parent)
+        elif task in HEADS:
+            model = random_encoder(flags, corpus, folder, HEADS[task])
+        else:
+            model = random_decoder(flags, corpus, folder)
+        for count in (1, many):
+            texts = Path(name, "texts.txt")
+            texts.write_text("\n".join(predicting.sentences(corpus, count)), encoding="utf-8")
+            yield from predicting.beside_transformers(task, model, texts, *precisions, flags.rounds)
 
 
 # ------------------------------ Preparing and loading data
 
 PREPARE_BYTES = 2**25  # the most input to read, by the files' sizes on disk
+SMALL_TEXT = 2**20  # characters in prepare.py's small input
 LABELLED_ROWS = 100_000, 1_000_000
 
 
@@ -222,30 +288,42 @@ def loader(flags: Speed, corpus: Corpus, world: World) -> Results:
     yield {"part": "loader", "tokens/s": median_and_range(preset.batch_size / times)}
 
 
+def _encode_in_batches(files: list[Path], flags: Speed, tokenizer: Path) -> None:
+    """What a fast tokenizer of transformers does. It writes nothing."""
+    theirs = tokenizers.Tokenizer.from_file(str(tokenizer / "tokenizer.json"))
+    texts = ("".join(document) for path in files for document in read_documents(path, flags))
+    while batch := list(itertools.islice(texts, 256)):
+        for encoding in theirs.encode_batch_fast(batch):
+            len(encoding.ids)
+
+
 def prepare(flags: Speed, corpus: Corpus, world: World) -> Results:
-    """Ours goes from files to shards on disk. `tokenizers` only encodes text that is in memory."""
-    try:
-        files, gpt2 = raw_files(flags), load_tokenizer("gpt2")
-    except InputError as error:
-        raise Skipped(error) from None
-    texts = ["".join(document) for path in files for document in read_documents(path, flags)]
-    counts: dict[str, Any] = {}
-
-    def ours() -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            counts.update(write_shards(files, Path(folder), gpt2, flags))
-
-    def batched() -> None:
-        for start in range(0, len(texts), 256):
-            for encoding in gpt2.inner.encode_batch_fast(texts[start : start + 256]):
-                len(encoding.ids)
-
-    our_times, their_times = interleaved([ours, batched], world, flags.rounds)
-    yield {
-        "part": "prepare.py",
-        "tokens/s": median_and_range(counts["tokens"] / our_times),
-        "times batched tokenizers": median_and_range(their_times / our_times),
-    }
+    """Both sides load the tokenizer and read the files, in a fresh process. Only ours writes."""
+    files = raw_files(flags)
+    with tempfile.TemporaryDirectory() as name:
+        corpus.tokenizer.save(folder := Path(name))
+        with (small := folder / "small.jsonl").open("w") as file:
+            for document in read_documents(files[0], flags):
+                print(json.dumps({"text": "".join(document)[:SMALL_TEXT]}), file=file)
+                if file.tell() >= SMALL_TEXT:
+                    break
+        for paths, reading in [([small], Speed()), (files, flags)]:
+            costs = []
+            for _ in range(flags.rounds):
+                shards = Path(tempfile.mkdtemp(dir=folder), "shards")
+                ours = _cost_alone(partial(_write, paths, reading, shards, folder))
+                theirs = _cost_alone(partial(_encode_in_batches, paths, reading, folder))
+                costs.append([*ours, *theirs])
+            our_times, our_memory, their_times, their_memory = np.array(costs).T
+            tokens = sum(open_shard(path).length for path in shards.glob(SHARD_PATTERN))
+            yield {
+                "part": "prepare.py",
+                "tokens": tokens,
+                "tokens/s": median_and_range(tokens / our_times),
+                "times batched tokenizers": median_and_range(their_times / our_times),
+                "MiB added": our_memory.max(),
+                "the peer's MiB": their_memory.max(),
+            }
 
 
 def _write(files: list[Path], flags: Speed, folder: Path, tokenizer: Path) -> None:
@@ -323,9 +401,11 @@ def labelled(flags: Speed, corpus: Corpus, world: World) -> Results:
                 yield {"labelled rows": rows, "start": start, "seconds": took, "MiB added": added}
 
 
-PARTS = dict(
+PARTS: dict[str, Callable[[Speed, Corpus, World], Results]] = dict(
     step=step, scaling=scaling, loader=loader, prepare=prepare, corpus=tenfold_corpus,
-    classify=classify, ul2=ul2, gpt=gpt, instruction=instruction, labelled=labelled,
+    classify=partial(at_two_sizes, classify), instruction=partial(at_two_sizes, instruction),
+    ul2=ul2, gpt=gpt, labelled=labelled, classes=partial(predictions, "classes"),
+    tags=partial(predictions, "tags"), generation=partial(predictions, "generation"),
 )  # fmt: skip
 
 

@@ -15,8 +15,8 @@ from lmsprint.bench import gpu as bench_gpu
 from lmsprint.bench import peers
 from lmsprint.bench import race as bench_race
 from lmsprint.bench import speed as bench_speed
-from lmsprint.bench.measure import peak_bytes
-from lmsprint.bench.ours import pretraining
+from lmsprint.bench.measure import UNTIMED_STEPS, peak_bytes
+from lmsprint.bench.ours import EncoderTuning, pretraining
 from lmsprint.bench.peers import T5, Gpt2, ModernBert
 from lmsprint.bench.race import SMALL_SPEEDRUN, gpt_scorer, ul2_scorer
 from lmsprint.bench.score import masked_loss
@@ -367,15 +367,41 @@ def test_a_rival_that_had_no_trials_still_gets_its_fastest_path(
     assert track.fastest(kind.DEFAULTS, True) == kind.DEFAULTS | path
 
 
+def test_a_grouped_baseline_pads_little_and_shows_the_memory_of_its_longest_batch(
+    tmp_path, modernbert, monkeypatch
+):
+    def noted(peer, ids, labels, original=peers.Padded.run_padded):
+        seen.append((ids.shape[1], (ids >= 0).float().mean().item()))
+        return original(peer, ids, labels)
+
+    path = write_tsv(
+        tmp_path / "t.tsv", [("fox " * (1 + i // 4) + str(i), i % 2) for i in range(99)]
+    )
+    words = "--base_model", str(modernbert), "--train_data", str(path), "--learning_rate", "1e-5"
+    ours = EncoderTuning(words, CPU).start()
+    peer, seen = peers.Padded(ours, 4), []
+    monkeypatch.setattr(peers.Padded, "run_padded", noted)
+    for _ in range(UNTIMED_STEPS + 5):
+        peer.step()
+    lengths, filled = np.array(seen).T
+    assert filled.mean() > 0.9  # batches drawn at random would be a third padding
+    assert lengths[UNTIMED_STEPS - 1] == lengths.max()
+    assert lengths[UNTIMED_STEPS:].mean() == pytest.approx(ours.reader.lengths.mean(), rel=0.2)
+
+
 @pytest.mark.slow
-def test_speed_measures_every_part(tmp_path, shard_folder, chat_file, capsys, monkeypatch):
+def test_speed_measures_training_and_data(tmp_path, shard_folder, chat_file, capsys, monkeypatch):
     monkeypatch.setattr("lmsprint.bench.speed.LABELLED_ROWS", [50])
+    monkeypatch.setattr("lmsprint.bench.speed.SMALL_TEXT", 1000)
+    monkeypatch.setitem(bench_speed.CONVERSATION_LENGTH, "cpu", 96)  # so that 8 fill several rows
     words = "--train_data", shard_folder.parent / "text.jsonl", "--tokenizer", shard_folder
     words += "--labelled_data", write_tsv(tmp_path / "t.tsv", reviews(99)), "--rounds", 1
+    words += "--parts", *bench_speed.Speed.parts[:-3]
     sizes = "--lengths 32 256 --model_dim 64 --batch_sizes 256 256 --compile false"
     rows = rows_of(tmp_path, "speed", *words, *sizes.split(), "--instruction_data", chat_file)
-    ours, peer, long_ours, _, scaling, loader, prepare, writing, reading, *rest = rows
-    packed, padded, ul2, t5, gpt, gpt2, tuned, theirs, *starts = rest
+    scaling, loader, small, large, writing, reading, *starts = (
+        x for x in rows if "recipe" not in x
+    )
     assert [(row["labelled rows"], row["start"]) for row in starts] == [
         (50, "first"),
         (50, "from the cache"),
@@ -383,15 +409,38 @@ def test_speed_measures_every_part(tmp_path, shard_folder, chat_file, capsys, mo
     assert all(row["seconds"] > 0 and 0 <= row["MiB added"] < 300 for row in starts)
     stages = [row["at ten times the corpus"] for row in (writing, reading)]
     assert stages == ["prepare.py", "an epoch's reading"]
-    for own, other in [(ours, peer), (packed, padded), (ul2, t5), (gpt, gpt2), (tuned, theirs)]:
+    assert 0 < small["tokens"] < large["tokens"] and large["the peer's MiB"] > 0
+
+    steps = [row for row in rows if "recipe" in row]
+    for own, other in zip(steps[::2], steps[1::2], strict=True):
         ratio = own["tokens/s"]["median"] / other["tokens/s"]["median"]
         assert own["times the peer"]["median"] == pytest.approx(ratio)
-    assert ours["of its memory"] == pytest.approx(ours["peak MiB"] / peer["peak MiB"])
-    assert (long_ours["length"], scaling["micro-batch"]) == (256, "64 and 640")
-    assert (loader["part"], prepare["part"]) == (
-        "loader",
-        "prepare.py",
-    ) and "times the peer" in capsys.readouterr().out
+        assert own["of its memory"] == pytest.approx(own["peak MiB"] / other["peak MiB"])
+    assert [row["recipe"] for row in steps[::4]] == ["mlm", "classify", "ul2", "gpt", "instruction"]
+    for less, more in zip(steps[::4], steps[2::4], strict=True):
+        assert (less["length"], less["batch"]) < (more["length"], more["batch"])
+    assert (scaling["micro-batch"], loader["part"]) == ("64 and 640", "loader")
+    assert "times the peer" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["classes", "tags", "generation"])
+def test_speed_sets_predict_beside_a_peer_that_gives_the_same_answers(
+    part, tmp_path, shard_folder, monkeypatch
+):
+    def with_a_drawn_head(model, head, original=bench_speed.with_head):
+        torch.manual_seed(0)
+        for param in original(model, head).parameters():  # or every text would get one answer
+            param.data += 0.3 * torch.randn_like(param)
+        return model
+
+    monkeypatch.setattr(bench_speed, "with_head", with_a_drawn_head)
+    monkeypatch.setattr(bench_speed, "has_fast_bf16", lambda device: False)
+    words = "--model_dim 64 --rounds 1 --texts 64 --parts", part
+    one, many = rows_of(tmp_path, "speed", "--train_data", shard_folder, *" ".join(words).split())
+    assert (one["texts"], many["texts"]) == (1, 4 if part == "generation" else 64)
+    assert many["answers as in fp32"] > 0.9
+    assert 100 < many["peak MiB"] < 1000
 
 
 def test_a_part_without_its_input_is_skipped(tmp_path, shard_folder):
