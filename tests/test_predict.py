@@ -196,7 +196,7 @@ def test_a_frozen_model_computes_the_same_and_lets_an_edit_read_its_weights(sett
 
 
 @needs_bf16
-def test_only_a_wide_model_that_writes_takes_bf16_unasked(llama, capsys, monkeypatch):
+def test_only_a_wide_model_takes_bf16_unasked(llama, capsys, monkeypatch):
     def taken(*flags):
         predict.main(["--model", str(llama), "--text", "The fox", "--max_new_tokens", "3", *flags])
         return capsys.readouterr().err.partition("computing in ")[2][:4]
@@ -204,7 +204,7 @@ def test_only_a_wide_model_that_writes_takes_bf16_unasked(llama, capsys, monkeyp
     assert (taken(), taken("--precision", "bf16")) == ("fp32", "bf16")
     monkeypatch.setattr(predict, "BF16_WIDTH", 1)
     assert (taken(), taken("--precision", "fp32")) == ("bf16", "fp32")
-    assert predict.choose_dtype("auto", random_model().config, CPU) == torch.float32
+    assert predict.choose_dtype("auto", random_model().config, CPU) == torch.bfloat16
 
 
 @needs_bf16
