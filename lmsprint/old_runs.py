@@ -24,6 +24,8 @@ BEFORE_THE_FLAG = {
     "full_softmax_fraction": 0.0,
     "max_batch_size": None,
     "min_epochs": None,
+    "previous_token": False,
+    "local_cross": True,
 }
 
 

@@ -7,13 +7,15 @@ import torch.nn.functional as F
 import transformers
 from helpers import kbert_config, loss_of, random_model, with_backend
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 from lmsprint.tasks.denoisers import Control, with_control_tokens
+from lmsprint.tasks.flops import flops_per_pair
 from lmsprint.tasks.generation import Sampling, generate
 from lmsprint.tasks.pairs import Pairs, PairShape
 from lmsprint.tasks.router_loss import router_loss
 from lmsprint.training.kernel_checks import CASES
-from model import Context, Transformer
+from model import Context, StepOptions, Transformer
 from ops import Backend, make_masks
 from train_ul2 import ROT5
 
@@ -27,6 +29,18 @@ VARIED = dict(
     local_window=4,
     neighbours=1,
 )
+COPYING = dict(
+    PAIRED,
+    copy_tokens=True,
+    previous_token=True,
+    local_cross=False,
+    layer_pattern="LG",
+    local_window=4,
+    neighbours=1,
+    unet=False,
+    value_residual=False,
+)
+EVERY_KIND = [PAIRED, VARIED, COPYING, COPYING | VARIED]
 
 
 def batch_of(examples, spare=0, rows=None):
@@ -119,7 +133,53 @@ def test_cross_attention_with_grouped_heads_equals_its_formula():
     assert_close(cross(x, context), cross.output(expected))
 
 
-@pytest.mark.parametrize("settings", [PAIRED, VARIED])
+@pytest.mark.parametrize("heads", [{}, {"head_size": 24}])
+def test_fresh_cross_attention_adds_the_source_tokens_that_it_sees(heads):
+    sizes = dict(vocab_size=64, num_layers=1, model_dim=32, num_attention_heads=2)
+    settings = COPYING | dict(layer_pattern="L", previous_token=False)
+    model = Transformer(kbert_config(**sizes | heads | settings))
+    for linear in (model.blocks[0].cross.query, model.blocks[0].cross.value):
+        linear.weight.data.zero_()  # it looks everywhere alike, and has no values of its own
+    batch = batch_of(examples := made_up((7, 5), (4, 5)))
+    own = F.rms_norm(model.embedding.weight, [32], eps=1e-6)
+    seen = torch.cat([own[source].mean(dim=0).expand(5, 32) for source, _ in examples])
+    assert_close(model(batch), F.rms_norm(own[batch.tokens] + seen / 4, [32], eps=1e-6))
+
+
+def test_the_previous_token_is_mixed_in_by_a_causal_convolution():
+    model = random_model(torch.float64, **COPYING, input_mix=False)
+    block, seen = model.blocks[0], []
+    block.attention_norm.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
+    model(batch := batch_of(made_up((3, 6), (3, 1), (3, 4))))
+    kernel = block.previous_mix.maps.weight.unflatten(1, (2, 32)).mT  # (outputs, inputs, 2)
+    for tokens, mixed in zip(batch.tokens.split([6, 1, 4]), seen[0].split([6, 1, 4]), strict=True):
+        x = F.rms_norm(model.embedding.weight[tokens], [32], eps=1e-6)
+        convolved = F.conv1d(F.pad(x.T, (1, 0)), kernel).T
+        assert_close(mixed, F.rms_norm(x + convolved, [32], eps=1e-6))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "local_cross", "expected"),
+    [("LGLL", True, [0, 1, 2, 3]), ("LGLL", False, [1, 3]), ("L", False, [3])],
+)
+def test_which_layers_have_cross_attention(pattern, local_cross, expected):
+    model = random_model(**PAIRED, layer_pattern=pattern, local_cross=local_cross)
+    assert [i for i, block in enumerate(model.blocks) if block.cross] == expected
+
+
+@pytest.mark.parametrize(("local_cross", "crossing"), [(True, 4), (False, 2)])
+def test_counted_flops_of_a_pair_equal_torchs_count(local_cross, crossing):
+    model = random_model(**COPYING | dict(local_cross=local_cross, local_window=200))
+    with FlopCounterMode(display=False) as counter:
+        loss_of(model, batch_of(made_up((20, 8)))).backward()
+    # The counter knows neither attention's operator nor the head's gradient, added in place.
+    scores = 2 * 20 * 20 + 4 * sum(range(8 + 1)) + crossing * 8 * 20
+    unseen = 3 * 2 * 2 * scores * 32 + 2 * 8 * 32 * 64
+    expected = counter.get_total_flops() + unseen
+    assert flops_per_pair(model, 20, 8, StepOptions()) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("settings", EVERY_KIND)
 @pytest.mark.parametrize("recompute", [False, True])
 def test_packed_pairs_equal_one_by_one_and_filling_counts_for_nothing(settings, recompute):
     model = random_model(torch.float64, **settings)
@@ -172,7 +232,7 @@ def test_router_losses_equal_a_worked_example():
     )
 
 
-@pytest.mark.parametrize("settings", [PAIRED, VARIED])
+@pytest.mark.parametrize("settings", EVERY_KIND)
 def test_cached_generation_equals_uncached(tokenizer, settings, monkeypatch):
     control = Control(with_control_tokens(tokenizer, 3, False))
     model = random_model(torch.float64, **settings, vocab_size=512, tie_head=False)

@@ -13,7 +13,7 @@ from model import ModelConfig, Transformer
 RELEASED = re.compile(  # the names of docs/formats.md
     r"(encoder\.)?(embedding(_norm)?|positions|segments|final_norm|skip_weights|neighbour_mix\.maps"
     r"|head(_norm|_projection|_pooler|_bias)?|blocks\.\d+\.(input_mix|(attention|cross|mlp)_norm"
-    r"|(attention|cross)\.(query|key|value|output|value_mix|(query|key)_norm)"
+    r"|previous_mix\.maps|(attention|cross)\.(query|key|value|output|value_mix|(query|key)_norm)"
     r"|mlp\.(router|(experts\.\d+\.)?(up|gate|down))))(\.weight|\.bias)?"
 )
 

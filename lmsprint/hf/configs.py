@@ -97,8 +97,8 @@ def checked(config: ModelConfig) -> ModelConfig:
         raise ValueError("--parallel_norms is 0, 1 or 2, and 0 in an encoder-decoder")
     if config.post_norm and (config.parallel_norms or config.encoder_layers):
         raise ValueError("--post_norm is not for a parallel block, nor for an encoder-decoder")
-    if config.copy_tokens and config.causal:
-        raise ValueError("--copy_tokens is for a masked LM")
+    if config.copy_tokens and config.is_decoder:
+        raise ValueError("--copy_tokens is for a masked LM or an encoder-decoder")
     if config.first_values and (config.value_residual or config.copy_tokens):
         raise ValueError("--first_values needs --value_residual false and --copy_tokens false")
     zero_inputs = config.readout_zero_init and config.tie_head and not config.learned_positions

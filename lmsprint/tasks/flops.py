@@ -44,7 +44,8 @@ def flops_per_pair(
     assert model.encoder is not None
     config, heads = model.config, model.config.num_attention_heads
     keys = config.model_dim * (config.kv_heads or heads) + heads * target_length
-    cross_attention = 2 * config.num_layers * config.head_dim * keys
+    layers = sum(block.cross is not None for block in model.blocks)
+    cross_attention = 2 * layers * config.head_dim * keys
     source = _in_blocks(model.encoder, source_length) + cross_attention
     target = _in_blocks(model, target_length) + _in_head(model, options)
     return 6 * (source_length * source + target_length * target)

@@ -110,6 +110,7 @@ def test_no_setting_counts_as_an_edit():
     for more in (
         dict(bias=True, neighbours=1, head_projection=True, head_bias=True),
         dict(causal=True, encoder_layers=2, num_experts=2),
+        dict(causal=True, encoder_layers=2, copy_tokens=True, previous_token=True),
     ):
         assert added_names(random_model(**parts, **more)) == []
 

@@ -8,7 +8,9 @@ from helpers import random_model
 from torch.testing import assert_close
 
 from lmsprint.hf import exports, loading
+from lmsprint.tasks.denoisers import with_control_tokens
 from lmsprint.tasks.heads import TaskHead, with_head
+from model import unpadded_batch, with_source
 
 RESULT = {"parameters": 1, "tokens": 1}
 IDS = torch.randint(4, 300, (3, 12), generator=torch.Generator().manual_seed(0))
@@ -162,3 +164,20 @@ def test_onnxruntime_gives_the_same_on_other_shapes(tokenizer, tmp_path):
         flat = [expected.logits, *expected.hidden_states]
         assert_close(list(map(torch.from_numpy, out)), flat, atol=1e-4, rtol=0)
         assert_close(traced(ids, mask), expected, atol=1e-4, rtol=0)
+
+
+def test_an_encoder_decoder_that_copies_gives_our_logits_in_beam_search(tokenizer, tmp_path):
+    settings = dict(causal=True, encoder_layers=1, copy_tokens=True, previous_token=True)
+    ours = export(tmp_path, with_control_tokens(tokenizer, 2, False), **settings, local_cross=False)
+    theirs = load(tmp_path, "ForSeq2SeqLM")
+    asked = dict(return_dict_in_generate=True, output_logits=True, max_new_tokens=4, num_beams=2)
+    out = theirs.generate(IDS, attention_mask=MASK, **asked)
+    for ids, real, written, beams in zip(IDS, MASK, out.sequences, out.beam_indices, strict=True):
+        source = unpadded_batch(ids[real.bool()], real.sum()[None])
+        batch = unpadded_batch(written[:4], torch.tensor([4]))
+        found = torch.stack([step[beam] for step, beam in zip(out.logits, beams, strict=True)])
+        assert_close(found, ours.logits(ours(with_source(batch, source, batch.tokens * 0))))
+    hidden = theirs.get_encoder()(IDS).last_hidden_state
+    assert hidden.shape == (3, 12, 32)
+    with pytest.raises(ValueError, match="lacks token_values"):
+        theirs(encoder_outputs=(hidden,), decoder_input_ids=IDS)

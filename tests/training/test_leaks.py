@@ -155,6 +155,7 @@ def test_no_preset_is_accused(script, preset):
     [
         dict(PAIR, num_experts=8, topk_experts=1, num_layers=12, neighbours=2),
         dict(PAIR, num_experts=4, topk_experts=2, mlp="swiglu", model_dim=256),
+        dict(PAIR, copy_tokens=True, previous_token=True, local_cross=False, layer_pattern="LG"),
         dict(neighbours=3, copy_tokens=True, kv_heads=1, layer_pattern="LG", local_window=5),
         dict(post_norm=True, segments=2, learned_positions=200, norm="layer", bias=True),
         dict(causal=True, parallel_norms=1, first_values=True, value_residual=False),
