@@ -207,6 +207,19 @@ def validation_pairs(
     return pairs
 
 
+def continuation_pairs(corpus: Corpus, control: Control, row_length: int, most_rows: int) -> Pairs:
+    """The validation rows that lie within one document: the first half of each is the source, and
+    the second half the target. The EOS is left out, as its place follows from the length alone."""
+    tokenizer = control.tokenizer
+    reader = RowReader(corpus.valid, tokenizer, row_length, SEED)
+    text = reader.read(range(min(most_rows, reader.rows_per_epoch)))[:, 1 : 1 + reader.text_length]
+    text = text[((text != tokenizer.bos_id) & (text != tokenizer.eos_id)).all(axis=1)]
+    firsts, targets = np.array_split(text, 2, axis=1)
+    sources = np.array([control.source(ids, "S") for ids in firsts], np.int64)
+    lengths = [np.full(len(text), side.shape[-1]) for side in (sources, targets)]
+    return Pairs(sources.ravel(), lengths[0], targets.ravel(), lengths[1], np.arange(len(text)))
+
+
 class Validation:
     def __init__(
         self,
@@ -221,6 +234,7 @@ class Validation:
         self.pairs = validation_pairs(corpus, mixture, row_length, most_rows)
         self.weights = mixture.shares * [len(pairs.target) for pairs in self.pairs]
         self.batches = [self._own_batches(pairs) for pairs in self.pairs]
+        self.continuations = continuation_pairs(corpus, mixture.control, row_length, most_rows)
 
     def _own_batches(self, pairs: Pairs) -> list[Batch]:
         own = share(range(pairs.rows[-1] + 1), self.world)
@@ -244,11 +258,23 @@ class Validation:
             swapped = (self._own_batches(pairs.with_next_sources()) for pairs in self.pairs)
             losses = [evaluate(model, batches, self.world) for batches in swapped]
             scores["val_loss_swapped"] = float(np.average(losses, weights=self.weights))
+            scores |= self.continuation_losses(model)
         if model.config.num_experts > 1:
             load = self.expert_load(model)
             say(f"experts' shares by layer, the encoder's first: {load.round(2).tolist()}")
             scores |= {"expert_load_min": float(load.min()), "expert_load_max": float(load.max())}
         return scores
+
+    def continuation_losses(self, model: Transformer) -> dict[str, float]:
+        """From each text's own first half, and from another's. Short documents give neither."""
+        own = self.continuations
+        if len(own.rows) < 2:
+            return {}
+        cases = {"continuation_loss": own, "continuation_loss_swapped": own.with_next_sources()}
+        return {
+            name: evaluate(model, self._own_batches(pairs), self.world)
+            for name, pairs in cases.items()
+        }
 
     @torch.no_grad()
     def expert_load(self, model: Transformer) -> np.ndarray:

@@ -4,17 +4,24 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
+from helpers import CPU, random_model, write_jsonl
 
 from lmsprint.errors import InputError
 from lmsprint.tasks.denoisers import (
     Control,
     Mixture,
+    Validation,
     parse_denoisers,
     span_mask,
     with_control_tokens,
 )
 from lmsprint.tasks.pairs import Pairs, PairShape
+from lmsprint.text.corpus import load_corpus
+from lmsprint.text.flags import DataFlags
 from lmsprint.tokenizer import load_tokenizer
+from model import unpadded_batch, with_source
 
 
 def mixture(tokenizer, words, length, sentinels=200, prefixes=False):
@@ -152,3 +159,51 @@ def test_control_tokens_follow_the_vocabulary_and_stay_out_of_text(tokenizer, tm
 def test_impossible_denoisers_are_refused(tokenizer, word, expected):
     with pytest.raises(InputError, match=expected):
         mixture(tokenizer, [word], 1024, sentinels=100)
+
+
+def continuing(tmp_path, shard_folder, tokenizer, texts):
+    """A validation on these documents, with rows of 10 tokens of text, and a model for it."""
+    valid = write_jsonl(tmp_path / "valid.jsonl", texts)
+    flags = DataFlags(train_data=(str(shard_folder),), valid_data=(str(valid),))
+    mix = mixture(tokenizer, ["R:3:0.15"], 12, sentinels=4, prefixes=True)
+    shape = PairShape(4, 64, 64, mix.control.start)
+    validation = Validation(load_corpus(flags, None), mix, 12, 99, shape, CPU)
+    return validation, random_model(causal=True, encoder_layers=1, vocab_size=512)
+
+
+def test_continuations_halve_the_rows_that_lie_in_one_document(tmp_path, shard_folder, tokenizer):
+    texts = ["12345678" * 3, "123"]  # after the first BOS, only the second row is unbroken
+    validation, _ = continuing(tmp_path, shard_folder, tokenizer, texts)
+    ((source, target),) = examples(validation.continuations)
+    prefix = Control(with_control_tokens(tokenizer, 4, True)).prefixes["S"]
+    assert source == [tokenizer.bos_id, prefix, *tokenizer.encode("23456"), tokenizer.eos_id]
+    assert tokenizer.decode(np.array(target)) == "78123"
+
+
+def test_continuations_are_scored_from_their_own_source_and_the_next(
+    tmp_path, shard_folder, tokenizer
+):
+    validation, model = continuing(tmp_path, shard_folder, tokenizer, ["1234567" * 10])
+    sources, targets = zip(*examples(validation.continuations), strict=True)
+    start, scores = validation.shape.start, validation.score(model, final=True)
+
+    def loss(source, target):
+        read = unpadded_batch(torch.tensor([start, *target[:-1]]), torch.tensor([5]))
+        given = unpadded_batch(torch.tensor(source), torch.tensor([len(source)]))
+        logits = model.logits(model(with_source(read, given, read.tokens * 0)))
+        return F.cross_entropy(logits, torch.tensor(target)).item()
+
+    own = np.mean(list(map(loss, sources, targets)))
+    swapped = np.mean(list(map(loss, sources[1:] + sources[:1], targets)))
+    assert own != pytest.approx(swapped, rel=1e-4)
+    assert scores["continuation_loss"] == pytest.approx(own, rel=1e-5)
+    assert scores["continuation_loss_swapped"] == pytest.approx(swapped, rel=1e-5)
+
+
+def test_short_documents_give_no_continuation_loss(tmp_path, shard_folder, tokenizer):
+    validation, model = continuing(tmp_path, shard_folder, tokenizer, ["123"] * 20)
+    assert list(validation.score(model, final=True)) == [
+        "val_loss",
+        "val_loss/R",
+        "val_loss_swapped",
+    ]
