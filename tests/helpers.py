@@ -21,7 +21,8 @@ from data import BatchShape, Rows
 from lmsprint.devices import World
 from lmsprint.errors import clean_exit
 from lmsprint.hf.configs import KBERT, checked
-from model import ModelConfig, StepOptions, Transformer
+from lmsprint.tasks.initial_values import initialised
+from model import ModelConfig, StepOptions
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -159,7 +160,7 @@ def random_model(dtype=torch.float32, **settings):
     sizes = dict(
         vocab_size=64, num_layers=4, model_dim=32, num_attention_heads=2, intermediate_dim=48
     )
-    model = Transformer(kbert_config(**sizes | settings)).to(dtype)
+    model = initialised(kbert_config(**sizes | settings)).to(dtype)
     with_backend(model, dtype=dtype)
     for param in model.parameters():
         param.data += 0.15 * torch.randn_like(param)

@@ -16,6 +16,7 @@ import model
 import train_mlm
 import train_mup
 import train_ul2
+from lmsprint.tasks.initial_values import initialised
 from optim import roles_of
 
 DIFFS = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/hacking.md").read_text(), re.S)
@@ -107,7 +108,7 @@ def test_plain_modules_get_a_role_and_keep_their_values(init, monkeypatch):
         nn.init.zeros_(block.gate.weight)
 
     monkeypatch.setattr(model.Block, "__init__", with_more)
-    built = model.Transformer(random_model(num_layers=1, init=init, use_mup=True).config)
+    built = initialised(random_model(num_layers=1, init=init, use_mup=True).config)
     names, (block,) = ["gate.weight", "gate.bias", "table.weight", "bare"], built.blocks
     roles = [roles_of(built)[f"blocks.0.{name}"] for name in names]
     assert roles == ["hidden", "scalar", "embedding", "scalar"] and not block.gate.weight.any()

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from lmsprint.tasks.denoisers import Control, with_control_tokens
 from lmsprint.tasks.flops import flops_per_pair
 from lmsprint.tasks.generation import Sampling, generate
+from lmsprint.tasks.initial_values import initialised
 from lmsprint.tasks.pairs import Pairs, PairShape
 from lmsprint.tasks.router_loss import router_loss
 from lmsprint.training.kernel_checks import CASES
@@ -98,7 +99,7 @@ def test_rot5_without_rotation_equals_transformers_t5_without_position_bias(monk
 
 def test_rot5_starts_from_its_stated_values():
     sizes = dict(vocab_size=512, num_layers=1, num_experts=8, intermediate_dim=256)
-    model = Transformer(kbert_config(**ROT5 | sizes, causal=True, encoder_layers=1))
+    model = initialised(kbert_config(**ROT5 | sizes, causal=True, encoder_layers=1))
     block = model.blocks[0]
     linears = (
         model.embedding,
@@ -151,7 +152,7 @@ def test_the_previous_token_is_mixed_in_by_a_causal_convolution():
     block, seen = model.blocks[0], []
     block.attention_norm.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
     model(batch := batch_of(made_up((3, 6), (3, 1), (3, 4))))
-    kernel = block.previous_mix.maps.weight.unflatten(1, (2, 32)).mT  # (outputs, inputs, 2)
+    kernel = block.previous_mix.weight.unflatten(1, (2, 32)).mT  # (outputs, inputs, 2)
     for tokens, mixed in zip(batch.tokens.split([6, 1, 4]), seen[0].split([6, 1, 4]), strict=True):
         x = F.rms_norm(model.embedding.weight[tokens], [32], eps=1e-6)
         convolved = F.conv1d(F.pad(x.T, (1, 0)), kernel).T

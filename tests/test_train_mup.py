@@ -21,6 +21,7 @@ import train_mlm
 import train_mup
 import train_ul2
 from lmsprint.hf import exports
+from lmsprint.tasks.initial_values import initialised
 from lmsprint.training import checkpoint
 from model import ModelConfig, Transformer
 from optim import OptimFlags, Optimizer, lr_and_decay, rate_factor
@@ -141,7 +142,7 @@ def test_a_json_file_of_mu_scalings_flags(tokenizer, tmp_path):
 def model_at(width, *flags):
     words = "--preset", "smoke", "--model_dim", width, "--hp_tune_base_width", 64, *flags
     config = train_mup.configure(list(map(str, words)))[1]
-    return Transformer(ModelConfig(**vars(config) | {"vocab_size": 256}))
+    return initialised(ModelConfig(**vars(config) | {"vocab_size": 256}))
 
 
 def test_initial_values_are_those_of_mu_scalings_table():

@@ -8,12 +8,13 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook as on_parameter
 
+from lmsprint.tasks.initial_values import initialised
 from model import ModelConfig, Transformer
 
 RELEASED = re.compile(  # the names of docs/formats.md
     r"(encoder\.)?(embedding(_norm)?|positions|segments|final_norm|skip_weights|neighbour_mix\.maps"
     r"|head(_norm|_projection|_pooler|_bias)?|blocks\.\d+\.(input_mix|(attention|cross|mlp)_norm"
-    r"|previous_mix\.maps|(attention|cross)\.(query|key|value|output|value_mix|(query|key)_norm)"
+    r"|previous_mix|(attention|cross)\.(query|key|value|output|value_mix|(query|key)_norm)"
     r"|mlp\.(router|(experts\.\d+\.)?(up|gate|down))))(\.weight|\.bias)?"
 )
 
@@ -49,4 +50,4 @@ def partly_built(config: ModelConfig, names: Collection[str], seed: int = 0) -> 
 
     with on_parameter(keep_or_move), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return Transformer(config)
+        return initialised(config)
