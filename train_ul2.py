@@ -69,24 +69,31 @@ ROT5 = dict(
     qk_norm=False, scale_scores=False, scale_logits=True, init="t5",
     input_mix=False, value_residual=False, unet=False, logit_softcap=0.0,
 )
+RECIPE: dict[str, Any] = dict(  # the masked LM's block, where it differs from KBERT's
+    neighbours=1, previous_token=True, copy_tokens=True, head_bias=True,
+    input_mix=False, value_residual=False, unet=False, logit_softcap=0.0,
+)
 PRESETS: dict[str, dict[str, Any]] = {
     "smoke": dict(
         num_layers=2, model_dim=32, num_attention_heads=2, intermediate_dim=64, sentinel_tokens=20,
         num_steps=10, row_length=64, batch_size=1024, lr_hidden=0.02,
         eval_sample=16, precision="fp32", compile=False,
     ),
-    "cpu": dict(
-        num_layers=2, encoder_layers=1, model_dim=128, num_attention_heads=4, intermediate_dim=192,
-        mlp="geglu", neighbours=1, head_bias=True, logit_softcap=0.0, unet=False,
-        value_residual=False, sentinel_tokens=100, sampled_logits=1024, aux_loss_weight=0.02,
-        num_steps=2000, row_length=128, batch_size=2048, valid_loss_every=500,
-        lr_hidden=0.015, lr_embed=0.007, lr_scalar=0.007, muon_momentum=0.85, muon_iterations=3,
-        adam_beta1=0.7, adam_beta2=0.99, warmup_fraction=0.0, cooldown_fraction=0.4,
+    "cpu": RECIPE | dict(  # without --train_data, it runs for only 1,200 steps
+        num_layers=3, encoder_layers=1, model_dim=128, num_attention_heads=2, intermediate_dim=256,
+        # Attention over a wide span is a CPU's dearest part, so only the last layer has it.
+        layer_pattern="LLG", local_window=9, global_window=65, local_cross=False,
+        sentinel_tokens=100, sampled_logits=2048, full_softmax_fraction=0.03, aux_loss_weight=0.02,
+        num_steps=4300, row_length=128, batch_size=2048, valid_loss_every=1500,
+        lr_hidden=0.013, lr_embed=0.006, lr_scalar=0.007, muon_momentum=0.85, muon_iterations=3,
+        adam_beta1=0.6, adam_beta2=0.997, weight_decay=0.04,
+        warmup_fraction=0.0, cooldown_fraction=0.5,
     ),
-    "gpu": dict(
-        num_layers=12, head_bias=True, default_data="fineweb-edu",
+    "gpu": RECIPE | dict(
+        num_layers=12, layer_pattern="LGL", default_data="fineweb-edu",
         num_steps=2000, row_length=512, batch_size=262_144, valid_loss_every=250,
-        lr_hidden=0.01, momentum_warmup_fraction=0.1, cooldown_fraction=0.6,
+        # As for the masked LM, a head with no softcap takes a lower learning rate.
+        lr_hidden=0.01, lr_embed=0.003, momentum_warmup_fraction=0.1, cooldown_fraction=0.6,
     ),
     "base": dict(  # ROT5's model, and its published learning rate and batch on 8 devices
         ROT5, dropout=0.1, default_data="fineweb-edu", optimizer="adamw",
@@ -105,6 +112,7 @@ def configure(words: Sequence[str]) -> tuple[Train, ModelConfig]:
     """The preset, overridden by the command line."""
     given = COMMAND.parse(words)
     preset = PRESETS[given.setdefault("preset", default_preset())]
+    preset = pretraining.shortened_for_docstrings(preset, given)
     layers = given.get("num_layers", preset.get("encoder_layers", preset["num_layers"]))
     is_ul2 = [word.lower() for word in given.get("denoisers", ())] == ["ul2"]
     implied = {"encoder_layers": layers, "mode_prefixes": is_ul2} | widened_under_mup(preset, given)
