@@ -42,7 +42,7 @@ OWN = [
 @pytest.mark.parametrize("own", OWN)
 def test_rot5s_own_commands_are_accepted(own, monkeypatch, capsys):
     monkeypatch.setattr(rot5, "named_split", lambda folder, name, _: f"{folder}/{name}")
-    flags, _ = train_ul2.configure(shlex.split(f"{SHARED} {own}"))
+    flags, _ = train_ul2.configure(shlex.split(f"--preset base {SHARED} {own}"))
     assert (flags.tensorboard_dir, flags.valid_loss_every) == ("board", 100)
     assert "--generation_max_length has no effect" in capsys.readouterr().err
 
