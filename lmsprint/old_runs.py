@@ -26,6 +26,7 @@ BEFORE_THE_FLAG = {
     "min_epochs": None,
     "previous_token": False,
     "local_cross": True,
+    "bigram_init_tokens": 0,
 }
 
 

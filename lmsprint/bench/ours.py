@@ -22,7 +22,6 @@ from lmsprint.tasks.masked_lm import padded_logits
 from lmsprint.tasks.pairs import PairShape
 from lmsprint.text.corpus import Corpus
 from lmsprint.training.autotune import Timing
-from lmsprint.training.pretraining import new_model
 from lmsprint.training.warmup import describe_path, warm_up
 from model import Batch, Transformer
 from optim import Optimizer
@@ -103,8 +102,7 @@ class Pretraining(Recipe):
             with torch.device("meta"):
                 model = Transformer(config)
         else:
-            start = objective.tokenizer, objective.target_counts, self.flags.seed
-            model = new_model(self.config, *start)
+            model = objective.untrained_model(self.config)
         self.model = pretend(model) if pretend else model.to(world.device)
         self.optimizer = Optimizer(self.model, self.flags, len(self.plan), world)
         self.shape = self.script.setup(objective, self.optimizer, self.timings)

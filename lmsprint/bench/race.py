@@ -301,7 +301,8 @@ class Racetrack:
 
     def run(self, contestant: Any, points: int) -> Settings:
         """Trains, and scores `points` times. The clock leaves out warm-up and scoring."""
-        curve, clock, done = [], 0.0, 0
+        is_ours = not isinstance(contestant, peers.Baseline)
+        curve, clock, done = [], contestant.objective.init_seconds if is_ours else 0.0, 0
         stops = {math.ceil(contestant.num_steps * (i + 1) / points) for i in range(points)}
         for stop in sorted(stops):
             clock += (stop - done) * seconds(contestant.step, self.world, stop - done)
