@@ -17,7 +17,8 @@ Shapes: T tokens, H heads, D channels a head, N targets, V vocabulary entries.
 import math
 import re
 from collections.abc import Callable, Iterator
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -72,7 +73,10 @@ class Backend(NamedTuple):
 
 # ------------------------------ 1. Attention
 
-FLEX_BLOCK = 128
+FLEX_BLOCK = 64  # a local layer's block of queries then meets 192 keys, where 128 would meet 384
+# The fastest on an H100, for heads of 128 in bf16. They fit every GPU's shared memory.
+FLEX_TILES = dict(fwd_BLOCK_M=64, fwd_BLOCK_N=32, num_warps=4, num_stages=3)
+FLEX_TILES |= dict(bwd_BLOCK_M1=32, bwd_BLOCK_N1=64, bwd_BLOCK_M2=64, bwd_BLOCK_N2=32)
 MASKED = -1e30  # finite, so that a query that only fills a block and sees no key gives no NaN
 
 
@@ -101,7 +105,6 @@ class Layout(NamedTuple):
     block_mask: BlockMask | None = None  # for flex attention
     band_mask: Tensor | None = None  # for banded SDPA: (blocks, 1, queries, keys)
     flash: FlashLayout | None = None
-    shift: int = 0  # the block mask counts this many padding queries at each end
     row_length: int = 0  # for attention row by row: no document crosses a multiple of this
     row_mask: Tensor | None = None  # (rows, 1, queries, keys) in place of first and stop
 
@@ -122,7 +125,7 @@ def attend(
     `qk_normed` promises that each query and key has an RMS of 1. No score then passes sqrt(D),
     so a CPU may keep them in bf16, which is faster.
     """
-    if q.shape[0] - layout.first.shape[0] not in (0, 2 * layout.shift):
+    if q.shape[0] != layout.first.shape[0]:
         raise ValueError(f"the layout was made for {len(layout.first)} tokens, not {len(q)}")
     if layout.block_mask is None and layout.flash is None:
         return _attend_plain(q, k, v, layout, dropout, qk_normed)
@@ -131,17 +134,13 @@ def attend(
 
 
 def _attend_flex(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
-    # With heads of 64, an H100's default of 128 keys at a time in 4 warps spills registers.
-    spills = q.shape[2] == 64 and q.itemsize == 2
-    tiles: Any = {"fwd_BLOCK_N": 64, "fwd_num_warps": 8} if spills else None
+    tiles: Any = FLEX_TILES if q.shape[2] <= 128 and q.itemsize == 2 else None
     grouped = q.shape[1] > k.shape[1]
-    if layout.shift and len(q) == len(layout.first):
-        q = F.pad(q, (0, 0, 0, 0, layout.shift, layout.shift))
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
     out: Any = flex_attention(
         q, k, v, block_mask=layout.block_mask, enable_gqa=grouped, kernel_options=tiles
     )
-    return out.squeeze(0).transpose(0, 1).narrow(0, layout.shift, len(layout.first))
+    return out.squeeze(0).transpose(0, 1)
 
 
 def _attend_flash(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Any:
@@ -169,7 +168,7 @@ def make_masks(
             first, stop = compile(_visible_keys)(*documents, window, causal)
             layout = flash_layout(first, stop, borders, window, causal)
         elif flex:
-            layout = flex_layout(*documents, window, widest, causal, compile)
+            layout = flex_layout(*documents, window, causal, compile)
         elif backend.attention == "rows" and borders and borders.row_length <= SHORT_ROW:
             layout = Layout(
                 *_visible_keys(*documents, window, causal), row_length=borders.row_length
@@ -206,18 +205,14 @@ def flex_layout(
     doc_start: Tensor,
     doc_stop: Tensor,
     window: int,
-    max_window: int,
     causal: bool = False,
     compile: Callable[[Any], Any] = uncompiled,
 ) -> Layout:
     """Each token sees those of its own document that lie fewer than `window` places away. Shapes
-    depend on `max_window` alone, so a window that grows up to it causes no recompilation."""
-    # A block of queries that sees half a block each way meets three blocks of keys, but only two
-    # if it starts half a block early.
-    shift = FLEX_BLOCK // 2 if max_window <= FLEX_BLOCK // 2 + 1 and not causal else 0
+    do not depend on the window, so one that grows causes no recompilation."""
     length, now = doc_start.shape[0], doc_start.new_full((), window)  # an int would be compiled in
-    first, stop, lists = compile(_flex_tensors)(doc_start, doc_stop, now, causal, shift)
-    return Layout(first, stop, _block_mask(length + 2 * shift, length, *lists), shift=shift)
+    first, stop, lists = compile(_flex_tensors)(doc_start, doc_stop, now, causal)
+    return Layout(first, stop, _block_mask(length, length, *lists))
 
 
 def _visible_keys(
@@ -254,26 +249,24 @@ def flash_layout(
     return Layout(first, stop, flash=flash)
 
 
-def _in_blocks(bound: Tensor, block: int, shift: int = 0) -> Tensor:
-    """(T,) to (blocks, block), with `shift` more queries at each end. Those, and the queries that
-    fill a ragged last block, copy the nearest real one."""
+def _in_blocks(bound: Tensor, block: int) -> Tensor:
+    """(T,) to (blocks, block). The queries that fill a ragged last block copy the last real one."""
     length = bound.shape[0]
-    filled = length + 2 * shift + -(length + 2 * shift) % block
-    nearest = torch.arange(-shift, filled - shift, device=bound.device).clamp(0, length - 1)
+    nearest = torch.arange(length + -length % block, device=bound.device).clamp(max=length - 1)
     return bound[nearest].view(-1, block)
 
 
 def _flex_tensors(
-    doc_start: Tensor, doc_stop: Tensor, window: Tensor, causal: bool, shift: int
+    doc_start: Tensor, doc_stop: Tensor, window: Tensor, causal: bool
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
     """All of `flex_layout`'s work on tensors, so that it compiles as one function."""
     first, stop = _visible_keys(doc_start, doc_stop, window, causal)
-    return first, stop, _block_lists(first, stop, len(first), shift)
+    return first, stop, _block_lists(first, stop, len(first))
 
 
-def _block_lists(first: Tensor, stop: Tensor, keys: int, shift: int = 0) -> list[Tensor]:
+def _block_lists(first: Tensor, stop: Tensor, keys: int) -> list[Tensor]:
     """The tensors of a `_block_mask`, in O(T + blocks^2) and with no host synchronisation."""
-    first, stop = _in_blocks(first, FLEX_BLOCK, shift), _in_blocks(stop, FLEX_BLOCK, shift)
+    first, stop = _in_blocks(first, FLEX_BLOCK), _in_blocks(stop, FLEX_BLOCK)
     key_start = torch.arange(0, keys, FLEX_BLOCK, device=first.device)
     key_stop = key_start + FLEX_BLOCK
     touched = (key_stop > first[:, :1]) & (key_start < stop[:, -1:])  # (q blocks, key blocks)
@@ -301,16 +294,36 @@ def _block_mask(queries: int, keys: int, first: Tensor, stop: Tensor, *lists: An
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key >= first[query]) & (key < stop[query])
 
+    _shrink_default_tiles()
     arguments: Any = (queries, keys), *lists, (FLEX_BLOCK, FLEX_BLOCK), visible
     return BlockMask(*arguments)
+
+
+@cache
+def _shrink_default_tiles() -> None:
+    """Before torch 2.16, flex attention does not compile if its default tiles exceed a block."""
+    if torch.__version__ >= "2.16":  # type: ignore[operator]
+        return
+    from torch._inductor.choices import InductorChoices
+
+    def shrunk(defaults: Any, *arguments: Any) -> list[Any]:
+        return [
+            replace(
+                tiles, **{k: min(v, FLEX_BLOCK) for k, v in vars(tiles).items() if "block" in k}
+            )
+            for tiles in defaults(*arguments)
+        ]
+
+    for name in ("get_flex_attention_fwd_configs", "get_flex_attention_bwd_configs"):
+        defaults = getattr(InductorChoices, name)
+        setattr(InductorChoices, name, lambda *x, defaults=defaults: shrunk(defaults, *x))
 
 
 # ------------------------------ 2. QK norm and RoPE
 
 RMS_EPS = 1e-6
-# Tiles of 128 x 64 in three stages fit the 99 KiB of shared memory of sm_86 and sm_89.
-MATMUL_LAUNCH = dict(TILE=128, BLOCK_K=64, num_warps=8, num_stages=3, enable_fp_fusion=True)
-FUSED_HEAD_SIZES = 32, 64, 128  # a tile holds whole heads
+FUSED_HEAD_SIZES = 32, 64, 128  # half a tile holds whole heads
+ROW_ALIGNMENT = 8  # tensor descriptors need rows of a multiple of 16 bytes
 
 
 def upcast(x: Tensor) -> Tensor:
@@ -330,26 +343,21 @@ def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 class FusedHeads(torch.autograd.Function):
     """x @ qkv.T as queries, keys and values (T, H, D), with `apply_rope(rms_norm(·))` of the first
-    two done before they leave the matmul's registers. The queries come padded for a layout's
-    `shift`, which saves a copy."""
+    two done before they leave the matmul's registers."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, qkv: Tensor, cos: Tensor, sin: Tensor, heads: int, shift: int
-    ) -> Any:
+    def forward(ctx: Any, x: Tensor, qkv: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Any:
         size = 2 * cos.shape[-1]
         shared = (len(qkv) - heads * size) // 2
         to_qk, to_v = qkv.split([heads * size + shared, shared])
-        qk, scales = _rotated_heads(x, to_qk, cos, sin, shift)
+        qk, scales = _rotated_heads(x, to_qk, cos, sin)
         ctx.save_for_backward(x, qkv, cos, sin, qk, scales)
-        k = qk.narrow(0, shift, len(x))[:, heads:]
-        return qk[:, :heads], k, (x @ to_v.T).unflatten(1, (-1, size))
+        return qk[:, :heads], qk[:, heads:], (x @ to_v.T).unflatten(1, (-1, size))
 
     @staticmethod
     def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor) -> Any:  # type: ignore[override]
         x, qkv, cos, sin, qk, scales = ctx.saved_tensors
-        heads, shift = dq.shape[1], (len(qk) - len(x)) // 2
-        qk, dq = qk.narrow(0, shift, len(x)), dq.narrow(0, shift, len(x))
+        heads = dq.shape[1]
 
         def norm_and_rope_backward(grad: Tensor, own: slice) -> Tensor:
             # A rotation keeps dot products, so the norm's input need not be kept.
@@ -367,60 +375,74 @@ class FusedHeads(torch.autograd.Function):
             dv,
         )
         grad = torch.cat(parts, dim=1).flatten(1)
-        return grad @ qkv, grad.T @ x, None, None, None, None
+        return grad @ qkv, grad.T @ x, None, None, None
 
 
-def _new_heads(
-    x: Tensor, matrix: Tensor, cos: Tensor, sin: Tensor, shift: int
-) -> tuple[Tensor, Tensor]:
+def _new_heads(x: Tensor, matrix: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     rows, size = x.shape[0], 2 * cos.shape[-1]
     heads = matrix.shape[0] // size
-    return x.new_empty(rows + 2 * shift, heads, size), cos.new_empty(rows, heads, 1)
+    return x.new_empty(rows, heads, size), cos.new_empty(rows, heads, 1)
 
 
 def _launch_rotated_heads(
-    x: Tensor, matrix: Tensor, cos: Tensor, sin: Tensor, shift: int
+    x: Tensor, matrix: Tensor, cos: Tensor, sin: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Queries and keys after QK norm and RoPE, and the norm's factor for each head."""
-    out, scales = _new_heads(x, matrix, cos, sin, shift)
-    inputs = x.contiguous(), matrix.contiguous(), cos.contiguous(), sin.contiguous()
-    sizes = x.shape[0], *matrix.shape, out.shape[2], shift
-    rotated_heads_kernel[_tiles(x, matrix)](*inputs, out, scales, *sizes, RMS_EPS, **MATMUL_LAUNCH)
+    out, scales = _new_heads(x, matrix, cos, sin)
+    others = cos.contiguous(), sin.contiguous(), out, scales
+    _launch_matmul(rotated_heads_kernel, x, matrix, *others, SIZE=out.shape[2], EPS=RMS_EPS)
     return out, scales
 
 
 _rotated_heads = kernel_operator(_launch_rotated_heads, _new_heads)
 
 
-def _tiles(x: Tensor, matrix: Tensor) -> tuple[int, int]:
-    """Columns first, so that programs that run together find their rows of x in the cache."""
-    tile = MATMUL_LAUNCH["TILE"]
-    return -(-matrix.shape[0] // tile), -(-x.shape[0] // tile)
+def matmul_settings(shared_memory: int) -> dict[str, Any]:
+    """Tiles of 128 x 256 were the fastest on an H100. They need over 200 KiB of shared memory."""
+    rows, depth = (128, 64) if shared_memory > 200 * 1024 else (64, 32)
+    return dict(TILE_M=rows, TILE_N=256, BLOCK_K=depth, num_warps=8, num_stages=3)
+
+
+def _launch_matmul(kernel: Any, x: Tensor, matrix: Tensor, *others: Any, **constants: Any) -> None:
+    """For a persistent kernel over x @ matrix.T: one program on each of the GPU's multiprocessors
+    takes tile after tile, and loads the next one's operands while it finishes the last."""
+    programs, shared_memory = 2, 2**18  # for Triton's interpreter, on a CPU
+    if x.is_cuda:
+        gpu = torch.cuda.get_device_properties(x.device)
+        programs, shared_memory = gpu.multi_processor_count, gpu.shared_memory_per_block_optin
+    # Tensor descriptors need scratch memory. Triton forgets this in autograd's thread.
+    triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=x.device))
+    constants |= dict(COLUMNS=matrix.shape[0], WIDTH=matrix.shape[1], PROGRAMS=programs)
+    constants |= matmul_settings(shared_memory)
+    kernel[(programs,)](x.contiguous(), matrix.contiguous(), *others, x.shape[0], **constants)
 
 
 if HAS_TRITON:
 
     @triton.jit
-    def matmul_tile(
-        left: tl.tensor,
-        right: tl.tensor,
-        left_rows: tl.tensor,
-        right_rows: tl.tensor,
-        WIDTH: tl.constexpr,
-        TILE: tl.constexpr,
-        BLOCK_K: tl.constexpr,
+    def in_tiles(
+        pointer: tl.tensor,
+        rows: tl.tensor,
+        columns: tl.tensor,
+        TILE_M: tl.constexpr,
+        TILE_N: tl.constexpr,
     ) -> tl.tensor:
-        """left[:TILE] @ right[:TILE].T in fp32, where fewer rows than that may remain of either."""
-        i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
-        total = tl.zeros((TILE, TILE), tl.float32)
-        for start in range(0, WIDTH, BLOCK_K):
-            k = start + tl.arange(0, BLOCK_K)
-            a = tl.load(left + i * WIDTH + k[None, :], (i < left_rows) & (k[None, :] < WIDTH), 0.0)
-            b = tl.load(
-                right + j * WIDTH + k[:, None], (j < right_rows) & (k[:, None] < WIDTH), 0.0
-            )
-            total = tl.dot(a, b, total)
-        return total
+        """A tensor descriptor, which reads zeros past the matrix's edges and writes nothing there.
+        On an H100, the tensor memory accelerator (TMA) moves its tiles."""
+        return tl.make_tensor_descriptor(pointer, [rows, columns], [columns, 1], [TILE_M, TILE_N])
+
+    @triton.jit
+    def matmul_halves(
+        x: tl.tensor, matrix: tl.tensor, top: tl.tensor, left: tl.tensor, WIDTH: tl.constexpr
+    ) -> tl.tensor:
+        """The left and right halves of a tile of x @ matrix.T, in fp32. Finishing one half at a
+        time leaves more shared memory for the next tile's operands."""
+        TILE_M: tl.constexpr = x.block_shape[0]
+        TILE_N: tl.constexpr = matrix.block_shape[0]
+        tile = tl.zeros((TILE_M, TILE_N), tl.float32)
+        for k in range(0, WIDTH, x.block_shape[1]):
+            tile = tl.dot(x.load([top, k]), matrix.load([left, k]).T, tile)
+        return tl.split(tile.reshape(TILE_M, 2, TILE_N // 2).permute(0, 2, 1))
 
     @triton.jit
     def rotated_heads_kernel(
@@ -431,35 +453,42 @@ if HAS_TRITON:
         out: tl.tensor,
         scales: tl.tensor,
         rows: tl.tensor,
+        SIZE: tl.constexpr,
+        EPS: tl.constexpr,
         COLUMNS: tl.constexpr,
         WIDTH: tl.constexpr,
-        SIZE: tl.constexpr,
-        SHIFT: tl.constexpr,
-        EPS: tl.constexpr,
-        TILE: tl.constexpr,
+        PROGRAMS: tl.constexpr,
+        TILE_M: tl.constexpr,
+        TILE_N: tl.constexpr,
         BLOCK_K: tl.constexpr,
     ) -> None:
-        left, top = tl.program_id(0) * TILE, tl.program_id(1).to(tl.int64) * TILE
-        x, matrix = x + top * WIDTH, matrix + left * WIDTH
-        if SHIFT > 0:  # noqa: SIM102 (the outer test is decided at compile time)
-            if top == 0:  # these programs also zero the padding rows at both ends
-                i, j = tl.arange(0, 2 * SHIFT)[:, None], left + tl.arange(0, TILE)[None, :]
-                padding = tl.where(i < SHIFT, i, i + rows).to(tl.int64)
-                tl.store(out + padding * COLUMNS + j, 0.0, j < COLUMNS)
-        out += SHIFT * COLUMNS
-        tile = matmul_tile(x, matrix, rows - top, COLUMNS - left, WIDTH, TILE, BLOCK_K)
-        # Each half is (rows, heads, SIZE / 2).
-        a, b = tl.split(tile.reshape(TILE, TILE // SIZE, 2, SIZE // 2).permute(0, 1, 3, 2))
-        scale = tl.rsqrt(tl.sum(a * a + b * b, 2, keep_dims=True) / SIZE + EPS)
-        row = top + tl.arange(0, TILE)[:, None, None]
-        head = left // SIZE + tl.arange(0, TILE // SIZE)[None, :, None]
-        pair = tl.arange(0, SIZE // 2)[None, None, :]
-        c = tl.load(cos + row * (SIZE // 2) + pair, row < rows, 0.0)
-        s = tl.load(sin + row * (SIZE // 2) + pair, row < rows, 0.0)
-        inside, place = (row < rows) & (head < COLUMNS // SIZE), row * (COLUMNS // SIZE) + head
-        tl.store(scales + place, scale, inside)
-        tl.store(out + place * SIZE + pair, (a * c + b * s) * scale, inside)
-        tl.store(out + place * SIZE + SIZE // 2 + pair, (b * c - a * s) * scale, inside)
+        HEADS: tl.constexpr = COLUMNS // SIZE
+        AT_ONCE: tl.constexpr = TILE_N // 2 // SIZE  # heads in half a tile
+        x = in_tiles(x, rows, WIDTH, TILE_M, BLOCK_K)
+        matrix = in_tiles(matrix, COLUMNS, WIDTH, TILE_N, BLOCK_K)
+        out = tl.make_tensor_descriptor(
+            out, [rows, HEADS, SIZE], [COLUMNS, SIZE, 1], [TILE_M, AT_ONCE, SIZE // 2]
+        )
+        across, finished = tl.cdiv(COLUMNS, TILE_N), tl.program_id(0)
+        tiles = tl.cdiv(rows, TILE_M) * across
+        for tile in tl.range(tl.program_id(0), tiles, PROGRAMS, flatten=True):
+            top, left = tile // across * TILE_M, tile % across * TILE_N
+            halves = matmul_halves(x, matrix, top, left, WIDTH)
+            # `finished` equals `tile`. With a counter of its own, the rest overlaps the next loads.
+            top, left = finished // across * TILE_M, finished % across * TILE_N
+            finished += PROGRAMS
+            row = top + tl.arange(0, TILE_M)[:, None, None]
+            pairs = row * (SIZE // 2) + tl.arange(0, SIZE // 2)[None, None, :]
+            c, s = tl.load(cos + pairs, row < rows), tl.load(sin + pairs, row < rows)
+            for i in tl.static_range(2):
+                heads = halves[i].reshape(TILE_M, AT_ONCE, 2, SIZE // 2)
+                a, b = tl.split(heads.permute(0, 1, 3, 2))  # each (TILE_M, AT_ONCE, SIZE / 2)
+                scale = tl.rsqrt(tl.sum(a * a + b * b, 2, keep_dims=True) / SIZE + EPS)
+                first = left // SIZE + i * AT_ONCE
+                head = first + tl.arange(0, AT_ONCE)[None, :, None]
+                tl.store(scales + row * HEADS + head, scale, (row < rows) & (head < HEADS))
+                out.store([top, first, 0], ((a * c + b * s) * scale).to(out.dtype))
+                out.store([top, first, SIZE // 2], ((b * c - a * s) * scale).to(out.dtype))
 
 
 # ------------------------------ 3. ReLU²
@@ -492,9 +521,7 @@ def _new_matmul(x: Tensor, matrix: Tensor, inner: Tensor | None) -> Tensor:
 def _launch_relu2_matmul(x: Tensor, matrix: Tensor, inner: Tensor | None) -> Tensor:
     """relu2(x @ matrix.T). In backward, x @ matrix.T times the slope where relu2 gave `inner`."""
     out = _new_matmul(x, matrix, inner)
-    relu2_kernel[_tiles(x, matrix)](
-        x.contiguous(), matrix.contiguous(), inner, out, x.shape[0], *matrix.shape, **MATMUL_LAUNCH
-    )
+    _launch_matmul(relu2_kernel, x, matrix, inner, out)
     return out
 
 
@@ -511,19 +538,31 @@ if HAS_TRITON:
         rows: tl.tensor,
         COLUMNS: tl.constexpr,
         WIDTH: tl.constexpr,
-        TILE: tl.constexpr,
+        PROGRAMS: tl.constexpr,
+        TILE_M: tl.constexpr,
+        TILE_N: tl.constexpr,
         BLOCK_K: tl.constexpr,
     ) -> None:
-        left, top = tl.program_id(0) * TILE, tl.program_id(1).to(tl.int64) * TILE
-        x, matrix = x + top * WIDTH, matrix + left * WIDTH
-        tile = matmul_tile(x, matrix, rows - top, COLUMNS - left, WIDTH, TILE, BLOCK_K)
-        i, j = tl.arange(0, TILE)[:, None], left + tl.arange(0, TILE)[None, :]
-        place, inside = i * COLUMNS + j, (i < rows - top) & (j < COLUMNS)
-        if inner is None:
-            tile = tl.where(tile < 0, 0.0, tile * tile)  # unlike a maximum, this keeps a NaN
-        else:
-            tile *= 2 * tl.sqrt(tl.load(inner + top * COLUMNS + place, inside, 0.0).to(tl.float32))
-        tl.store(out + top * COLUMNS + place, tile, inside)
+        x = in_tiles(x, rows, WIDTH, TILE_M, BLOCK_K)
+        matrix = in_tiles(matrix, COLUMNS, WIDTH, TILE_N, BLOCK_K)
+        out = in_tiles(out, rows, COLUMNS, TILE_M, TILE_N // 2)
+        if inner is not None:
+            inner = in_tiles(inner, rows, COLUMNS, TILE_M, TILE_N // 2)
+        across, finished = tl.cdiv(COLUMNS, TILE_N), tl.program_id(0)
+        tiles = tl.cdiv(rows, TILE_M) * across
+        for tile in tl.range(tl.program_id(0), tiles, PROGRAMS, flatten=True):
+            top, left = tile // across * TILE_M, tile % across * TILE_N
+            halves = matmul_halves(x, matrix, top, left, WIDTH)
+            # `finished` equals `tile`. With a counter of its own, the rest overlaps the next loads.
+            top, left = finished // across * TILE_M, finished % across * TILE_N
+            finished += PROGRAMS
+            for i in tl.static_range(2):
+                half, corner = halves[i], [top, left + i * TILE_N // 2]
+                if inner is None:
+                    half = tl.where(half < 0, 0.0, half * half)  # unlike a maximum, it keeps a NaN
+                else:
+                    half *= 2 * tl.sqrt(inner.load(corner).to(tl.float32))
+                out.store(corner, half.to(out.dtype))
 
 
 # ------------------------------ 4. Cross-entropy
@@ -741,6 +780,9 @@ def sampled_cross_entropy(
 
 # ------------------------------ 5. Muon's X Xᵀ
 
+# Tiles of 128 x 64 in three stages fit the 99 KiB of shared memory of sm_86 and sm_89.
+XXT_LAUNCH = dict(TILE=128, BLOCK_K=64, num_warps=8, num_stages=3, enable_fp_fusion=True)
+
 
 def xxt_plain(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
     """alpha * x @ x.T + beta * x, for x of (matrices, rows, columns). With beta, x is symmetric."""
@@ -750,7 +792,7 @@ def xxt_plain(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
 def xxt_triton(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
     """As `xxt_plain`, in half the work: the result is symmetric, so one triangle is mirrored."""
     matrices, rows, columns = x.shape
-    out, tiles = x.new_empty(matrices, rows, rows), -(-rows // MATMUL_LAUNCH["TILE"])
+    out, tiles = x.new_empty(matrices, rows, rows), -(-rows // XXT_LAUNCH["TILE"])
     xxt_kernel[(tiles, tiles, matrices)](
         x.contiguous(),
         out,
@@ -759,12 +801,34 @@ def xxt_triton(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
         ROWS=rows,
         COLUMNS=columns,
         ADD=bool(beta),
-        **MATMUL_LAUNCH,
+        **XXT_LAUNCH,
     )
     return out
 
 
 if HAS_TRITON:
+
+    @triton.jit
+    def matmul_tile(
+        left: tl.tensor,
+        right: tl.tensor,
+        left_rows: tl.tensor,
+        right_rows: tl.tensor,
+        WIDTH: tl.constexpr,
+        TILE: tl.constexpr,
+        BLOCK_K: tl.constexpr,
+    ) -> tl.tensor:
+        """left[:TILE] @ right[:TILE].T in fp32, where fewer rows than that may remain of either."""
+        i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
+        total = tl.zeros((TILE, TILE), tl.float32)
+        for start in range(0, WIDTH, BLOCK_K):
+            k = start + tl.arange(0, BLOCK_K)
+            a = tl.load(left + i * WIDTH + k[None, :], (i < left_rows) & (k[None, :] < WIDTH), 0.0)
+            b = tl.load(
+                right + j * WIDTH + k[:, None], (j < right_rows) & (k[:, None] < WIDTH), 0.0
+            )
+            total = tl.dot(a, b, total)
+        return total
 
     @triton.jit
     def xxt_kernel(
@@ -857,7 +921,7 @@ def blocked_layout(
     causal: bool = False,
     slots: Tensor | None = None,
 ) -> Layout:
-    """As `flex_layout`, for attention in a band where the window is narrow, and else in chunks."""
+    """As `flex_layout`, for attention in a band if `max_window` is narrow, and else in chunks."""
     first, stop = _visible_keys(doc_start, doc_stop, window, causal, slots)
     if slots is None and max_window <= MAX_BANDED_WINDOW:
         return Layout(first, stop, band_mask=_band_mask(first, stop, reach=max_window - 1))

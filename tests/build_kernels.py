@@ -11,27 +11,29 @@ from triton.backends.compiler import GPUTarget
 
 import ops
 
+SHARED_MEMORY = {80: 166_912, 89: 101_376, 90: 232_448}
 LOSS_TYPES = dict(logits="*bf16", bias="*fp32", labels="*i64", weights="*fp32", losses="*fp32")
 GRAM_TYPES = dict(x="*bf16", out="*bf16", alpha="fp32", beta="fp32")
 HEADS_TYPES = dict(
     x="*bf16", matrix="*bf16", cos="*fp32", sin="*fp32", out="*bf16", scales="*fp32", rows="i32"
 )
 RELU2_TYPES = dict(x="*bf16", matrix="*bf16", inner="*bf16", out="*bf16", rows="i32")
-HEADS = dict(COLUMNS=1536, WIDTH=768, SHIFT=64, EPS=1e-6, **ops.MATMUL_LAUNCH)
-RELU2 = dict(COLUMNS=2048, WIDTH=768, **ops.MATMUL_LAUNCH)
+HEADS = dict(COLUMNS=1536, WIDTH=768, PROGRAMS=132, EPS=1e-6)
+RELU2 = dict(COLUMNS=2048, WIDTH=768, PROGRAMS=132)
 LAUNCHES = [
     *((ops.rotated_heads_kernel, HEADS_TYPES, HEADS | {"SIZE": n}) for n in ops.FUSED_HEAD_SIZES),
-    (ops.rotated_heads_kernel, HEADS_TYPES, HEADS | {"SIZE": 128, "SHIFT": 0}),
     (ops.relu2_kernel, RELU2_TYPES, RELU2),
     (ops.relu2_kernel, RELU2_TYPES | {"inner": "constexpr"}, RELU2),
     (ops.softmax_loss_kernel, LOSS_TYPES, dict(VOCAB=50432, CAP=15.0, **ops.SOFTMAX_LAUNCH)),
     (ops.softmax_loss_kernel, LOSS_TYPES, dict(VOCAB=8192, CAP=0.0, **ops.SOFTMAX_LAUNCH)),
-    (ops.xxt_kernel, GRAM_TYPES, dict(ROWS=768, COLUMNS=2048, ADD=False, **ops.MATMUL_LAUNCH)),
-    (ops.xxt_kernel, GRAM_TYPES, dict(ROWS=768, COLUMNS=768, ADD=True, **ops.MATMUL_LAUNCH)),
+    (ops.xxt_kernel, GRAM_TYPES, dict(ROWS=768, COLUMNS=2048, ADD=False, **ops.XXT_LAUNCH)),
+    (ops.xxt_kernel, GRAM_TYPES, dict(ROWS=768, COLUMNS=768, ADD=True, **ops.XXT_LAUNCH)),
 ]
 
 
 def build(kernel, types, settings, arch):
+    if "PROGRAMS" in settings:
+        settings = settings | ops.matmul_settings(SHARED_MEMORY[arch])
     constants = {name: value for name, value in settings.items() if name.isupper()}
     constants |= {name: None for name, kind in types.items() if kind == "constexpr"}
     options = {name: value for name, value in settings.items() if name.islower()}
@@ -58,4 +60,4 @@ def build(kernel, types, settings, arch):
     }
 
 
-print(json.dumps([build(*launch, arch) for launch in LAUNCHES for arch in (80, 89, 90)]))
+print(json.dumps([build(*launch, arch) for launch in LAUNCHES for arch in SHARED_MEMORY]))

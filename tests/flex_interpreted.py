@@ -24,7 +24,7 @@ torch._inductor.config.force_disable_caches = True
 torch.utils._triton.triton_hash_with_backend = lambda: "interpreter"
 flex._validate_device = lambda *_: None
 default_options = flex._apply_kernel_options
-tiles = {f"BLOCK_{name}": 128 for name in ["M", "N", "M1", "N1", "M2", "N2"]}
+tiles = {f"BLOCK_{name}": ops.FLEX_BLOCK for name in ["M", "N", "M1", "N1", "M2", "N2"]}
 flex._apply_kernel_options = lambda *args: (
     default_options(*args) | tiles | {"OUTPUT_LOGSUMEXP": True}
 )
@@ -33,8 +33,7 @@ scope = vars(lowering).copy()
 exec("def " + gpu_lowering.replace('query.get_device().type == "cpu"', "False"), scope)
 lowering.lower_cpu = scope["flex_attention"]
 
-# Warm-up's own check, on cross-attention with grouped heads; self-attention follows, with the
-# shifted queries of a narrow window.
+# Warm-up's own check, on cross-attention with grouped heads; self-attention follows.
 paired = kbert_config(model_dim=32, num_attention_heads=2, kv_heads=1, encoder_layers=1)
 usual, large = (case.error() for case in CASES["flex"](paired, torch.empty(0)))
 assert usual < 1e-5 and large < 1e-3, (usual, large)
@@ -43,7 +42,7 @@ torch.compiler.reset()
 attend = torch.compile(ops.attend, fullgraph=True, dynamic=False)
 qkv = torch.randn(3, 385, 2, 16, generator=torch.Generator().manual_seed(0))
 for lengths, window in [([385], 65), ([127, 128, 129, 1], 4), ([5, 380], 33)]:
-    layout = layout_of(*bounds(lengths), window, max_window=65, flex=True)
+    layout = layout_of(*bounds(lengths), window, flex=True)
     allowed = allowed_pairs(lengths, window)
     torch.testing.assert_close(
         with_grads(lambda *x, layout=layout: attend(*x, layout), *qkv),

@@ -259,5 +259,7 @@ def loss_of(model, batch, options=None, aux_weight=0.0):
 
 
 def layout_of(doc_start, doc_stop, window, max_window=None, causal=False, flex=False):
-    make, window = ops.flex_layout if flex else ops.blocked_layout, window or 10**6
-    return make(doc_start, doc_stop, window, max_window or window, causal)
+    window = window or 10**6
+    if flex:
+        return ops.flex_layout(doc_start, doc_stop, window, causal)
+    return ops.blocked_layout(doc_start, doc_stop, window, max_window or window, causal)

@@ -135,7 +135,7 @@ def visits(counts, indices):
     for row, count in enumerate(counts[0, 0].tolist()):
         for column in indices[0, 0, row, :count].tolist():
             grid[row, column] += 1
-    return grid.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    return grid.repeat_interleave(ops.FLEX_BLOCK, 0).repeat_interleave(ops.FLEX_BLOCK, 1)
 
 
 @pytest.mark.parametrize("length", [127, 128, 129, 640, 1025])
@@ -148,9 +148,9 @@ def test_block_lists_visit_every_allowed_pair_once(length):
     ):
         lengths = [b - a for a, b in itertools.pairwise([0, *cut, length])]
         layout = layout_of(*bounds(lengths), window, causal=causal, flex=True)
-        mask, queries = layout.block_mask, index[:, None] + layout.shift
+        mask, queries = layout.block_mask, index[:, None]
         passes = mask.mask_mod(0, 0, queries, index)  # full blocks skip this test
-        real = slice(layout.shift, layout.shift + length), slice(length)
+        real = slice(length), slice(length)
         forward = visits(mask.kv_num_blocks, mask.kv_indices)[real] * passes
         forward += visits(mask.full_kv_num_blocks, mask.full_kv_indices)[real]
         backward = visits(mask.q_num_blocks, mask.q_indices).T[real] * passes
@@ -164,14 +164,14 @@ def test_block_lists_visit_every_allowed_pair_once(length):
 
 
 def test_block_lists_leave_out_what_is_hidden_and_mark_what_is_full():
-    mask = layout_of(*bounds([256, 768]), 257, flex=True).block_mask
+    mask = layout_of(*bounds([128, 384]), 129, flex=True).block_mask
     assert mask.full_kv_num_blocks.flatten().tolist() == [2, 2, 2, 3, 3, 3, 3, 2]
     assert mask.kv_num_blocks.flatten().tolist() == [0, 0, 1, 1, 2, 2, 1, 1]
 
 
-def test_a_local_layer_visits_two_tiles_of_keys_for_each_of_queries():
+def test_a_local_layer_visits_three_tiles_of_keys_for_each_of_queries():
     mask = layout_of(*bounds([1024]), 65, flex=True).block_mask
-    assert (mask.kv_num_blocks + mask.full_kv_num_blocks).flatten().tolist() == [1, *[2] * 7, 1]
+    assert (mask.kv_num_blocks + mask.full_kv_num_blocks).flatten().tolist() == [2, *[3] * 14, 2]
 
 
 @needs_triton
@@ -197,10 +197,10 @@ def test_rope_equals_complex_numbers():
 
 @needs_triton
 @pytest.mark.parametrize(
-    ("rows", "width", "heads", "groups", "size", "shift"),
-    [(1, 8, 1, 1, 32, 0), (130, 100, 3, 1, 64, 64), (40, 64, 2, 2, 128, 0), (9, 16, 5, 5, 32, 64)],
+    ("rows", "width", "heads", "groups", "size"),
+    [(1, 8, 1, 1, 32), (260, 104, 3, 1, 64), (140, 64, 2, 1, 128), (9, 16, 5, 5, 32)],
 )
-def test_fused_heads_equal_float64(rows, width, heads, groups, size, shift):
+def test_fused_heads_equal_float64(rows, width, heads, groups, size):
     torch.manual_seed(0)
     x, qkv = torch.randn(rows, width), torch.randn((heads + 2 * groups) * size, width) / width**0.5
     x[-1] *= 1e-3  # where the norm's epsilon counts
@@ -208,9 +208,7 @@ def test_fused_heads_equal_float64(rows, width, heads, groups, size, shift):
 
     def fused(x, qkv):
         rotation = angles.cos().float(), angles.sin().float()
-        q, k, v = ops.FusedHeads.apply(x, qkv, *rotation, heads, shift)
-        assert len(q) == rows + 2 * shift and not q[:shift].any() and not q[shift + rows :].any()
-        return torch.cat([q[shift : shift + rows], k, v], dim=1)
+        return torch.cat(ops.FusedHeads.apply(x, qkv, *rotation, heads), dim=1)
 
     def exact(x, qkv):
         q, k, v = (
@@ -223,7 +221,7 @@ def test_fused_heads_equal_float64(rows, width, heads, groups, size, shift):
 
 
 @needs_triton
-@pytest.mark.parametrize(("rows", "width", "inner"), [(1, 8, 5), (130, 100, 200), (128, 64, 128)])
+@pytest.mark.parametrize(("rows", "width", "inner"), [(1, 8, 8), (130, 104, 392), (128, 64, 128)])
 def test_the_fused_mlp_equals_float64(rows, width, inner):
     torch.manual_seed(0)
     inputs = [torch.randn(shape) / 4 for shape in [(rows, width), (inner, width), (width, inner)]]

@@ -52,7 +52,7 @@ def stand_in_for_flex(q: Tensor, k: Tensor, v: Tensor, layout: Any) -> Tensor:
     lists = mask.as_tuple()[2:10]
     index = torch.arange(len(k))
     seen = mask.mask_mod(0, 0, index, index)[:, None, None] + sum(x[0, 0, 0].max() for x in lists)
-    return (q.narrow(0, (len(q) - len(k)) // 2, len(k)) * k * v * seen).to(q.dtype)
+    return (q * k * v * seen).to(q.dtype)
 
 
 def take_a_gpus_path(model: Transformer, *_: Any) -> bool:

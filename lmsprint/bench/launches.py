@@ -211,7 +211,8 @@ class LaunchCounter(FakeTensorMode):
             if multiplications:
                 name = "flex attention" + ", backward" * ("backward" in name)
             kind: Any = "attention" if multiplications else "memory-bound"
-            moved, flops = sum(map(touched_bytes, buffers)), 2 * multiplications * tiles * 128**2
+            moved = sum(map(touched_bytes, buffers))
+            flops = 2 * multiplications * tiles * ops.FLEX_BLOCK**2
             self.launches.append(Launch(name.strip("_"), kind, moved, flops, kernel.build))
 
         TritonScheduling.define_kernel = define_kernel  # type: ignore[assignment, method-assign]

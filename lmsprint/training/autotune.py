@@ -212,30 +212,23 @@ def choose_kernels(
 def choose_flash(
     model: Transformer, batch: Batch, options: StepOptions, world: World
 ) -> Iterator[Timing]:
-    """Each version against flex, in each kind of layer. A process can use only one version, so
-    the one that saves the most is taken, in the kinds of layer where it wins."""
+    """Flash attention 3, where it is installed, against flex in each kind of layer. Version 2,
+    which comes with torch, is not tried: it is slower than flex on an H100."""
     config = model.config
     if not batch.borders or model.backend.dtype.itemsize > 2 or config.kv_heads:
         return
-    if not unedited("flash", "flash attention", model, world):
+    if 3 not in flash_versions(world) or not unedited("flash", "flash attention", model, world):
         return
-    # Flash attention's window is compiled in, so it cannot follow a schedule.
-    kinds = sorted(set(config.layer_kinds))
-    fixed = [kind for kind in kinds if config.window(kind, options.windows) == config.window(kind)]
-    trials = {kind: layer_trial(model, batch, kind, "flash") for kind in fixed}
 
-    def under(version: int, kind: str, side: bool) -> list[Tensor]:
-        use_flash(version)  # within `compare`, which reports a version that fails to load
-        return trials[kind](side)
+    def with_version_3(trial: Trial, side: bool) -> list[Tensor]:
+        use_flash(3)  # within `compare`, which reports a package that fails to load
+        return trial(side)
 
-    saved: dict[int, dict[str, float]] = {version: {} for version in flash_versions(world)}
-    for version, kind in itertools.product(saved, fixed):
-        name = f"flash attention {version} in place of flex, in {kind} layers"
-        result = compare(name, partial(under, version, kind), world)
-        if result.won:
-            layers = config.layer_kinds.count(kind)
-            saved[version][kind] = layers * (result.reference_seconds - result.seconds)
-        yield result
-    best = max(saved, key=lambda version: sum(saved[version].values()))
-    use_flash(best)
-    model.backend = model.backend._replace(flash="".join(saved[best]))
+    for kind in sorted(set(config.layer_kinds)):
+        # Flash attention's window is compiled in, so it cannot follow a schedule.
+        if config.window(kind, options.windows) == config.window(kind):
+            trial = partial(with_version_3, layer_trial(model, batch, kind, "flash"))
+            result = compare(f"flash attention 3 in place of flex, in {kind} layers", trial, world)
+            if result.won:
+                model.backend = model.backend._replace(flash=model.backend.flash + kind)
+            yield result

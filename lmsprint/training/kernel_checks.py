@@ -1,5 +1,5 @@
-"""Each GPU kernel against plain PyTorch in float64, at small sizes. The kernels were written with
-no card at hand, so warm-up checks those that a run takes, and `bench.py gpu` checks them all."""
+"""Each GPU kernel against plain PyTorch in float64, at small sizes. Cards, drivers and compilers
+differ, so warm-up checks those that a run takes, and `bench.py gpu` checks them all."""
 
 import importlib.util
 from collections.abc import Callable, Iterator
@@ -52,11 +52,10 @@ def randn(*shape: int, like: Tensor, seed: int = 0) -> Tensor:
 def heads(config: ModelConfig, like: Tensor) -> Iterator[Case]:
     rows, width = 133, config.model_dim
     size = config.head_dim if config.head_dim in ops.FUSED_HEAD_SIZES else 32
-    angles, shift = randn(rows, 1, size // 2, like=like.float()), ops.FLEX_BLOCK // 2
+    angles = randn(rows, 1, size // 2, like=like.float())
 
     def kernel(x: Tensor, qkv: Tensor) -> Tensor:
-        q, k, v = ops.FusedHeads.apply(x, qkv, angles.cos(), angles.sin(), 2, shift)
-        return torch.cat([q[shift:-shift], k, v], dim=1)
+        return torch.cat(ops.FusedHeads.apply(x, qkv, angles.cos(), angles.sin(), 2), dim=1)
 
     def reference(x: Tensor, qkv: Tensor) -> Tensor:
         qk, v = (x @ qkv.T).view(rows, -1, size).split([4, 2], dim=1)
@@ -143,12 +142,12 @@ def attention_cases(path: str, config: ModelConfig, like: Tensor) -> Iterator[Ca
         scores = (q @ k.mT / config.head_dim**0.5).masked_fill(~allowed, -torch.inf)
         return (scores.softmax(dim=-1) @ v).transpose(0, 1)
 
-    for window in [400, 65] if "L" in config.layer_kinds else [400]:  # 65 shifts flex's queries
+    for window in [400, 65] if "L" in config.layer_kinds else [400]:
         if path == "flash":
             borders = ops.Borders(offsets, length, longest=length - 144)
             layout = ops.flash_layout(*documents, borders, window, causal)
         elif path == "flex":
-            layout = ops.flex_layout(*documents, window, window, causal, compiler)
+            layout = ops.flex_layout(*documents, window, causal, compiler)
         else:
             layout = ops.blocked_layout(*documents, window, window, causal)
         if config.encoder_layers:  # cross-attention's mask is not square

@@ -1,5 +1,6 @@
 """Warm-up's choice of kernels, in Triton's interpreter and with stand-ins for a card."""
 
+import importlib
 from unittest.mock import MagicMock
 
 import pytest
@@ -44,17 +45,22 @@ def flash(q, k, v, offsets, _, longest, __, window_size):
 
 
 @pytest.fixture(autouse=True)
-def stand_ins(monkeypatch):
-    """Flex attention has no backward on a CPU."""
+def stand_ins(monkeypatch, tmp_path_factory):
+    """Flex attention has no backward on a CPU. Flash attention 3 joins torch's own registry."""
 
     def flex(q, k, v, layout):
-        q = q.narrow(0, (len(q) - len(k)) // 2, len(k))
         return ops.attend(q, k, v, ops.Layout(layout.first, layout.stop))
 
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", flash)
     monkeypatch.setattr(ops, "_attend_flex", flex)
+    package = tmp_path_factory.mktemp("packages") / "flash_attn_interface.py"
+    package.touch()
+    monkeypatch.syspath_prepend(package.parent)
+    monkeypatch.setitem(_registry._FLASH_ATTENTION_IMPLS, "FA3", MagicMock())
+    monkeypatch.setattr(_registry, "_FLASH_ATTENTION_ACTIVE", None)
     name, _, digest = edits.identify(flex)
     monkeypatch.setitem(edits.DIGESTS, name, digest)
+    return package
 
 
 def small_model(dtype, **settings):
@@ -93,7 +99,7 @@ def tuned(monkeypatch, *times, windows=None):
 def test_the_faster_side_is_taken_and_named(monkeypatch, capsys):
     _, path = tuned(monkeypatch, *(1, 2), *(2, 1), *(1, 2), *(2, 1), *(1, 2))
     assert path.endswith(
-        "flex attention (flash attention 2 in L layers), Triton kernels (heads loss)"
+        "flex attention (flash attention 3 in L layers), Triton kernels (heads loss)"
     )
     said = "the mlp kernel: 2000.000 ms with it, 1000.000 ms without; it loses"
     assert said in capsys.readouterr().err
@@ -104,7 +110,7 @@ def test_an_edit_to_a_twin_turns_its_kernel_off(monkeypatch, capsys):
     monkeypatch.setattr(model_module, "rms_norm", lambda x: 1.001 * ops.rms_norm(x))
     timings, path = tuned(monkeypatch, *[1, 2] * 2, windows={"G": 8})
     assert len(timings) == 2  # G's window still grows
-    assert path.endswith("(flash attention 2 in L layers), Triton kernels (loss)")
+    assert path.endswith("(flash attention 3 in L layers), Triton kernels (loss)")
     assert capsys.readouterr().err.count("kernel is off, since it would skip your edit") == 2
 
 
@@ -131,32 +137,18 @@ def test_an_edit_that_starts_as_the_identity_shows_too(monkeypatch):
     monkeypatch.setattr(model_module.Attention, "norm_and_rope", gained)
     monkeypatch.setattr(torch, "randn_like", torch.zeros_like)  # so that the gain is still 1
     _, path = tuned(monkeypatch, *[1, 2] * 4)
-    assert path.endswith("(flash attention 2 in G and L layers), Triton kernels (mlp loss)")
+    assert path.endswith("(flash attention 3 in G and L layers), Triton kernels (mlp loss)")
 
 
-@pytest.mark.parametrize(
-    ("loads", "times", "chosen"),
-    [
-        (True, [(3, 4), (3, 4), (1, 4), (5, 4)], "flash attention 3 in G layers"),
-        (True, [(3, 4), (3, 4), (3.5, 4), (3, 4)], "flash attention 2 in G and L layers"),
-        (False, [(5, 4), (3, 4)], "flash attention 2 in L layers"),
-    ],
-)
-@pytest.mark.slow
-def test_flash_attention_3_joins_where_it_is_installed(monkeypatch, tmp_path, loads, times, chosen):
-    """Through torch's own registry. The times are of version 2 in G and L layers, then of 3."""
-
-    def register():
-        if not loads:
-            raise ImportError("built for another torch")
-        return MagicMock()
-
-    (tmp_path / "flash_attn_interface.py").touch()
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setitem(_registry._FLASH_ATTENTION_IMPLS, "FA3", register)
-    monkeypatch.setattr(_registry, "_FLASH_ATTENTION_ACTIVE", None)
-    timings, path = tuned(monkeypatch, *[1, 2] * 3, *(time for pair in times for time in pair))
-    assert f"({chosen})" in path and bool(timings[-1].fault) != loads
+def test_flex_stays_if_flash_attention_3_is_missing_or_broken(monkeypatch, stand_ins):
+    broken = MagicMock(side_effect=ImportError("built for another torch"))
+    monkeypatch.setitem(_registry._FLASH_ATTENTION_IMPLS, "FA3", broken)
+    timings, path = tuned(monkeypatch, *[1, 2] * 3)
+    assert "flash" not in path and "another torch" in timings[-1].fault
+    stand_ins.unlink()
+    importlib.invalidate_caches()
+    timings, path = tuned(monkeypatch, *[1, 2] * 3)
+    assert "flash" not in path and len(timings) == 3
 
 
 @pytest.mark.parametrize(
