@@ -304,7 +304,9 @@ def test_symmetric_products_equal_float64(shape, gram):
 @needs_triton
 def test_the_tests_run_on_the_triton_that_a_gpu_would_get():
     """torch's CUDA builds each bring their own Triton. Its CPU builds bring none."""
-    theirs = {"2.11": "3.6.", "2.13": "3.7.", "2.14": "3.8."}.get(torch.__version__[:4])
+    theirs = {"2.11": "3.6.", "2.13": "3.7.", "2.14": "3.8.", "2.16": "3.9."}.get(
+        torch.__version__[:4]
+    )
     if theirs is None:
         pytest.skip("this torch's Triton is not known here")
     assert ops.triton.__version__.startswith(theirs), f"pip install 'triton=={theirs}*'"

@@ -54,8 +54,9 @@ def test_the_masked_lms_counts_equal_formulas(tmp_path, capfd):
     assert rows["relu2_kernel"]["GB"] * 1e9 == pytest.approx(
         2 * (2 * targets * width + 2 * inner * width + 3 * targets * inner)
     )
-    tiles = rows["attention"]["TFLOP"] * 1e12 / (9 * 2 * 128**2 * width)
-    assert tiles == pytest.approx(2 * tokens // 128)  # unshifted, it would be about 3 a block
+    tiles = rows["attention"]["TFLOP"] * 1e12 / (9 * 2 * 64**2 * width)
+    # A block of 64 queries meets three blocks of keys, and fewer where a document ends.
+    assert 2.5 * tokens / 64 < tiles <= 3 * tokens / 64 and tiles == pytest.approx(round(tiles))
     matrices = width * (vocab + 4 * width + 2 * inner)
     assert figures["collective_gb"] * 1e9 == pytest.approx(4 * matrices + 8 * vocab, rel=1e-3)
     assert figures["launches"] == rows["all"]["launches"]
