@@ -108,7 +108,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         ADAMW, num_steps=300, min_epochs=1, max_epochs=3, row_length=512, batch_size=512,
         compile=False,
     ),
-    # At BERT-base's size, an H100 finishes a step of under 16,384 tokens before Python has sent it.
+    # By estimate, at BERT-base's size an H100 waits for Python in steps of under 16,384 tokens.
     "gpu": dict(ADAMW, epochs=3, row_length=512, batch_size=4096, max_batch_size=16_384),
     "base": dict(  # KBERT's MNLI recipe
         num_steps=2000, row_length=512, batch_size=4096, valid_loss_every=100,

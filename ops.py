@@ -979,8 +979,9 @@ def _attend_rows(
         for x, length in zip((q, k, v), lengths, strict=True)
     )
     grouped, dtype = q.shape[1] > k.shape[1], v.dtype
-    # On a CPU, torch's fused SDPA is slow in bf16: it is either written out, or given fp32.
-    if q.is_cpu and q.itemsize == 2 and qk_normed and not grouped:
+    # On a CPU, torch's fused SDPA is slow in bf16: it is either written out, or given fp32,
+    # which is the faster for inference with scores in fp32.
+    if q.is_cpu and q.itemsize == 2 and (qk_normed or q.requires_grad) and not grouped:
         out = _attend_unfused(q, k, v, ~mask * MASKED, dropout, qk_normed)
     else:
         q, k, v = (upcast(x) if x.is_cpu else x for x in (q, k, v))

@@ -35,7 +35,7 @@ from lmsprint.mup import fit as mup_fit
 from lmsprint.mup import sweep as mup_sweep
 
 STORED = Path(__file__).parent / "stored"
-RELEASE = "0.2"
+RELEASE = "0.3"
 SMALL = "--model_dim 8 --num_attention_heads 2 --intermediate_dim 8 --num_layers 2"
 QUICK = "--train_data shards --batch_size 256 --compile false --precision fp32"
 RUNS = {  # from within a release's folder

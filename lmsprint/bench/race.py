@@ -95,8 +95,14 @@ BASELINES = {
 # The cpu-long track. Our settings are flags of train_mlm.py; the race adds --num_steps.
 LONGER = 10  # the baseline's time, over that of the cpu track's known-good baseline with Muon
 LONG_MUON = MUON | dict(num_layers=6, batch_size=4096)
-OUR_LONG_CHASE: Settings = {"preset": "cpu"}  # to reach the baseline's figures soonest
-OUR_LONG_EQUAL_TIME: Settings = {"preset": "cpu"}  # to get furthest in all of the baseline's time
+# fmt: off
+OUR_LONG_CHASE: Settings = dict(  # to reach the baseline's figures soonest
+    preset="cpu", num_layers=6, batch_size=4096, lr_hidden=0.012, muon_momentum=0.9, adam_beta1=0.8,
+)
+OUR_LONG_EQUAL_TIME: Settings = OUR_LONG_CHASE | dict(  # to get furthest in the baseline's time
+    model_dim=192, num_attention_heads=3, intermediate_dim=384, lr_hidden=0.009, lr_embed=0.003,
+)
+# fmt: on
 REHEARSAL = 1 / 50  # the share of a long run by which its time is estimated
 
 # Our GPT is the speedrun's, at the size of the `cpu` preset, which is also GPT-2's size here.
@@ -115,6 +121,7 @@ KNOBS = {
 MIN_GAIN = 0.02  # about the noise between seeds; a short trial's smaller gain means nothing
 BUDGET_STEP = 1.1  # our shortest run is searched for to within this factor
 MAX_ATTEMPTS = 5
+SLOPE, LONG_SLOPE = 0.7, 0.3  # about how far e times the steps lower our loss, on each track
 SHORT_RUN = 2500  # in fewer steps a smaller model learns sooner, as the baselines' trials find too
 SHORT_RUN_SIZE: Settings = {"num_layers": 2, "intermediate_dim": 128}
 CURVE_POINTS = 6
@@ -191,10 +198,10 @@ def tune(start: Settings, trial: Callable[[Settings], float], trials: int) -> Se
     return best
 
 
-def budgets(first: int, reached: Callable[[int], float]) -> Iterator[int]:
+def budgets(first: int, reached: Callable[[int], float], slope: float = SLOPE) -> Iterator[int]:
     """Steps to try, until the shortest success lies within 10% of a failure.
 
-    `reached` gives a run's loss above the target. e times the steps lower the loss by about 0.7.
+    `reached` gives a run's loss above the target. e times the steps lower it by about `slope`.
     """
     low, high, steps = 0, math.inf, first
     for attempt in range(1, 2 * MAX_ATTEMPTS + 1):
@@ -203,7 +210,7 @@ def budgets(first: int, reached: Callable[[int], float]) -> Iterator[int]:
         low, high = (low, steps) if excess <= 0 else (steps, high)
         if high <= BUDGET_STEP * low + 1 or -0.02 < excess <= 0:
             return
-        guess = steps * math.exp(max(-1.0, min(1.0, (excess + 0.01) / 0.7)))
+        guess = steps * math.exp(max(-1.0, min(1.0, (excess + 0.01) / slope)))
         steps = round(guess if low < guess < high else (low + high) / 2)
         steps = max(steps, low + 1)
         if attempt >= MAX_ATTEMPTS:
@@ -411,7 +418,7 @@ class Racetrack:
 
         first = self.our_steps(first_tokens)
         first = min(self.our_runs, key=lambda steps: abs(excess(steps)), default=first)
-        for steps in budgets(first, excess):
+        for steps in budgets(first, excess, LONG_SLOPE if self.is_long else SLOPE):
             self.our_runs[steps] = self.train(self.our_settings(steps), CURVE_POINTS)
         enough = [run for steps, run in self.our_runs.items() if excess(steps) <= 0]
         return min(enough, key=lambda run: run["seconds"], default=None)
@@ -434,7 +441,7 @@ def draw(runs: dict[str, Settings], path: Path, title: str) -> None:
 
 def against(track: Racetrack, name: str, kind: str, baseline: Settings) -> dict[str, Any]:
     far = baseline.get("far_context")
-    ours = track.chase(baseline["loss"], track.peer_tokens // 6, far)
+    ours = track.chase(baseline["loss"], track.peer_tokens // (4 if track.is_long else 6), far)
     row = {"rival": name, "settings": kind, "loss": baseline["loss"]}
     row |= ({} if far is None else {"far context": far}) | {"its seconds": baseline["seconds"]}
     if ours:

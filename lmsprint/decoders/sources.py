@@ -239,7 +239,7 @@ class DecoderTask(ABC):
     @abstractmethod
     def held_out(self, split: Split, most_tokens: int, unseen: bool = False) -> HeldOut | None:
         """The start of each source, for its share of the tokens. With `unseen`, only the examples
-        that do not stand in training too; None if that is all of them, or none."""
+        that are not in the training data; None if that is all of them, or none."""
 
     @abstractmethod
     def examples(self, split: Split) -> list[Scored]:

@@ -47,8 +47,8 @@ def _scores(result: Mapping[str, Any], names: Mapping[str, str]) -> str:
     if "unseen" in shown:
         shown, trivial = shown["unseen"], shown["unseen"].get("trivial") or trivial
         if not shown.keys() & names.keys():
-            return f"There is no score, as every row of its {rows} stands in its training data too."
-        rows += ", without the rows that stand in training too"
+            return f"There is no score, as every row of its {rows} is also in its training data."
+        rows += ", without the rows that are also in the training data"
     columns = {"This model": shown} | ({"A trivial answer": trivial} if trivial else {})
     table = [[f"On its {rows}", *columns], ["---"] * (1 + len(columns))]
     for key in (key for key in names if key in shown):

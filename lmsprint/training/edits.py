@@ -43,7 +43,7 @@ DIGESTS = {
     "_scores": "21fc7f74",
     "_attend_unfused": "9c3ae512",
     "_additive_mask": "93d8ef4c",
-    "_attend_rows": "4344d5f4",
+    "_attend_rows": "d45a8da7",
     "_row_mask": "4011af3a",
     "_attend_banded": "30d73a5c",
     "_band_mask": "c61a8e4d",

@@ -329,7 +329,7 @@ def scored(accuracy, **more):
             "test data, without",
             "0.6000 | 0.3000",
         ),
-        (scored(0.9, unseen={"examples": 0}), "validation data stands in its training", None),
+        (scored(0.9, unseen={"examples": 0}), "validation data is also in its training", None),
     ],
 )
 def test_the_card_shows_the_least_flattered_score(result, rows, line, tokenizer):
