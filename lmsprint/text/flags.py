@@ -48,7 +48,7 @@ class DataFlags(ReadFlags):
     train_bpe: int | None = None  # train a byte-level BPE tokenizer of this size on the raw files
     token_dtype: Literal["uint16", "uint32"] | None = None  # id type in a .bin with no header
     valid_tokens: int = 10_485_760  # validate on at most this many tokens, from the start
-    # folder for tokenized files; by default $LMSPRINT_CACHE, or lmsprint/ in the user's cache folder
+    # folder for tokenized files; by default $LMSPRINT_CACHE, or lmsprint in the user's cache
     cache_dir: str | None = None
     separator: str | None = None  # a table's delimiter: one character or `tab`; by default detected
     quoted: bool | None = None  # whether a TSV quotes cells as CSV does; by default detected
