@@ -22,8 +22,8 @@ def neighbour_matrix(rows: np.ndarray, vocab: int) -> Tensor:
     first, second = np.divmod(pairs, vocab)
     as_first, as_second = (np.bincount(ids, counts)[ids] + SMOOTHING for ids in (first, second))
     strength = np.sqrt(counts / np.sqrt(as_first * as_second)).astype(np.float32)
-    places = np.concatenate([[first, second], [second, vocab + first]], axis=1)
-    values, size = np.tile(strength, 2), (vocab, 2 * vocab)
+    places = torch.from_numpy(np.concatenate([[first, second], [second, vocab + first]], axis=1))
+    values, size = torch.from_numpy(strength).repeat(2), (vocab, 2 * vocab)
     return torch.sparse_coo_tensor(places, values, size, check_invariants=True)
 
 
