@@ -75,8 +75,8 @@ KBERT: Settings = dict(  # at the other baselines' scale. Its layers come in fou
 BEST_KBERT = KBERT | dict(lr_hidden=0.0135, lr_embed=0.009, mask_prob=0.3, mask_prob_end=0.18)
 UL2, _ = train_ul2.configure(["--preset", "cpu"])
 T5 = peers.T5.DEFAULTS | dict(row_length=UL2.row_length)
-NANO_T5 = T5 | dict(learning_rate=0.02, rms_scaled=True, schedule="cosine")
-MUON_T5 = T5 | dict(learning_rate=0.05, lr_hidden=0.01)
+NANO_T5 = T5 | dict(learning_rate=0.05, rms_scaled=True, schedule="cosine")
+MUON_T5 = T5 | dict(learning_rate=0.125, lr_hidden=0.01)
 MUON_NAME = "transformers ModernBERT with Muon"
 BASELINES = {
     "mlm": {
