@@ -44,5 +44,11 @@ if ! .venv/bin/python -c 'import torch' 2>/dev/null; then
   fi
   .venv/bin/pip install --quiet --no-compile "${build[@]}" >&2
 fi
-.venv/bin/pip install --quiet --no-compile --editable ".${1:+[$1]}" >&2
+packages=(--editable ".${1:+[$1]}")
+# The tests run kernels in Triton's interpreter. In torch 2.11's Triton, it fails with numpy 2.4.
+triton_version=$(.venv/bin/python -c 'import triton; print(triton.__version__)' 2>/dev/null) || true
+if [[ ${1:-} == test && $triton_version == 3.6.* ]]; then
+  packages+=("numpy<2.4")
+fi
+.venv/bin/pip install --quiet --no-compile "${packages[@]}" >&2
 echo "$wanted" >"$stamp"

@@ -408,7 +408,7 @@ def _launch_matmul(kernel: Any, x: Tensor, matrix: Tensor, *others: Any, **const
     takes tile after tile, and loads the next one's operands while it finishes the last."""
     programs, shared_memory = 2, 2**18  # for Triton's interpreter, on a CPU
     if x.is_cuda:
-        gpu = torch.cuda.get_device_properties(x.device)
+        gpu: Any = torch.cuda.get_device_properties(x.device)  # torch 2.11's stubs lack a field
         programs, shared_memory = gpu.multi_processor_count, gpu.shared_memory_per_block_optin
     # Tensor descriptors need scratch memory. Triton forgets this in autograd's thread.
     triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=x.device))

@@ -225,7 +225,8 @@ def test_the_muon_rival_takes_torchs_own_step_without_its_rounding(corpus):
 
 
 def test_nanot5s_optimizer_moves_each_tensor_by_a_share_of_its_own_size(corpus):
-    peer = T5(bench_race.NANO_T5 | {"batch_size": 256, "num_steps": 20}, corpus, CPU)
+    settings = {"learning_rate": 0.02, "batch_size": 256, "num_steps": 20}
+    peer = T5(bench_race.NANO_T5 | settings, corpus, CPU)
     before = [p.detach().clone() for p in peer.parameters]
     for param in peer.parameters:
         param.grad = torch.ones_like(param)
