@@ -77,6 +77,7 @@ UL2, _ = train_ul2.configure(["--preset", "cpu"])
 T5 = peers.T5.DEFAULTS | dict(row_length=UL2.row_length)
 NANO_T5 = T5 | dict(learning_rate=0.05, rms_scaled=True, schedule="cosine")
 MUON_T5 = T5 | dict(learning_rate=0.125, lr_hidden=0.01)
+TUNED_MUON_T5 = MUON_T5 | dict(num_layers=1, learning_rate=0.083333, lr_hidden=0.006667)
 MUON_NAME = "transformers ModernBERT with Muon"
 BASELINES = {
     "mlm": {
@@ -87,7 +88,7 @@ BASELINES = {
     "ul2": {
         "transformers T5": Entry(T5, T5),
         "transformers T5 with nanoT5's optimizer": Entry(NANO_T5, NANO_T5),
-        "transformers T5 with Muon": Entry(MUON_T5, MUON_T5),
+        "transformers T5 with Muon": Entry(MUON_T5, MUON_T5, TUNED_MUON_T5),
     },
     "gpt": {"transformers GPT-2": Entry(GPT2, GPT2)},
 }
